@@ -1,0 +1,1 @@
+"""Builds the one shared library of custom ops. Used by setup.py; not installed."""

@@ -1,0 +1,96 @@
+"""Writes the ninja file. Sources under kernels/ are found by name:
+
+*.cc         always
+*.simd.cc    once per instruction set, in the namespace PMO_ISA (see kernels/common/isa.h)
+gpu*.cc *.cu only with CUDA
+*_kernel.py  Triton kernels, only with CUDA; each becomes a header and a source (see kernels/codegen)
+"""
+
+import platform
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from builder.paddle_settings import PaddleSettings
+
+ROOT = Path(__file__).resolve().parents[1]
+_AVX2 = "-mavx2 -mfma -mf16c -mbmi2"
+_X86_SETS = {"avx2": _AVX2, "avx512": f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"}
+INSTRUCTION_SETS = {"portable": ""} | (_X86_SETS if platform.machine() == "x86_64" else {})
+
+
+@dataclass(frozen=True)
+class CudaToolkit:
+    nvcc: Path
+    archs: list[int]
+
+    @property
+    def home(self) -> Path:
+        return self.nvcc.parents[1]
+
+
+def _words(*words: object) -> str:
+    return shlex.join(map(str, words)).replace("$", "$$")
+
+
+def _path(path: object) -> str:
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: Path) -> list[str]:
+    common = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON", f"-DPMO_PADDLE_MAJOR={paddle.version.split('.')[0]}"]
+    common += ["-I.", f"-I{folder}"]
+    host = ["-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall", "-Wno-psabi"]
+    system = [word for include in paddle.include_dirs for word in ("-isystem", include)]
+    libraries = [*(f"-L{directory}" for directory in paddle.library_dirs), *paddle.link_args, "-ldl"]
+    compiled = ["  depfile = $out.d", "  deps = gcc", "  description = compiling $in"]
+    rules = [f"builddir = {_path(folder)}"]
+    if cuda:
+        common.append("-DPADDLE_WITH_CUDA")
+        system += ["-isystem", str(cuda.home / "include")]
+        # Static, because Paddle may bring another version of the CUDA runtime.
+        libraries += [f"-L{cuda.home}/lib64", f"-L{cuda.home}/lib", "-lcudart_static", "-lrt"]
+        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in cuda.archs]
+        device = ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+        nvcc = _words(cuda.nvcc, *common, *targets, *device)
+        render = _words(sys.executable, "-m", "kernels.codegen", "--into", folder, "--archs", *cuda.archs)
+        rules += ["rule nvcc", f"  command = {nvcc} -MD -MF $out.d -c $in -o $out", *compiled]
+        rules += ["rule triton", f"  command = {render} --depfile $depends --kernel $in", "  depfile = $depends"]
+        rules += ["  restat = 1", "  description = compiling $in"]
+    compile_cxx = f"{cxx} {_words(*common, *host, *system)} $isa -MD -MF $out.d -c $in -o $out"
+    # With -z now, a symbol that this Paddle lacks is an error at import, not a crash at the first call.
+    link = f"{cxx} -shared -fopenmp -s -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
+    return [*rules, "rule cxx", f"  command = {compile_cxx}", *compiled, "rule link", f"  command = {link}"]
+
+
+def render(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: Path, library: Path) -> str:
+    """Return a ninja file that, run in ROOT, keeps its products in `folder` and links `library`."""
+    lines, objects, launchers = _rules(paddle, cxx, cuda, folder), [], []
+
+    def sources(pattern: str) -> list[Path]:
+        return sorted(path.relative_to(ROOT) for path in (ROOT / "kernels").rglob(pattern))
+
+    def compile_one(rule: str, source: Path, name: object, after: str = "") -> None:
+        objects.append(_path(folder / f"{name}.o"))
+        lines.append(f"build {objects[-1]}: {rule} {_path(source)}{after}")
+
+    if cuda:
+        for source in sources("*_kernel.py"):
+            stem = folder / source.with_suffix("")
+            launchers.append(_path(f"{stem}.h"))
+            lines.append(f"build {_path(stem)}.cc {launchers[-1]}: triton {_path(source)}")
+            lines.append(f"  depends = {_path(stem)}.d")
+            compile_one("cxx", Path(f"{stem}.cc"), source)
+        for source in sources("*.cu"):
+            compile_one("nvcc", source, source)
+    for source in sources("*.cc"):
+        if source.name.endswith(".simd.cc"):
+            for name, flags in INSTRUCTION_SETS.items():
+                compile_one("cxx", source, f"{source}.{name}")
+                lines.append(f"  isa = -DPMO_ISA={name} {flags}")
+        elif not source.name.startswith("gpu"):
+            compile_one("cxx", source, source)
+        elif cuda:
+            compile_one("cxx", source, source, after=" || " + " ".join(launchers))
+    return "\n".join([*lines, f"build {_path(library)}: link {' '.join(objects)}", ""])

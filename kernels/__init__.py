@@ -1,0 +1,1 @@
+"""Kernel sources. The Python ones are Triton kernels, compiled at build time and not installed."""

@@ -1,0 +1,29 @@
+#include "kernels/common/errors.h"
+
+// With CUDA, Paddle 2's header would pull in cuDNN and NCCL, which a build machine need not have.
+#undef PADDLE_WITH_CUDA
+#if PMO_PADDLE_MAJOR == 2
+#include "paddle/phi/core/enforce.h"
+using phi::enforce::EnforceNotMet;
+#else
+#include "paddle/common/enforce.h"
+using common::enforce::EnforceNotMet;
+#endif
+
+namespace pmo {
+
+void RethrowForPaddle() {
+  try {
+    throw;
+  } catch (const EnforceNotMet&) {
+    throw;
+  } catch (const std::invalid_argument& error) {
+    PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
+  } catch (const std::bad_alloc& error) {
+    PADDLE_THROW(common::errors::ResourceExhausted("out of memory: %s", error.what()));
+  } catch (const std::exception& error) {
+    PADDLE_THROW(common::errors::PreconditionNotMet("%s", error.what()));
+  }
+}
+
+}  // namespace pmo

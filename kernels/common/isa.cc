@@ -1,0 +1,36 @@
+#include "kernels/common/isa.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+
+#include "kernels/common/errors.h"
+
+namespace pmo {
+namespace {
+
+Isa SupportedIsa() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("x86-64-v4")) return Isa::kAvx512;
+  if (__builtin_cpu_supports("x86-64-v3")) return Isa::kAvx2;
+#endif
+  return Isa::kPortable;
+}
+
+Isa AllowedIsa() {
+  const char* setting = std::getenv("PADDLE_MOE_OPS_ISA");
+  const std::string name = setting && *setting ? setting : "avx512";
+  if (name == "portable") return Isa::kPortable;
+  if (name == "avx2") return Isa::kAvx2;
+  Require(name == "avx512", "PADDLE_MOE_OPS_ISA is '", name, "' but must be portable, avx2 or avx512");
+  return Isa::kAvx512;
+}
+
+}  // namespace
+
+Isa BestIsa() {
+  static const Isa best = std::min(SupportedIsa(), AllowedIsa());
+  return best;
+}
+
+}  // namespace pmo

@@ -1,0 +1,24 @@
+// A file named *.simd.cc is compiled once per instruction set and puts its code in the namespace PMO_ISA.
+// Such a file must not instantiate templates that other files share, such as std::vector's: the linker keeps one copy.
+#pragma once
+
+namespace pmo {
+
+enum class Isa { kPortable, kAvx2, kAvx512 };
+
+// The best set that this processor has, capped by PADDLE_MOE_OPS_ISA (portable, avx2 or avx512).
+Isa BestIsa();
+
+}  // namespace pmo
+
+// clang-format off
+#ifdef __x86_64__
+#define PMO_DECLARE_FOR_EACH_ISA(...) \
+  namespace portable { __VA_ARGS__ } namespace avx2 { __VA_ARGS__ } namespace avx512 { __VA_ARGS__ }
+#define PMO_FOR_BEST_ISA(name) \
+  (BestIsa() == Isa::kAvx512 ? avx512::name : BestIsa() == Isa::kAvx2 ? avx2::name : portable::name)
+#else
+#define PMO_DECLARE_FOR_EACH_ISA(...) namespace portable { __VA_ARGS__ }
+#define PMO_FOR_BEST_ISA(name) portable::name
+#endif
+// clang-format on

@@ -1,0 +1,69 @@
+// What every op.cc needs from Paddle. No other kernel file includes Paddle's tensors.
+#pragma once
+
+#include <vector>
+
+#include "kernels/common/device.h"
+#include "kernels/common/dtype.h"
+#include "kernels/common/errors.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/api/ext/tensor_compat.h"
+
+// Runs cpu::call, or gpu::call if the tensor is on a GPU.
+#ifdef PADDLE_WITH_CUDA
+#define PMO_ON_DEVICE_OF(tensor, call) ((tensor).is_gpu() ? gpu::call : cpu::call)
+#else
+#define PMO_ON_DEVICE_OF(tensor, call) cpu::call
+#endif
+
+namespace pmo {
+
+using paddle::Tensor;
+using Shape = std::vector<int64_t>;
+using Options = std::vector<int64_t>;  // every op's spare attribute: adding one later would break exported graphs
+
+inline bool Present(const Tensor& tensor) { return tensor.defined() && tensor.numel() > 0; }
+
+// Null for an absent or empty tensor.
+template <typename T = void>
+T* Data(const Tensor& tensor) {
+  return Present(tensor) ? static_cast<T*>(const_cast<void*>(tensor.data())) : nullptr;
+}
+
+inline DType FloatType(const Tensor& tensor, const char* name) {
+  switch (tensor.dtype()) {
+    case paddle::DataType::FLOAT32:
+      return DType::kFloat32;
+    case paddle::DataType::FLOAT16:
+      return DType::kFloat16;
+    case paddle::DataType::BFLOAT16:
+      return DType::kBFloat16;
+    default:
+      Require(tensor.dtype() == paddle::DataType::FLOAT64, name, " is ", tensor.dtype(), " but must be floating-point");
+      return DType::kFloat64;
+  }
+}
+
+inline void RequireSamePlace(const Tensor& tensor, const char* name, const Tensor& lead, const char* lead_name) {
+  Require(!Present(tensor) || tensor.place() == lead.place(), name, " is on ", tensor.place(), " but must be on ",
+          lead.place(), ", like ", lead_name);
+}
+
+// The device that a tensor lives on. It owns the scratch that it hands out.
+inline Device DeviceOf(const Tensor& tensor, const char* name) {
+  Device device;
+  device.allocate = [place = tensor.place(), kept = std::vector<Tensor>()](int64_t bytes) mutable {
+    return Data(kept.emplace_back(paddle::empty({bytes}, paddle::DataType::UINT8, place)));
+  };
+#ifdef PADDLE_WITH_CUDA
+  if (tensor.is_gpu()) {
+    device.stream = tensor.stream();
+    device.index = tensor.place().GetDeviceId();
+    return device;
+  }
+#endif
+  Require(tensor.is_cpu(), name, " is on ", tensor.place(), " but must be on the CPU or a CUDA GPU");
+  return device;
+}
+
+}  // namespace pmo

@@ -1,0 +1,70 @@
+// Layout 1 of a quantised [E, K, N] weight: one uint8 tensor [E, expert_bytes], the same on every device.
+// paddle_moe_ops/quant/layout.py writes it and docs/formats.md describes it.
+//
+// A column is cut into groups of 64 rows, and 32 neighbouring columns make a strip; the last strip is padded with
+// zero bytes. A group's public bytes, in order, are read as little-endian 32-bit words. One expert holds:
+//
+//   header   QuantizedHeader, padded to 128 bytes
+//   words    uint32 [strips][groups][words per group][32 columns]
+//   tails    [strips][groups][tail bytes], padded to a multiple of 128 bytes
+//              wint2     16 bytes: the groups' 4-bit scales, column c in byte c / 2, even columns in the low nibble
+//              wint2.5   none
+//              wint2.75  uint16 [32 columns]: bytes 20 and 21 of the group
+//   columns  float32 [strips * 32] of super_scale; for wint2, code_scale and code_zp follow in the same shape
+//
+// So a CPU vector holds one word of neighbouring columns, and a GPU thread reads four columns in one 16-byte load.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/dtype.h"
+
+namespace pmo {
+
+constexpr int kLayoutVersion = 1;
+constexpr int kGroupRows = 64;
+constexpr int kStripColumns = 32;
+constexpr int kHeaderBytes = 128;
+
+// Stored in files and graphs: never renumber.
+enum class Format : int32_t { kPlain = 0, kWint2 = 1, kWint2_5 = 2, kWint2_75 = 3 };
+
+// The cheapest arithmetic that gives all 256 wint2 codes of every column of an expert exactly.
+enum class CodeKind : int32_t {
+  kInteger = 0,  // code_scale and code_zp are integers, and every code is in [0, 65535]
+  kFloat = 1,    // |code_scale| is 0 or in [2^-60, 2^13], |code_zp| is 0 or at least 2^-60, every |code| < 2^20,
+                 // and no byte * code_scale + code_zp is the float just below 0.5, which adding 0.5 rounds up to 1
+  kAny = 2,      // every |code| < 2^31
+};
+
+// Everything that a state_dict can change without changing the tensor's shape lives here, not in op attributes.
+struct QuantizedHeader {
+  int32_t layout;  // kLayoutVersion
+  Format format;
+  int32_t rows;              // K
+  int32_t columns;           // N
+  int32_t permuted;          // wint2's k_order; the same for all experts
+  CodeKind code_kind;        // wint2 only
+  int32_t super_scale_type;  // the DType that to_packed gives back
+};
+
+struct QuantizedLayout {
+  int64_t strips, groups;
+  int words_per_group, tail_bytes;
+  int64_t words_offset, tails_offset, columns_offset, expert_bytes;  // in bytes, from the start of an expert
+
+  constexpr QuantizedLayout(Format format, int64_t rows, int64_t columns)
+      : strips(CeilDiv(columns, kStripColumns)),
+        groups(rows / kGroupRows),
+        words_per_group(format == Format::kWint2 ? 4 : 5),
+        tail_bytes(format == Format::kWint2 ? 16 : (format == Format::kWint2_75 ? 64 : 0)),
+        words_offset(kHeaderBytes),
+        tails_offset(words_offset + strips * groups * words_per_group * kStripColumns * 4),
+        columns_offset(tails_offset + RoundUp(strips * groups * tail_bytes, 128)),
+        expert_bytes(columns_offset + (format == Format::kWint2 ? 3 : 1) * strips * kStripColumns * 4) {}
+};
+
+// The row that position p of a wint2 group holds when k_order is "permuted".
+constexpr int PermutedRow(int p) { return 8 * (p % 16 / 2) + 2 * (p / 16) + p % 2; }
+
+}  // namespace pmo

@@ -1,0 +1,60 @@
+// The fused layer, as its CPU and GPU kernels see it. A pair is a token's choice of one expert, numbered
+// token * top_k + slot:
+//
+//   y[token] = sum over slots of topk_weights[pair] * (activate(x[token] @ w1[e] + b1[e]) @ w2[e] + b2[e])
+//
+// A pair whose id is outside [0, experts) adds nothing, whatever its weight.
+#pragma once
+
+#include "kernels/common/device.h"
+#include "kernels/common/dtype.h"
+#include "kernels/common/quantized_layout.h"
+
+namespace pmo {
+
+// Stored in graphs: never renumber. kSwigluClamped is always gated.
+enum class Activation : int { kSilu = 0, kGelu = 1, kGeluTanh = 2, kRelu = 3, kSwigluClamped = 4 };
+
+// One [rows, columns] matrix per expert: row-major in the tokens' dtype, or laid out as quantized_layout.h says.
+struct ExpertWeights {
+  const void* data;
+  Format format;
+  int64_t rows, columns;
+
+  bool quantized() const { return format != Format::kPlain; }
+  QuantizedLayout layout() const { return {format, rows, columns}; }
+};
+
+// All sizes are positive: the op answers empty calls itself.
+struct MoeInputs {
+  DType dtype;                // of x, y, the biases and plain weights
+  const void* x;              // [tokens, hidden]
+  ExpertWeights w1, w2;       // [hidden, intermediate or twice that, gate first], [intermediate, hidden]
+  const void *b1, *b2;        // [experts, w1.columns], [experts, hidden]; each may be null
+  const float* topk_weights;  // [tokens, top_k]
+  const void* topk_ids;       // [tokens, top_k]
+  bool wide_ids;              // int64, not int32
+  int64_t tokens;
+  int experts, top_k;
+  Activation activation;
+
+  int64_t hidden() const { return w1.rows; }
+  int64_t intermediate() const { return w2.rows; }
+  int64_t pairs() const { return tokens * top_k; }
+  bool gated() const { return w1.columns != w2.rows; }
+};
+
+struct MoeOutputs {
+  void* y;  // [tokens, hidden]; every element is written
+  // [pairs, w1.columns], b1 included, kept for the gradient; or null. Rows of pairs with no expert are not written.
+  void* preactivation;
+};
+
+namespace cpu {
+void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device);
+}
+namespace gpu {
+void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device);
+}
+
+}  // namespace pmo

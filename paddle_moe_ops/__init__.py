@@ -1,0 +1,1 @@
+"""Fast Mixture-of-Experts operators for PaddlePaddle."""
