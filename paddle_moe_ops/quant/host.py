@@ -1,0 +1,77 @@
+"""Carries data between tensors and NumPy. It needs none of Paddle's operators, and copies only across devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+Place = Any  # Paddle's place types share no public base
+
+
+class _Memory:
+    """Shows NumPy a CPU tensor's bytes, and keeps the tensor alive meanwhile."""
+
+    def __init__(self, tensor: paddle.Tensor, size: int) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {"data": (tensor.data_ptr(), False), "shape": (size,), "typestr": "u1", "version": 3}
+
+
+def numpy_type(dtype: object) -> np.dtype:
+    """For a name, or a type of Paddle's or NumPy's."""
+    if isinstance(dtype, type | np.dtype):
+        return np.dtype(dtype)
+    name = str(dtype).rpartition(".")[2].lower()
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def require_array(value: object, name: str) -> None:
+    if not isinstance(value, paddle.Tensor | np.ndarray):
+        raise TypeError(f"{name} is a {type(value).__name__} but must be a Tensor or a NumPy array")
+
+
+def as_array(value: paddle.Tensor | np.ndarray) -> np.ndarray:
+    """The result shares a contiguous CPU tensor's memory."""
+    if isinstance(value, np.ndarray):
+        return value
+    dtype, shape = numpy_type(value.dtype), list(value.shape)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    tensor = _contiguous(value)
+    tensor = tensor if tensor.place.is_cpu_place() else tensor.cpu()
+    return np.asarray(_Memory(tensor, dtype.itemsize * int(np.prod(shape)))).view(dtype).reshape(shape)
+
+
+def expert_array(value: paddle.Tensor | np.ndarray, expert: int) -> np.ndarray:
+    """value[expert], without bringing the other experts off a GPU."""
+    if isinstance(value, np.ndarray):
+        return value[expert]
+    return as_array(value._slice(expert, expert + 1))[0] if value.is_contiguous() else as_array(value[expert])
+
+
+def as_tensor(array: np.ndarray, place: Place) -> paddle.Tensor:
+    bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    return paddle.to_tensor(np.ascontiguousarray(bits), place=place)
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype) -> tuple[paddle.Tensor, np.ndarray]:
+    """A CPU tensor, and the array through which to fill it."""
+    tensor = as_tensor(np.zeros(shape, dtype), paddle.CPUPlace())  # NumPy's zeros take no memory until written
+    return tensor, as_array(tensor)
+
+
+def place_of(*values: object) -> Place:
+    """That of the first tensor, or the current device if there is none."""
+    tensors = (value for value in values if isinstance(value, paddle.Tensor))
+    return next((tensor.place for tensor in tensors), paddle.get_device())
+
+
+def moved(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
+    target = paddle.to_tensor(np.zeros(1, np.uint8), place=place).place  # Paddle reads names such as "gpu:1"
+    return tensor if str(target) == str(tensor.place) else tensor._copy_to(target, True)
+
+
+def _contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
+    # contiguous() changes its own tensor in some versions of Paddle.
+    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()

@@ -1,0 +1,119 @@
+"""QuantizedWeight: stacked expert matrices in the order that the kernels read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.quant import host
+from paddle_moe_ops.quant.formats import FLOAT_TYPES, Format, find_format
+from paddle_moe_ops.quant.layout import LAYOUT_VERSION, Layout
+from paddle_moe_ops.reference import wintx
+
+
+class QuantizedWeight:
+    """A quantised [E, K, N] weight for `fused_moe`. Make one with `quantize` or `from_packed`.
+
+    The constructor wraps the `data` of an earlier weight. It does not read it, so it also takes static-graph values.
+    """
+
+    def __init__(self, format: str, shape: Sequence[int], data: paddle.Tensor) -> None:
+        self._format = find_format(format)
+        self._format.check_shape(shape, "the weight")
+        self._shape = [int(size) for size in shape]
+        self._layout = Layout(self._format, self._shape[1], self._shape[2])
+        expected = [self._shape[0], self._layout.expert_bytes]
+        if list(data.shape) != expected:
+            raise ValueError(f"data has shape {list(data.shape)} but must be {expected} for {self!r}")
+        if not str(data.dtype).lower().endswith("uint8"):
+            raise TypeError(f"data is {data.dtype} but must be uint8")
+        self.data = data
+
+    @classmethod
+    def from_packed(
+        cls, format: str, *, k_order: str | None = None, **tensors: paddle.Tensor | np.ndarray
+    ) -> "QuantizedWeight":
+        """Load a format's public arrays, each with a leading expert axis. wint2 must state its `k_order`.
+
+        The result is on the device of `qweight`, or of another tensor given, or else on the current device.
+        """
+        found = find_format(format)
+        k_order = found.check_k_order(k_order)
+        for name, value in tensors.items():
+            host.require_array(value, name)
+        shape, arrays = found.check_packed({name: host.as_array(value) for name, value in tensors.items()})
+        place = host.place_of(tensors["qweight"], *tensors.values())
+        return assemble(found, shape, k_order, place, lambda expert: {name: arrays[name][expert] for name in arrays})
+
+    @property
+    def format(self) -> str:
+        return self._format.name
+
+    @property
+    def shape(self) -> list[int]:
+        """[E, K, N], that of the weight before quantisation."""
+        return list(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._shape[0] * self._layout.expert_bytes
+
+    @property
+    def k_order(self) -> str:
+        """Read from the data, so it waits for a GPU."""
+        return self._layout.read_header(host.expert_array(self.data, 0)).k_order
+
+    @property
+    def op_attribute(self) -> list[int]:
+        """What an op must know about `data` before reading it: format, layout, K and N."""
+        return [self._format.id, LAYOUT_VERSION, self._shape[1], self._shape[2]]
+
+    def to(self, device: host.Place) -> "QuantizedWeight":
+        """The same weight on `device`: a place, or a name such as "cpu" or "gpu:1"."""
+        return QuantizedWeight(self.format, self._shape, host.moved(self.data, device))
+
+    def to_packed(self) -> dict[str, Any]:
+        """The keywords with which `from_packed` makes this weight again; the tensors are on this weight's device."""
+        shapes = self._format.packed_shapes(self._shape)
+        outputs: dict[str, tuple[paddle.Tensor, np.ndarray]] = {}
+        for expert in range(self._shape[0]):
+            for name, array in self._layout.read(host.expert_array(self.data, expert)).items():
+                if name not in outputs:
+                    outputs[name] = host.zeros(shapes[name], array.dtype)
+                outputs[name][1][expert] = array
+        packed = {name: host.moved(tensor, self.data.place) for name, (tensor, _) in outputs.items()}
+        return packed | ({"k_order": self.k_order} if self._format.has_code_map else {})
+
+    def dequantize(self, dtype: object = "float32") -> paddle.Tensor:
+        """The [E, K, N] values: computed in float32, then rounded once to `dtype`."""
+        try:
+            element = host.numpy_type(dtype)
+        except TypeError:
+            element = np.dtype(object)
+        if element not in (*FLOAT_TYPES, np.float64):
+            raise TypeError(f"dtype is {dtype!r} but must be float32, float16, bfloat16 or float64")
+        tensor, values = host.zeros(self._shape, element)
+        k_order = self.k_order
+        for expert in range(self._shape[0]):
+            packed = self._layout.read(host.expert_array(self.data, expert))
+            values[expert] = wintx.decode(self.format, k_order=k_order, **packed)
+        return host.moved(tensor, self.data.place)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight(format={self.format!r}, shape={self._shape})"
+
+
+def assemble(
+    format: Format,
+    shape: Sequence[int],
+    k_order: str,
+    place: host.Place,
+    packed_expert: Callable[[int], Mapping[str, np.ndarray]],
+) -> QuantizedWeight:
+    """Build a weight from the public arrays of one expert at a time."""
+    layout = Layout(format, shape[1], shape[2])
+    data, stored = host.zeros([shape[0], layout.expert_bytes], np.dtype(np.uint8))
+    for expert in range(shape[0]):
+        layout.write(stored[expert], packed_expert(expert), k_order, expert)
+    return QuantizedWeight(format.name, shape, host.moved(data, place))
