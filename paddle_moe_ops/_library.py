@@ -1,18 +1,85 @@
 """Loads the built library and calls its ops. The only module that tells Paddle's versions apart."""
 
+import ctypes
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import paddle
+from paddle.base import core
+from paddle.base.layer_helper import LayerHelper
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", message=".*ccache.*")
+    from paddle.utils.cpp_extension import extension_utils
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_PADDLE_2 = paddle.__version__.startswith("2.")
+_REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
+
+# What stands for a tensor in eager mode and in each kind of static graph.
+TENSOR_TYPES: tuple[type, ...] = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
-def _load() -> None:
+def _load(folder: Path) -> Path:
     tag = f"{paddle.__version__}-{'cuda' if paddle.is_compiled_with_cuda() else 'cpu'}"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*ccache.*")
-        from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+    library = folder / f"libops-{tag}.so"
+    if not library.exists():
+        others = " and ".join(sorted(path.stem.removeprefix("libops-") for path in folder.glob("libops-*.so")))
+        if others:
+            raise ImportError(f"paddle_moe_ops was built for Paddle {others} but this is Paddle {tag}; {_REBUILD}.")
+        raise ImportError(f"paddle_moe_ops has no compiled library in {folder}; run `pip install -e .` in its source.")
+    try:
+        extension_utils.load_op_meta_info_and_register_op(str(library))
+    except (RuntimeError, OSError) as error:
+        raise ImportError(f"paddle_moe_ops cannot load {library} into Paddle {tag}; {_REBUILD}.") from error
+    return library
 
-        load_op_meta_info_and_register_op(str(Path(__file__).with_name(f"libops-{tag}.so")))
+
+_LIBRARY = _load(Path(__file__).parent)
 
 
-_load()
+def traced_whole(function: _Function) -> _Function:
+    """Make to_static record a function of tensors and plain values as one step, where SOT would break the graph."""
+    if _PADDLE_2:
+        return paddle.jit.not_to_static(function)
+    from paddle.jit.marker import unified
+
+    return unified(function)
+
+
+def _append_to_program(name: str, arguments: tuple[Any, ...]) -> list[paddle.Tensor]:
+    input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
+    helper = LayerHelper(name)
+    inputs = {key: value for key, value in zip(input_names, arguments, strict=False) if value is not None}
+    attributes = dict(zip(attribute_names, arguments[len(input_names) :], strict=True))
+    outputs = {key: helper.create_variable_for_type_inference("float32") for key in output_names}
+    helper.append_op(type=name, inputs=inputs, outputs=outputs, attrs=attributes)
+    return list(outputs.values())
+
+
+@traced_whole
+def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """Run or record an op, given all its inputs and then all its attributes, and return all its outputs.
+
+    Paddle aborts on a missing argument or an attribute of another Python type, so callers coerce them first.
+    """
+    if not _PADDLE_2:
+        return paddle._C_ops._run_custom_op(name, *arguments)
+    if paddle.in_dynamic_mode():
+        return core.eager._run_custom_op(name, *arguments)
+    return _append_to_program(name, arguments)
+
+
+def absent(like: paddle.Tensor) -> paddle.Tensor | None:
+    """What to pass for an optional input that has a gradient: Paddle 3 cannot differentiate a graph that omits it."""
+    return None if _PADDLE_2 or paddle.in_dynamic_mode() else paddle.empty([0], like.dtype)
+
+
+def cpu_threads() -> int:
+    """How many threads the CPU kernels use: PADDLE_MOE_OPS_NUM_THREADS, else every core that the process may use."""
+    count: int = ctypes.CDLL(str(_LIBRARY)).pmo_thread_count()
+    if not count:
+        raise ValueError("PADDLE_MOE_OPS_NUM_THREADS must be a whole number from 1 to 1024")
+    return count

@@ -1,0 +1,13 @@
+// What Python reads from the library directly, through ctypes.
+#include <stdexcept>
+
+#include "kernels/common/threads.h"
+
+// 0 if the setting is invalid: an exception cannot cross into ctypes.
+extern "C" __attribute__((visibility("default"))) int pmo_thread_count() {
+  try {
+    return pmo::ThreadCount();
+  } catch (const std::invalid_argument&) {
+    return 0;
+  }
+}

@@ -1,0 +1,50 @@
+// Checks that ops share. Ops check everything that they rely on, because exported graphs bypass Python.
+#pragma once
+
+#include <ostream>
+
+#include "kernels/common/paddle_op.h"
+
+namespace pmo {
+
+using OptionalTensor = paddle::optional<Tensor>;
+
+// An absent input is omitted or has no elements; either way, this is not Present.
+inline Tensor OrAbsent(const OptionalTensor& tensor) { return tensor ? *tensor : Tensor(); }
+
+// Prints as [2, 3], and only when a check fails.
+struct Printed {
+  const Shape& shape;
+
+  friend std::ostream& operator<<(std::ostream& stream, const Printed& printed) {
+    stream << '[';
+    for (size_t axis = 0; axis < printed.shape.size(); ++axis) stream << (axis ? ", " : "") << printed.shape[axis];
+    return stream << ']';
+  }
+};
+
+inline void RequireShape(const Tensor& tensor, const char* name, const Shape& wanted, const char* meaning) {
+  const Shape shape = tensor.shape();
+  Require(shape == wanted, name, " has shape ", Printed{shape}, " but must have shape ", Printed{wanted}, ", ", meaning);
+}
+
+inline DType Float32Or16(const Tensor& tensor, const char* name) {
+  using Type = paddle::DataType;
+  const Type type = tensor.dtype();
+  Require(type == Type::FLOAT32 || type == Type::FLOAT16 || type == Type::BFLOAT16, name, " is ", type,
+          " but must be float32, float16 or bfloat16");
+  return FloatType(tensor, name);
+}
+
+// The shape with another last axis. Safe in shape inference, where an exception would abort the process.
+inline Shape WithLastAxis(Shape shape, int64_t size) {
+  if (!shape.empty()) shape.back() = size;
+  return shape;
+}
+
+// Refuses a graph that uses what this version reserves but does not implement.
+inline void RequireUnused(bool used, const char* name) {
+  Require(!used, "this graph uses ", name, ", which needs a newer version of paddle_moe_ops");
+}
+
+}  // namespace pmo

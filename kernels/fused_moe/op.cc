@@ -1,0 +1,82 @@
+// The op pmo_fused_moe. Its attributes are stored in graphs:
+//
+//   w1_format, w2_format  see WeightArgument
+//   out_dtype             0 for the dtype of X
+//   wanted_gradients      bits 0 to 5 for X, W1, W2, TopkWeights, B1 and B2; if none is set, Preactivation is empty
+#include "kernels/fused_moe/op_inputs.h"
+
+namespace pmo {
+namespace {
+
+using WeightFormat = std::vector<int64_t>;
+using OptionalShape = paddle::optional<Shape>;
+using OptionalType = paddle::optional<paddle::DataType>;
+
+std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
+                            const Tensor& topk_ids, const OptionalTensor& b1, const OptionalTensor& b2,
+                            const OptionalTensor& expert_mask, const OptionalTensor& num_tokens,
+                            const OptionalTensor& x_scale, const OptionalTensor& smooth_scale, int activation,
+                            const WeightFormat& w1_format, const WeightFormat& w2_format, int out_dtype,
+                            int wanted_gradients, const Options& options) {
+  return Guarded([&]() -> std::vector<Tensor> {
+    RequireUnused(Present(OrAbsent(expert_mask)), "expert_mask");
+    RequireUnused(Present(OrAbsent(num_tokens)), "num_tokens");
+    RequireUnused(Present(OrAbsent(x_scale)), "x_scale");
+    RequireUnused(Present(OrAbsent(smooth_scale)), "smooth_scale");
+    RequireUnused(out_dtype != 0, "out_dtype");
+    RequireUnused(!options.empty(), "options of fused_moe");
+    const Tensor bias1 = OrAbsent(b1), bias2 = OrAbsent(b2);
+    const MoeInputs in =
+        CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2, activation);
+
+    const Tensor y = paddle::empty(x.shape(), x.dtype(), x.place());
+    const Tensor preactivation = paddle::empty({wanted_gradients ? in.pairs() : 0, in.w1.columns}, x.dtype(), x.place());
+    if (in.tokens > 0) PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));
+    return {y, preactivation};
+  });
+}
+
+std::vector<Shape> InferShape(const Shape& x, const Shape& w1, const Shape&, const Shape&, const Shape& topk_ids,
+                              const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&,
+                              const OptionalShape&, const OptionalShape&, int, const WeightFormat& w1_format,
+                              const WeightFormat&, int, int wanted_gradients, const Options&) {
+  int64_t pairs = 1;
+  for (const int64_t size : topk_ids) pairs = size < 0 || pairs < 0 ? -1 : pairs * size;
+  const int64_t columns = w1_format.size() >= 4 ? w1_format[3] : w1.empty() ? -1 : w1.back();
+  return {x, {wanted_gradients ? pairs : 0, columns}};
+}
+
+std::vector<paddle::DataType> InferDtype(const paddle::DataType& x, const paddle::DataType&, const paddle::DataType&,
+                                         const paddle::DataType&, const paddle::DataType&, const OptionalType&,
+                                         const OptionalType&, const OptionalType&, const OptionalType&,
+                                         const OptionalType&, const OptionalType&) {
+  return {x, x};
+}
+
+// Without a grad op, Paddle would leave the gradients before this op silently empty.
+std::vector<Tensor> Backward(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+                             const OptionalTensor&, const Tensor&) {
+  return Guarded([]() -> std::vector<Tensor> {
+    throw std::logic_error("fused_moe has no gradient in this version; detach its result");
+  });
+}
+
+}  // namespace
+}  // namespace pmo
+
+PD_BUILD_OP(pmo_fused_moe)
+    .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"),
+             paddle::Optional("ExpertMask"), paddle::Optional("NumTokens"), paddle::Optional("XScale"),
+             paddle::Optional("SmoothScale")})
+    .Outputs({"Y", "Preactivation"})
+    .Attrs({"activation: int", "w1_format: std::vector<int64_t>", "w2_format: std::vector<int64_t>", "out_dtype: int",
+            "wanted_gradients: int", "options: std::vector<int64_t>"})
+    .SetKernelFn(PD_KERNEL(pmo::Forward))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmo::InferShape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferDtype));
+
+PD_BUILD_GRAD_OP(pmo_fused_moe)
+    .Inputs({"X", "W1", "W2", "TopkWeights", paddle::Optional("B1"), paddle::Optional("B2"), paddle::Grad("Y")})
+    .Outputs({paddle::Grad("X"), paddle::Grad("W1"), paddle::Grad("W2"), paddle::Grad("TopkWeights"),
+              paddle::Grad(paddle::Optional("B1")), paddle::Grad(paddle::Optional("B2"))})
+    .SetKernelFn(PD_KERNEL(pmo::Backward));

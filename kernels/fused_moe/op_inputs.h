@@ -1,0 +1,19 @@
+// Checks the tensors of a fused_moe op and describes them to its kernels.
+#pragma once
+
+#include "kernels/common/op_checks.h"
+#include "kernels/fused_moe/fused_moe.h"
+
+namespace pmo {
+
+// A weight and its attribute: [format, layout number, K, N], or empty for a plain [E, K, N] tensor.
+struct WeightArgument {
+  const Tensor& tensor;
+  const std::vector<int64_t>& format;
+};
+
+// Every size of the result is positive except the tokens, which may be 0.
+MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2, const Tensor& topk_weights,
+                           const Tensor& topk_ids, const Tensor& b1, const Tensor& b2, int activation);
+
+}  // namespace pmo

@@ -1,0 +1,90 @@
+// The op pmo_route.
+#include "kernels/common/op_checks.h"
+#include "kernels/routing/route.h"
+
+namespace pmo {
+namespace {
+
+void CheckChoice(int64_t experts, int top_k, int num_groups, int top_groups) {
+  Require(experts >= 1 && experts <= kMaxExperts, "logits has ", experts, " experts but must have 1 to ", kMaxExperts);
+  Require(top_k >= 1 && top_k <= kMaxTopK, "top_k is ", top_k, " but must be from 1 to ", kMaxTopK);
+  Require(top_k <= experts, "top_k is ", top_k, " but must be at most the ", experts, " experts of logits");
+  Require(num_groups >= 1 && experts % num_groups == 0, "num_groups is ", num_groups, " but must divide the ", experts,
+          " experts of logits");
+  Require(top_groups >= 1 && top_groups <= num_groups, "top_groups is ", top_groups, " but must be from 1 to ",
+          num_groups);
+  const int64_t eligible = experts / num_groups * top_groups;
+  Require(top_k <= eligible, "top_k is ", top_k, " but must be at most the ", eligible, " experts in top_groups=",
+          top_groups, " of num_groups=", num_groups);
+}
+
+std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional_bias, int top_k, int scoring,
+                            bool renormalize, int num_groups, int top_groups, float scale, const Options& options) {
+  return Guarded([&]() -> std::vector<Tensor> {
+    RequireUnused(!options.empty(), "options of route");
+    RequireUnused(scoring < 0 || scoring > static_cast<int>(Scoring::kNone), "a scoring");
+    const DType dtype = Float32Or16(logits, "logits");
+    const Shape shape = logits.shape();
+    Require(!shape.empty(), "logits has shape [] but must have shape [..., experts]");
+    const int64_t experts = shape.back();
+    CheckChoice(experts, top_k, num_groups, top_groups);
+    const Tensor bias = OrAbsent(optional_bias);
+    if (Present(bias)) {
+      Require(bias.dtype() == paddle::DataType::FLOAT32, "bias is ", bias.dtype(), " but must be float32");
+      RequireShape(bias, "bias", {experts}, "one value for each expert");
+    }
+
+    const Tensor weights = paddle::empty(WithLastAxis(shape, top_k), paddle::DataType::FLOAT32, logits.place());
+    const Tensor ids = paddle::empty(WithLastAxis(shape, top_k), paddle::DataType::INT32, logits.place());
+    if (!Present(logits)) return {weights, ids};
+    RequireSamePlace(bias, "bias", logits, "logits");
+    const RouteArgs args{dtype,
+                         Data(logits),
+                         Data<float>(bias),
+                         logits.numel() / experts,
+                         static_cast<int>(experts),
+                         top_k,
+                         static_cast<Scoring>(scoring),
+                         renormalize,
+                         num_groups,
+                         top_groups,
+                         scale,
+                         Data<float>(weights),
+                         Data<int32_t>(ids)};
+    PMO_ON_DEVICE_OF(logits, Route(args, DeviceOf(logits, "logits")));
+    return {weights, ids};
+  });
+}
+
+std::vector<Shape> InferShape(const Shape& logits, const paddle::optional<Shape>&, int top_k, int, bool, int, int,
+                              float, const Options&) {
+  return {WithLastAxis(logits, top_k), WithLastAxis(logits, top_k)};
+}
+
+std::vector<paddle::DataType> InferDtype(const paddle::DataType&, const paddle::optional<paddle::DataType>&) {
+  return {paddle::DataType::FLOAT32, paddle::DataType::INT32};
+}
+
+// Without a grad op, Paddle would leave the gradients before this op silently empty.
+std::vector<Tensor> Backward(const Tensor&, const Tensor&) {
+  return Guarded([]() -> std::vector<Tensor> {
+    throw std::logic_error("route has no gradient in this version; detach its logits");
+  });
+}
+
+}  // namespace
+}  // namespace pmo
+
+PD_BUILD_OP(pmo_route)
+    .Inputs({"Logits", paddle::Optional("Bias")})
+    .Outputs({"Weights", "Ids"})
+    .Attrs({"top_k: int", "scoring: int", "renormalize: bool", "num_groups: int", "top_groups: int", "scale: float",
+            "options: std::vector<int64_t>"})
+    .SetKernelFn(PD_KERNEL(pmo::Forward))
+    .SetInferShapeFn(PD_INFER_SHAPE(pmo::InferShape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferDtype));
+
+PD_BUILD_GRAD_OP(pmo_route)
+    .Inputs({"Logits", paddle::Grad("Weights")})
+    .Outputs({paddle::Grad("Logits")})
+    .SetKernelFn(PD_KERNEL(pmo::Backward));

@@ -1,0 +1,1 @@
+"""One file an operator: argument checks, then one call."""

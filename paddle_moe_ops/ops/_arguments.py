@@ -1,0 +1,68 @@
+"""Checks of what only Python can see. Shapes, dtypes and places are checked by the ops, which exported graphs reach too."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from paddle_moe_ops._library import TENSOR_TYPES
+
+_INT32_MAX = 2**31 - 1
+
+
+def require_tensors(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, TENSOR_TYPES):
+            raise TypeError(f"{name} is a {type(value).__name__} but must be a paddle.Tensor")
+
+
+def integer(name: str, value: Any, lowest: int = 1, highest: int = _INT32_MAX) -> int:
+    """The value as a Python int in [lowest, highest]."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} is {value!r} but must be an integer")
+        value = operator.index(value)
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} is {value} but must be from {lowest} to {highest}")
+    return value
+
+
+def finite(name: str, value: Any) -> float:
+    """The value as a Python float that float32 can hold."""
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} is {value!r} but must be a number")
+    if math.isnan(value) or abs(value) > 3.4e38:
+        raise ValueError(f"{name} is {value} but must be finite in float32")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int) and type(value).__module__ != "numpy" or value not in (0, 1):
+        raise TypeError(f"{name} is {value!r} but must be True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> int:
+    """The value's place among the choices."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r} but must be one of {', '.join(choices)}")
+    return choices.index(value)
+
+
+def dtype_name(tensor: paddle.Tensor) -> str:
+    """Such as "bfloat16", in every mode and version of Paddle."""
+    name = tensor.dtype.name.lower()
+    return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}.get(name, name)
+
+
+def widened(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A 16-bit float tensor as float32; any other as it is."""
+    return tensor.astype("float32") if dtype_name(tensor) in ("float16", "bfloat16") else tensor
+
+
+def constant(tensor: paddle.Tensor) -> paddle.Tensor:
+    """For an input that gets no gradient. Left attached, it would silently stop its producers' backward."""
+    return tensor if tensor.stop_gradient else tensor.detach()

@@ -1,0 +1,98 @@
+"""The experts of a Mixture-of-Experts layer, as one operator."""
+
+from typing import Any
+
+import paddle
+
+from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole
+from paddle_moe_ops.ops._arguments import choice, constant, require_tensors, widened
+
+# In the order of Activation in kernels/fused_moe/fused_moe.h.
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_clamped")
+
+
+def fused_moe(
+    x: paddle.Tensor,
+    w1: Any,
+    w2: Any,
+    topk_weights: paddle.Tensor,
+    topk_ids: paddle.Tensor,
+    *,
+    activation: str = "silu",
+    b1: paddle.Tensor | None = None,
+    b2: paddle.Tensor | None = None,
+) -> paddle.Tensor:
+    """Run each token through its experts and sum their weighted results. No token is dropped.
+
+        y[t] = sum over j of topk_weights[t, j] * (act(x[t] @ w1[e] + b1[e]) @ w2[e] + b2[e]),  e = topk_ids[t, j]
+
+    Args:
+        x: [..., H] in float32, float16 or bfloat16.
+        w1: [E, H, 2I] with the gate first, or [E, H, I] with no gate; in x's dtype, or quantised.
+        w2: [E, I, H], likewise.
+        topk_weights: [..., k] in float32 or a 16-bit float.
+        topk_ids: [..., k] in int32 or int64. An id outside [0, E) means "no expert".
+        activation: "silu", "gelu", "gelu_tanh", "relu" or "swiglu_clamped".
+        b1: [E, 2I] or [E, I], in x's dtype.
+        b2: [E, H], in x's dtype.
+
+    Returns:
+        A tensor of x's shape and dtype.
+    """
+    w1_data, w1_format = _unpack("w1", w1)
+    w2_data, w2_format = _unpack("w2", w2)
+    return _fused_moe(x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format)
+
+
+def _unpack(name: str, weight: Any) -> tuple[paddle.Tensor, list[int]]:
+    if hasattr(weight, "op_attribute"):
+        return weight.data, weight.op_attribute
+    if not isinstance(weight, TENSOR_TYPES):
+        raise TypeError(f"{name} is a {type(weight).__name__} but must be a paddle.Tensor or a QuantizedWeight")
+    return weight, []
+
+
+@traced_whole
+def _fused_moe(
+    x: paddle.Tensor,
+    w1: paddle.Tensor,
+    w2: paddle.Tensor,
+    topk_weights: paddle.Tensor,
+    topk_ids: paddle.Tensor,
+    b1: paddle.Tensor | None,
+    b2: paddle.Tensor | None,
+    activation: str,
+    w1_format: list[int],
+    w2_format: list[int],
+) -> paddle.Tensor:
+    require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
+    expert_mask = num_tokens = x_scale = smooth_scale = None
+    out_dtype = wanted_gradients = 0
+    y, _ = call(
+        "pmo_fused_moe",
+        x,
+        constant(w1) if w1_format else w1,
+        constant(w2) if w2_format else w2,
+        widened(topk_weights),
+        constant(topk_ids),
+        _bias("b1", b1, x),
+        _bias("b2", b2, x),
+        expert_mask,
+        num_tokens,
+        x_scale,
+        smooth_scale,
+        choice("activation", activation, ACTIVATIONS),
+        w1_format,
+        w2_format,
+        out_dtype,
+        wanted_gradients,
+        [],
+    )
+    return y
+
+
+def _bias(name: str, bias: paddle.Tensor | None, x: paddle.Tensor) -> paddle.Tensor | None:
+    if bias is None:
+        return absent(x)
+    require_tensors(**{name: bias})
+    return bias

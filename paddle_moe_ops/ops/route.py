@@ -1,0 +1,57 @@
+"""Choosing each token's experts."""
+
+import paddle
+
+from paddle_moe_ops._library import call, traced_whole
+from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, integer, require_tensors, widened
+
+SCORINGS = ("softmax", "sigmoid", "none")  # in the order of Scoring in kernels/routing/route.h
+MAX_EXPERTS = 1024
+MAX_TOP_K = 32
+
+
+@traced_whole
+def route(
+    logits: paddle.Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: paddle.Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Choose `top_k` experts for each token, best first; ties go to the lower number.
+
+    Args:
+        logits: [..., E] in float32, float16 or bfloat16. The arithmetic is float32.
+        top_k: experts per token.
+        scoring: "softmax", "sigmoid" or "none", which turns logits into scores.
+        renormalize: divide the chosen scores by their sum.
+        bias: [E], added to the scores for choosing only.
+        num_groups: cut the experts into this many equal runs, each ranked by the sum of its two best.
+        top_groups: choose within this many best runs.
+        scale: multiplies the weights last.
+
+    Returns:
+        weights (float32) and ids (int32), both [..., top_k].
+    """
+    require_tensors(logits=logits)
+    if bias is not None:
+        require_tensors(bias=bias)
+        bias = widened(constant(bias))
+    weights, ids = call(
+        "pmo_route",
+        logits,
+        bias,
+        integer("top_k", top_k, 1, MAX_TOP_K),
+        choice("scoring", scoring, SCORINGS),
+        flag("renormalize", renormalize),
+        integer("num_groups", num_groups, 1, MAX_EXPERTS),
+        integer("top_groups", top_groups, 1, num_groups),
+        finite("scale", scale),
+        [],
+    )
+    ids.stop_gradient = True
+    return weights, ids

@@ -1,0 +1,53 @@
+"""What fused_moe computes."""
+
+import math
+
+import numpy as np
+
+from paddle_moe_ops.reference.route import sigmoid
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+_FUNCTIONS = {
+    "silu": lambda z: z * sigmoid(z),
+    "gelu": lambda z: z * _erfc(-z / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda z: z * sigmoid(2 * math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)),
+    "relu": lambda z: np.maximum(z, 0),
+}
+
+
+def activate(u: np.ndarray, activation: str, gated: bool) -> np.ndarray:
+    if not gated:
+        return _FUNCTIONS[activation](u)
+    gate, up = np.split(u, 2, axis=-1)
+    if activation == "swiglu_clamped":
+        gate = np.minimum(gate, 7)
+        return (np.clip(up, -7, 7) + 1) * gate * sigmoid(1.702 * gate)
+    return _FUNCTIONS[activation](gate) * up
+
+
+def fused_moe(
+    x: np.ndarray,
+    w1: np.ndarray,
+    w2: np.ndarray,
+    topk_weights: np.ndarray,
+    topk_ids: np.ndarray,
+    *,
+    activation: str = "silu",
+    b1: np.ndarray | None = None,
+    b2: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return float64. Weights are widened one expert at a time, and only where a token chose it."""
+    tokens = x.reshape(-1, x.shape[-1]).astype(np.float64)
+    ids = topk_ids.reshape(-1, topk_ids.shape[-1])
+    weights = topk_weights.reshape(ids.shape).astype(np.float64)
+    y = np.zeros_like(tokens)
+    for expert in np.unique(ids[(ids >= 0) & (ids < len(w1))]):
+        rows = np.flatnonzero((ids == expert).any(-1))
+        u = tokens[rows] @ w1[expert].astype(np.float64)
+        if b1 is not None:
+            u += b1[expert].astype(np.float64)
+        result = activate(u, activation, gated=w1.shape[2] != w2.shape[1]) @ w2[expert].astype(np.float64)
+        if b2 is not None:
+            result += b2[expert].astype(np.float64)
+        y[rows] += np.where(ids[rows] == expert, weights[rows], 0).sum(-1, keepdims=True) * result
+    return y.reshape(x.shape)
