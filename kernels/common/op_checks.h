@@ -25,7 +25,8 @@ struct Printed {
 
 inline void RequireShape(const Tensor& tensor, const char* name, const Shape& wanted, const char* meaning) {
   const Shape shape = tensor.shape();
-  Require(shape == wanted, name, " has shape ", Printed{shape}, " but must have shape ", Printed{wanted}, ", ", meaning);
+  Require(shape == wanted, name, " has shape ", Printed{shape}, " but must have shape ", Printed{wanted}, ", ",
+          meaning);
 }
 
 inline DType Float32Or16(const Tensor& tensor, const char* name) {

@@ -45,8 +45,9 @@ inline DType FloatType(const Tensor& tensor, const char* name) {
 }
 
 inline void RequireSamePlace(const Tensor& tensor, const char* name, const Tensor& lead, const char* lead_name) {
-  Require(!Present(tensor) || tensor.place() == lead.place(), name, " is on ", tensor.place(), " but must be on ",
-          lead.place(), ", like ", lead_name);
+  if (!Present(tensor)) return;
+  Require(tensor.place() == lead.place(), name, " is on ", tensor.place(), " but must be on ", lead.place(), ", like ",
+          lead_name);
 }
 
 // The device that a tensor lives on. It owns the scratch that it hands out.

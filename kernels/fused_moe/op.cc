@@ -9,7 +9,6 @@ namespace pmo {
 namespace {
 
 using WeightFormat = std::vector<int64_t>;
-using OptionalShape = paddle::optional<Shape>;
 using OptionalType = paddle::optional<paddle::DataType>;
 
 std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
@@ -30,20 +29,23 @@ std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2,
         CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2, activation);
 
     const Tensor y = paddle::empty(x.shape(), x.dtype(), x.place());
-    const Tensor preactivation = paddle::empty({wanted_gradients ? in.pairs() : 0, in.w1.columns}, x.dtype(), x.place());
+    const Tensor preactivation =
+        paddle::empty({wanted_gradients ? in.pairs() : 0, in.w1.columns}, x.dtype(), x.place());
     if (in.tokens > 0) PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));
     return {y, preactivation};
   });
 }
 
-std::vector<Shape> InferShape(const Shape& x, const Shape& w1, const Shape&, const Shape&, const Shape& topk_ids,
-                              const OptionalShape&, const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                              const OptionalShape&, const OptionalShape&, int, const WeightFormat& w1_format,
-                              const WeightFormat&, int, int wanted_gradients, const Options&) {
-  int64_t pairs = 1;
-  for (const int64_t size : topk_ids) pairs = size < 0 || pairs < 0 ? -1 : pairs * size;
-  const int64_t columns = w1_format.size() >= 4 ? w1_format[3] : w1.empty() ? -1 : w1.back();
-  return {x, {wanted_gradients ? pairs : 0, columns}};
+// In Paddle's raw form, because PD_INFER_SHAPE would take a std::vector<int64_t> attribute for an input's shape.
+std::vector<Shape> InferShape(const std::vector<Shape>& inputs, const std::vector<std::vector<Shape>>&,
+                              const std::vector<paddle::any>& attributes) {
+  const Shape &x = inputs[0], &w1 = inputs[1], &topk_ids = inputs[4];
+  const WeightFormat* w1_format = paddle::any_cast<WeightFormat>(&attributes[1]);
+  const int* wanted_gradients = paddle::any_cast<int>(&attributes[4]);
+  int64_t pairs = wanted_gradients && *wanted_gradients ? 1 : 0;
+  for (const int64_t size : topk_ids) pairs = pairs != 0 && (size < 0 || pairs < 0) ? -1 : pairs * size;
+  const bool quantized = w1_format && w1_format->size() >= 4;
+  return {x, {pairs, quantized ? (*w1_format)[3] : w1.size() == 3 ? w1[2] : -1}};
 }
 
 std::vector<paddle::DataType> InferDtype(const paddle::DataType& x, const paddle::DataType&, const paddle::DataType&,
@@ -72,7 +74,7 @@ PD_BUILD_OP(pmo_fused_moe)
     .Attrs({"activation: int", "w1_format: std::vector<int64_t>", "w2_format: std::vector<int64_t>", "out_dtype: int",
             "wanted_gradients: int", "options: std::vector<int64_t>"})
     .SetKernelFn(PD_KERNEL(pmo::Forward))
-    .SetInferShapeFn(PD_INFER_SHAPE(pmo::InferShape))
+    .SetInferShapeFn(pmo::InferShape)
     .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferDtype));
 
 PD_BUILD_GRAD_OP(pmo_fused_moe)

@@ -35,8 +35,8 @@ ExpertWeights QuantizedWeights(const Tensor& tensor, const std::vector<int64_t>&
   RequireUnused(attribute.size() != 4 || attribute[0] < static_cast<int>(Format::kWint2) ||
                     attribute[0] > static_cast<int>(Format::kWint2_75),
                 "a weight format");
-  Require(attribute[1] == kLayoutVersion, name, " is packed in layout ", attribute[1], " but this version reads layout ",
-          kLayoutVersion, "; export the model again with this version");
+  Require(attribute[1] == kLayoutVersion, name, " is packed in layout ", attribute[1],
+          " but this version reads layout ", kLayoutVersion, "; export the model again with this version");
   const int64_t rows = attribute[2], columns = attribute[3];
   Require(rows > 0 && rows <= kInt32Max && rows % kGroupRows == 0 && columns > 0 && columns <= kInt32Max, name, " has ",
           rows, " rows and ", columns, " columns but must have columns, and a multiple of ", kGroupRows, " rows");
@@ -62,7 +62,8 @@ void CheckWidths(const MoeInputs& in, int64_t hidden) {
   Require(in.w2.columns == hidden, "w2 has ", in.w2.columns, " columns but must have ", hidden,
           ", the width of x: its shape is [experts, intermediate, hidden]");
   Require(in.w1.columns == in.w2.rows || in.w1.columns == 2 * in.w2.rows, "w1 has ", in.w1.columns,
-          " columns but must have ", 2 * in.w2.rows, " (gated) or ", in.w2.rows, ", since w2 has ", in.w2.rows, " rows");
+          " columns but must have ", 2 * in.w2.rows, " (gated) or ", in.w2.rows, ", since w2 has ", in.w2.rows,
+          " rows");
   Require(in.gated() || in.activation != Activation::kSwigluClamped, "w1 has ", in.w1.columns,
           " columns but must have ", 2 * in.w2.rows, ", since swiglu_clamped is gated");
 }

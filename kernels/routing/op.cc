@@ -14,8 +14,8 @@ void CheckChoice(int64_t experts, int top_k, int num_groups, int top_groups) {
   Require(top_groups >= 1 && top_groups <= num_groups, "top_groups is ", top_groups, " but must be from 1 to ",
           num_groups);
   const int64_t eligible = experts / num_groups * top_groups;
-  Require(top_k <= eligible, "top_k is ", top_k, " but must be at most the ", eligible, " experts in top_groups=",
-          top_groups, " of num_groups=", num_groups);
+  Require(top_k <= eligible, "top_k is ", top_k, " but must be at most the ", eligible,
+          " experts in top_groups=", top_groups, " of num_groups=", num_groups);
 }
 
 std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional_bias, int top_k, int scoring,
@@ -56,8 +56,7 @@ std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional
   });
 }
 
-std::vector<Shape> InferShape(const Shape& logits, const paddle::optional<Shape>&, int top_k, int, bool, int, int,
-                              float, const Options&) {
+std::vector<Shape> InferShape(const Shape& logits, const paddle::optional<Shape>&, int top_k) {
   return {WithLastAxis(logits, top_k), WithLastAxis(logits, top_k)};
 }
 

@@ -1,4 +1,4 @@
-"""Checks of what only Python can see. Shapes, dtypes and places are checked by the ops, which exported graphs reach too."""
+"""Checks of what only Python can see. The ops check shapes, dtypes and places, for exported graphs too."""
 
 import math
 import numbers
@@ -40,7 +40,7 @@ def finite(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int) and type(value).__module__ != "numpy" or value not in (0, 1):
+    if (not isinstance(value, int) and type(value).__module__ != "numpy") or value not in (0, 1):
         raise TypeError(f"{name} is {value!r} but must be True or False")
     return bool(value)
 

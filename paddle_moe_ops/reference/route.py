@@ -33,10 +33,9 @@ def route(
     """Return float64 weights and int32 ids, for finite logits."""
     logits = np.asarray(logits).astype(np.float64)
     scores = _scores(logits, scoring)
-    if bias is not None:
-        ranks = scores + np.asarray(bias).astype(np.float64)
-    else:
-        ranks = scores if num_groups > 1 else logits
+    ranks = scores if bias is None else scores + np.asarray(bias).astype(np.float64)
+    if bias is None and num_groups == 1:
+        ranks = logits  # the same order, with no ties by underflow
     if num_groups > 1:
         groups = ranks.reshape(*ranks.shape[:-1], num_groups, ranks.shape[-1] // num_groups)
         kept = np.zeros(groups.shape[:-1], bool)
