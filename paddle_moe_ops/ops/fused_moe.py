@@ -1,11 +1,10 @@
 """The experts of a Mixture-of-Experts layer, as one operator."""
 
-from typing import Any
-
 import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole
 from paddle_moe_ops.ops._arguments import choice, constant, require_tensors, widened
+from paddle_moe_ops.quant import QuantizedWeight
 
 # In the order of Activation in kernels/fused_moe/fused_moe.h.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_clamped")
@@ -13,8 +12,8 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_clamped")
 
 def fused_moe(
     x: paddle.Tensor,
-    w1: Any,
-    w2: Any,
+    w1: paddle.Tensor | QuantizedWeight,
+    w2: paddle.Tensor | QuantizedWeight,
     topk_weights: paddle.Tensor,
     topk_ids: paddle.Tensor,
     *,
@@ -44,8 +43,8 @@ def fused_moe(
     return _fused_moe(x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format)
 
 
-def _unpack(name: str, weight: Any) -> tuple[paddle.Tensor, list[int]]:
-    if hasattr(weight, "op_attribute"):
+def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.Tensor, list[int]]:
+    if isinstance(weight, QuantizedWeight):
         return weight.data, weight.op_attribute
     if not isinstance(weight, TENSOR_TYPES):
         raise TypeError(f"{name} is a {type(weight).__name__} but must be a paddle.Tensor or a QuantizedWeight")
