@@ -48,7 +48,7 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: P
     rules = [f"builddir = {_path(folder)}"]
     if cuda:
         common.append("-DPADDLE_WITH_CUDA")
-        system += ["-isystem", str(cuda.home / "include")]
+        system += ["-isystem", str(cuda.home / "include"), "-isystem", str(cuda.home / "include/cccl")]  # for thrust
         # Static, because Paddle may bring another version of the CUDA runtime.
         libraries += [f"-L{cuda.home}/lib64", f"-L{cuda.home}/lib", "-lcudart_static", "-lrt"]
         targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in cuda.archs]

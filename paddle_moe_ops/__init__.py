@@ -1,8 +1,13 @@
 """Fast Mixture-of-Experts operators for PaddlePaddle."""
 
+from paddle_moe_ops._library import cpu_threads
+from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.quant import QuantizedWeight
 
-__all__ = ["QuantizedWeight"]
-from paddle_moe_ops._library import cpu_threads as cpu_threads
-from paddle_moe_ops.ops.fused_moe import fused_moe as fused_moe
-from paddle_moe_ops.ops.route import route as route
+__all__ = [
+    "QuantizedWeight",
+    "cpu_threads",
+    "fused_moe",
+    "route",
+]

@@ -108,9 +108,9 @@ MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2
   CheckWidths(in, x_shape.back());
   in.tokens = x.numel() / in.hidden();
 
-  const int64_t experts = w1.tensor.dims()[0];
+  const int64_t experts = w1.tensor.shape()[0];
   Require(experts <= kMaxExperts, "w1 has ", experts, " experts but must have at most ", kMaxExperts);
-  Require(w2.tensor.dims()[0] == experts, "w2 has ", w2.tensor.dims()[0], " experts but must have ", experts,
+  Require(w2.tensor.shape()[0] == experts, "w2 has ", w2.tensor.shape()[0], " experts but must have ", experts,
           ", like w1");
   in.experts = experts;
   in.b1 = CheckedBias(b1, "b1", {experts, in.w1.columns}, x);
