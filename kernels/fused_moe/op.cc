@@ -28,9 +28,8 @@ std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2,
     const MoeInputs in =
         CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2, activation);
 
-    const Tensor y = paddle::empty(x.shape(), x.dtype(), x.place());
-    const Tensor preactivation =
-        paddle::empty({wanted_gradients ? in.pairs() : 0, in.w1.columns}, x.dtype(), x.place());
+    const Tensor y = NewOutput(x.shape(), x.dtype(), x.place());
+    const Tensor preactivation = NewOutput({wanted_gradients ? in.pairs() : 0, in.w1.columns}, x.dtype(), x.place());
     if (in.tokens > 0) PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));
     return {y, preactivation};
   });

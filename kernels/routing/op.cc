@@ -34,8 +34,8 @@ std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional
       RequireShape(bias, "bias", {experts}, "one value for each expert");
     }
 
-    const Tensor weights = paddle::empty(WithLastAxis(shape, top_k), paddle::DataType::FLOAT32, logits.place());
-    const Tensor ids = paddle::empty(WithLastAxis(shape, top_k), paddle::DataType::INT32, logits.place());
+    const Tensor weights = NewOutput(WithLastAxis(shape, top_k), paddle::DataType::FLOAT32, logits.place());
+    const Tensor ids = NewOutput(WithLastAxis(shape, top_k), paddle::DataType::INT32, logits.place());
     if (!Present(logits)) return {weights, ids};
     RequireSamePlace(bias, "bias", logits, "logits");
     const RouteArgs args{dtype,
