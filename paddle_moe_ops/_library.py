@@ -15,7 +15,7 @@ with warnings.catch_warnings():
     from paddle.utils.cpp_extension import extension_utils
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_PADDLE_2 = paddle.__version__.startswith("2.")
+PADDLE_2 = paddle.__version__.startswith("2.")
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
 
 # What stands for a tensor in eager mode and in each kind of static graph.
@@ -42,7 +42,7 @@ _LIBRARY = _load(Path(__file__).parent)
 
 def traced_whole(function: _Function) -> _Function:
     """Make to_static record a function of tensors and plain values as one step, where SOT would break the graph."""
-    if _PADDLE_2:
+    if PADDLE_2:
         return paddle.jit.not_to_static(function)
     from paddle.jit.marker import unified
 
@@ -65,7 +65,7 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
 
     Paddle aborts on a missing argument or an attribute of another Python type, so callers coerce them first.
     """
-    if not _PADDLE_2:
+    if not PADDLE_2:
         return paddle._C_ops._run_custom_op(name, *arguments)
     if paddle.in_dynamic_mode():
         return core.eager._run_custom_op(name, *arguments)
@@ -74,7 +74,7 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
 
 def absent(like: paddle.Tensor) -> paddle.Tensor | None:
     """What to pass for an optional input that has a gradient: Paddle 3 cannot differentiate a graph that omits it."""
-    return None if _PADDLE_2 or paddle.in_dynamic_mode() else paddle.empty([0], like.dtype)
+    return None if PADDLE_2 or paddle.in_dynamic_mode() else paddle.empty([0], like.dtype)
 
 
 def cpu_threads() -> int:

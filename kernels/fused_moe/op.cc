@@ -36,15 +36,15 @@ std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2,
 }
 
 // In Paddle's raw form, because PD_INFER_SHAPE would take a std::vector<int64_t> attribute for an input's shape.
+// Paddle 2 leaves such attributes out, so wanted_gradients is found as the last int.
 std::vector<Shape> InferShape(const std::vector<Shape>& inputs, const std::vector<std::vector<Shape>>&,
                               const std::vector<paddle::any>& attributes) {
-  const Shape &x = inputs[0], &w1 = inputs[1], &topk_ids = inputs[4];
-  const WeightFormat* w1_format = paddle::any_cast<WeightFormat>(&attributes[1]);
-  const int* wanted_gradients = paddle::any_cast<int>(&attributes[4]);
-  int64_t pairs = wanted_gradients && *wanted_gradients ? 1 : 0;
-  for (const int64_t size : topk_ids) pairs = pairs != 0 && (size < 0 || pairs < 0) ? -1 : pairs * size;
-  const bool quantized = w1_format && w1_format->size() >= 4;
-  return {x, {pairs, quantized ? (*w1_format)[3] : w1.size() == 3 ? w1[2] : -1}};
+  const Shape &x = inputs[0], &w1 = inputs[1];
+  int wanted_gradients = 0;
+  for (const paddle::any& attribute : attributes) {
+    if (const int* value = paddle::any_cast<int>(&attribute)) wanted_gradients = *value;
+  }
+  return {x, {wanted_gradients ? -1 : 0, w1.size() == 3 ? w1[2] : -1}};
 }
 
 std::vector<paddle::DataType> InferDtype(const paddle::DataType& x, const paddle::DataType&, const paddle::DataType&,

@@ -40,7 +40,7 @@ def fused_moe(
     """
     w1_data, w1_format = _unpack("w1", w1)
     w2_data, w2_format = _unpack("w2", w2)
-    return _fused_moe(x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format)
+    return call_fused_moe(x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format)
 
 
 def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.Tensor, list[int]]:
@@ -52,7 +52,7 @@ def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.
 
 
 @traced_whole
-def _fused_moe(
+def call_fused_moe(
     x: paddle.Tensor,
     w1: paddle.Tensor,
     w2: paddle.Tensor,
@@ -64,6 +64,7 @@ def _fused_moe(
     w1_format: list[int],
     w2_format: list[int],
 ) -> paddle.Tensor:
+    """`fused_moe` on plain values alone: a weight's format is its `op_attribute`, or empty if it is not quantised."""
     require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
     expert_mask = num_tokens = x_scale = smooth_scale = None
     out_dtype = wanted_gradients = 0
