@@ -3,11 +3,12 @@
 from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.ops.fused_moe import fused_moe
 from paddle_moe_ops.ops.route import route
-from paddle_moe_ops.quant import QuantizedWeight
+from paddle_moe_ops.quant import QuantizedWeight, quantize
 
 __all__ = [
     "QuantizedWeight",
     "cpu_threads",
     "fused_moe",
+    "quantize",
     "route",
 ]

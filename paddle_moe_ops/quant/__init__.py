@@ -1,5 +1,6 @@
 """Quantised expert weights: their formats, their stored layout and the encoders."""
 
+from paddle_moe_ops.quant.encoder import quantize
 from paddle_moe_ops.quant.weight import QuantizedWeight
 
-__all__ = ["QuantizedWeight"]
+__all__ = ["QuantizedWeight", "quantize"]

@@ -95,6 +95,13 @@ def find_format(name: str) -> Format:
     return FORMATS[name]
 
 
+def pack_local_scale(scales: np.ndarray) -> np.ndarray:
+    """wint2's local_scale, from L of shape [groups, N]."""
+    pairs = scales[0::2].astype(np.uint8) << 4
+    pairs[: len(scales) // 2] |= scales[1::2].astype(np.uint8)
+    return pairs
+
+
 def as_floats(array: np.ndarray, name: str) -> np.ndarray:
     """uint16 is taken as bfloat16, which is how Paddle hands that type to NumPy."""
     array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, K_ORDERS, Format
+from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, K_ORDERS, Format, pack_local_scale
 
 LAYOUT_VERSION = 1
 STRIP_COLUMNS = 32
@@ -109,9 +109,8 @@ class Layout:
         packed = {"qweight": units.reshape(-1, self.columns)}
         if self.format.has_code_map:
             nibbles = self._tails(stored).swapaxes(0, 1).reshape(self.groups, -1)
-            scales = np.zeros((self.groups + self.groups % 2, self.width), np.uint8)
-            scales[: self.groups, 0::2], scales[: self.groups, 1::2] = nibbles & 15, nibbles >> 4
-            packed["local_scale"] = (scales[0::2] << 4 | scales[1::2])[:, : self.columns]
+            scales = np.stack([nibbles & 15, nibbles >> 4], axis=-1).reshape(self.groups, self.width)
+            packed["local_scale"] = pack_local_scale(scales[:, : self.columns])
         packed |= self._column_arrays(stored)
         return packed | {"super_scale": packed["super_scale"].astype(super_scale_type)}
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 _POSITIONS = np.arange(64)
-_PERMUTED_POSITION_OF_ROW = 16 * (_POSITIONS % 8 // 2) + 2 * (_POSITIONS // 8) + _POSITIONS % 2
+POSITION_OF_PERMUTED_ROW = 16 * (_POSITIONS % 8 // 2) + 2 * (_POSITIONS // 8) + _POSITIONS % 2
 # Words a group, the shift of each of a word's weights, and the bits in a window.
 _WINDOWS = {
     "wint2": (16, (9, 6, 3, 0), 6),
@@ -27,7 +27,7 @@ def decode(format: str, *, k_order: str | None = None, **packed: np.ndarray) -> 
     windows = np.stack([(codes >> shift & 2**bits - 1).astype(np.int8) for shift in shifts], axis=-2)
     levels = windows.reshape(*experts, groups, -1, columns)[..., :64, :] - np.int8(2 ** (bits - 1))
     if k_order == "permuted":
-        levels = levels[..., _PERMUTED_POSITION_OF_ROW, :]
+        levels = levels[..., POSITION_OF_PERMUTED_ROW, :]
 
     if format == "wint2":
         pairs = packed["local_scale"].view(np.uint8)

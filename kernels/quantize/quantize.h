@@ -1,0 +1,32 @@
+// Encodes a [K, N] matrix as wint2, wint2.5 or wint2.75. Columns are independent of each other.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/dtype.h"
+#include "kernels/common/isa.h"
+#include "kernels/common/quantized_layout.h"
+
+namespace pmo {
+
+// The code words of a group: one for each row of the format's public qweight.
+constexpr int CodeWords(Format format) { return format == Format::kWint2 ? 16 : format == Format::kWint2_5 ? 10 : 22; }
+
+struct QuantizeArgs {
+  Format format;
+  DType dtype;
+  int64_t rows, columns;
+  const void* weights;    // [K, N], finite
+  int32_t* words;         // [K / 64, CodeWords, N]; where L belongs in the last word, those bits are 0
+  int32_t* group_scales;  // [K / 64, N]: L
+  float* column_values;   // [3, N]: super_scale, which is exact in bfloat16; wint2's code_scale and code_zp
+};
+
+// Encodes the columns from `first` on that fill one vector.
+PMO_DECLARE_FOR_EACH_ISA(void EncodeColumns(const QuantizeArgs& args, int64_t first); int EncoderColumns();)
+
+namespace cpu {
+void Quantize(const QuantizeArgs& args);
+}
+
+}  // namespace pmo
