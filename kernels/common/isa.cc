@@ -33,4 +33,12 @@ Isa BestIsa() {
   return best;
 }
 
+bool HasBFloat16Dot() {
+#ifdef __x86_64__
+  return BestIsa() == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 }  // namespace pmo

@@ -9,6 +9,11 @@ enum class Isa { kPortable, kAvx2, kAvx512 };
 // The best set that this processor has, capped by PADDLE_MOE_OPS_ISA (portable, avx2 or avx512).
 Isa BestIsa();
 
+// Whether BestIsa() is AVX-512 and the processor can also multiply pairs of bfloat16.
+bool HasBFloat16Dot();
+
+constexpr int kCacheLine = 64;  // bytes
+
 }  // namespace pmo
 
 // clang-format off

@@ -33,6 +33,44 @@ PMO_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values,
 PMO_INLINE Ints Truncate(Floats values) { return __builtin_convertvector(values, Ints); }
 PMO_INLINE Floats Abs(Floats values) { return BitCast<Floats>(BitCast<Words>(values) & 0x7fffffff); }
 
+PMO_INLINE Words LaneNumbers() {
+  Words numbers{};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+PMO_INLINE Ints Floor(Floats values) {
+#if defined(__AVX512F__)
+  return BitCast<Ints>(_mm512_cvt_roundps_epi32(values, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
+#elif defined(__AVX2__)
+  return Truncate(_mm256_floor_ps(values));
+#else
+  return Truncate(values) + (ToFloats(Truncate(values)) > values);
+#endif
+}
+
+// a * b + c. Written with operators, it would be fused in some copies of a loop and not in others.
+PMO_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Keeps a product from being fused with the sum that follows it.
+PMO_INLINE Floats Unfused(Floats product) {
+#ifdef __x86_64__
+  asm("" : "+v"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // Both give their first argument if either is NaN.
 PMO_INLINE Floats Min(Floats a, Floats b) { return b < a ? b : a; }
 PMO_INLINE Floats Max(Floats a, Floats b) { return b > a ? b : a; }

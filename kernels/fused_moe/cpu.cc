@@ -1,103 +1,52 @@
 #include <algorithm>
-#include <cmath>
-#include <vector>
 
-#include "kernels/common/threads.h"
-#include "kernels/fused_moe/fused_moe.h"
+#include "kernels/fused_moe/cpu/row_kernels.h"
+#include "kernels/fused_moe/cpu/waves.h"
 
 namespace pmo::cpu {
 namespace {
 
-void DecodeGroup(const ExpertWeights& w, int64_t expert, int64_t group, int64_t column, float* rows) {
-  const QuantizedLayout layout = w.layout();
-  const uint8_t* base = static_cast<const uint8_t*>(w.data) + expert * layout.expert_bytes;
-  const int64_t tile = column / kStripColumns * layout.groups + group, lane = column % kStripColumns;
-  const uint8_t* tail = base + layout.tails_offset + tile * layout.tail_bytes;
-  const float* scales = reinterpret_cast<const float*>(base + layout.columns_offset) + column;
-  uint8_t bytes[22];
-  for (int i = 0; i < layout.words_per_group; ++i) {
-    std::memcpy(bytes + 4 * i, base + layout.words_offset + ((tile * layout.words_per_group + i) * 32 + lane) * 4, 4);
-  }
-  if (w.format == Format::kWint2) {
-    const bool permuted = reinterpret_cast<const QuantizedHeader*>(base)->permuted;
-    const float step = (tail[lane / 2] >> lane % 2 * 4 & 15) * scales[0];
-    for (int p = 0; p < kGroupRows; ++p) {
-      const volatile float product = bytes[p / 4] * scales[layout.strips * 32];
-      const int code = std::floor(product + scales[layout.strips * 64] + 0.5f);
-      rows[permuted ? PermutedRow(p) : p] = ((code >> (9 - p % 4 * 3) & 63) - 32) * step;
-    }
-  } else if (w.format == Format::kWint2_5) {
-    const auto word = [&](int i) { return bytes[2 * i] | bytes[2 * i + 1] << 8; };
-    constexpr int kShifts[] = {13, 11, 9, 6, 4, 2, 0};
-    const float step = (word(9) & 8191) * scales[0];
-    for (int r = 0; r < kGroupRows; ++r) rows[r] = ((word(r / 7) >> kShifts[r % 7] & 7) - 4) * step;
-  } else {
-    std::memcpy(bytes + 20, tail + 2 * lane, 2);
-    const float step = (bytes[21] & 15) * scales[0];
-    for (int r = 0; r < kGroupRows; ++r) rows[r] = ((bytes[r / 3] >> (4 - r % 3 * 2) & 15) - 8) * step;
-  }
-}
+// Long batches are cut into chunks of tokens, whose float32 totals and sorted pairs take at most this much.
+constexpr int64_t kChunkBytes = 64 << 20;
 
-template <typename T>
-std::vector<float> Affine(const std::vector<float>& x, const ExpertWeights& w, const void* bias, int64_t expert) {
-  std::vector<float> y(w.columns);
-  for (int64_t n = 0; bias && n < w.columns; ++n) y[n] = float(static_cast<const T*>(bias)[expert * w.columns + n]);
-  for (int64_t k = 0; k < w.rows; k += w.quantized() ? kGroupRows : 1) {
-    if (w.quantized()) {
-      for (int64_t n = 0; n < w.columns; ++n) {
-        float rows[kGroupRows];
-        DecodeGroup(w, expert, k / kGroupRows, n, rows);
-        for (int r = 0; r < kGroupRows; ++r) y[n] += x[k + r] * rows[r];
+void Activate(const MoeInputs& in, const Wave& wave, Rows sums, void* preactivation, Rows activation) {
+  const int64_t width = in.w1.columns;
+  ForEachRowRange(wave.rows, width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t pair = wave.pairs[row];
+      if (in.b1) {
+        PMO_FOR_BEST_ISA(AddRow)(RowsOf(in.b1, in.dtype, width).From(ExpertOf(in, pair)), width, 1,
+                                 sums.Row<float>(row));
       }
-    } else {
-      const T* row = static_cast<const T*>(w.data) + (expert * w.rows + k) * w.columns;
-      for (int64_t n = 0; n < w.columns; ++n) y[n] += x[k] * float(row[n]);
+      if (preactivation)
+        PMO_FOR_BEST_ISA(CopyRow)(sums.From(row), width, RowsOf(preactivation, in.dtype, width).From(pair));
+      PMO_FOR_BEST_ISA(ActivateRow)(in, sums.Row<float>(row), activation.From(row));
     }
-  }
-  return y;
-}
-
-float Activate(Activation activation, float gate, float up) {
-  switch (activation) {
-    case Activation::kSilu:
-      return up * gate / (1 + std::exp(-gate));
-    case Activation::kGelu:
-      return up * gate / 2 * std::erfc(-gate * 0.70710678f);
-    case Activation::kGeluTanh:
-      return up * gate / (1 + std::exp(-1.59576912f * gate * (1 + 0.044715f * gate * gate)));
-    case Activation::kRelu:
-      return up * std::max(gate, 0.f);
-    default:
-      gate = std::min(gate, 7.f);
-      return (std::clamp(up, -7.f, 7.f) + 1) * gate / (1 + std::exp(-1.702f * gate));
-  }
-}
-
-template <typename T>
-void RunToken(const MoeInputs& in, const MoeOutputs& out, int64_t token) {
-  std::vector<float> x(in.hidden()), y(in.hidden()), h(in.intermediate());
-  for (int64_t i = 0; i < in.hidden(); ++i) x[i] = float(static_cast<const T*>(in.x)[token * in.hidden() + i]);
-  for (int64_t pair = token * in.top_k; pair < (token + 1) * in.top_k; ++pair) {
-    const int64_t expert =
-        in.wide_ids ? static_cast<const int64_t*>(in.topk_ids)[pair] : static_cast<const int32_t*>(in.topk_ids)[pair];
-    if (expert < 0 || expert >= in.experts) continue;
-    const std::vector<float> z = Affine<T>(x, in.w1, in.b1, expert);
-    for (size_t i = 0; out.preactivation && i < z.size(); ++i) {
-      static_cast<T*>(out.preactivation)[pair * z.size() + i] = T(z[i]);
-    }
-    for (size_t i = 0; i < h.size(); ++i) h[i] = Activate(in.activation, z[i], in.gated() ? z[h.size() + i] : 1);
-    const std::vector<float> result = Affine<T>(h, in.w2, in.b2, expert);
-    for (int64_t i = 0; i < in.hidden(); ++i) y[i] += in.topk_weights[pair] * result[i];
-  }
-  for (int64_t i = 0; i < in.hidden(); ++i) static_cast<T*>(out.y)[token * in.hidden() + i] = T(y[i]);
+  });
 }
 
 }  // namespace
 
-void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device&) {
-  VisitFloat(in.dtype, [&](auto type) {
-    ParallelFor(in.tokens, [&](int64_t token, int) { RunToken<decltype(type)>(in, out, token); });
-  });
+void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) {
+  const int64_t token_bytes = in.hidden() * sizeof(float) + in.top_k * sizeof(int64_t);
+  const int64_t chunk = CeilDiv(in.tokens, CeilDiv(in.tokens * token_bytes, kChunkBytes));
+  const Stages stages(in, device);
+  const Rows tokens = stages.Operand(in.hidden()), activation = stages.Operand(in.intermediate());
+  const Rows sums = stages.Sums(std::max(in.w1.columns, in.hidden()));
+  const Totals y(stages, RowsOf(out.y, in.dtype, in.hidden()), chunk);
+  if (out.preactivation) ExpectToFill(out.preactivation, in.pairs() * in.w1.columns * SizeOf(in.dtype));
+  for (int64_t begin = 0; begin < in.tokens; begin += chunk) {
+    const int64_t end = std::min(in.tokens, begin + chunk);
+    const Rows totals = y.Open(begin, end);
+    stages.ForEachWave(begin, end, [&](const Wave& wave) {
+      stages.Gather(wave, in.x, tokens);
+      stages.Project(wave, tokens, in.w1, false, sums);
+      Activate(in, wave, sums, out.preactivation, activation);
+      stages.Project(wave, activation, in.w2, false, sums);
+      stages.Combine(wave, sums, in.b2, in.topk_weights, begin, totals);
+    });
+    y.Close(begin, end);
+  }
 }
 
 }  // namespace pmo::cpu

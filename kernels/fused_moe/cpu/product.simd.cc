@@ -1,0 +1,134 @@
+// The blocked product: pack a block of the right operand, then run every tile of rows over it.
+#include "kernels/fused_moe/cpu/product.h"
+
+#include "kernels/fused_moe/cpu/panels.h"
+
+namespace pmo::PMO_ISA {
+namespace {
+
+using cpu::Product;
+using cpu::Rows;
+
+constexpr int kTileRows = 6;
+constexpr int kStepsPerFetch = 16;
+
+// Brings the next block's source into the cache a little at a time, while the present block is multiplied.
+class Prefetcher {
+ public:
+  Prefetcher(const cpu::Matrix& matrix, const Block& block, int64_t calls) {
+    if (matrix.format != Format::kPlain || block.width <= 0) return;
+    const int size = SizeOf(matrix.stored.dtype);
+    const Rows corner = matrix.transposed ? matrix.stored.From(block.first_column, block.first_row)
+                                          : matrix.stored.From(block.first_row, block.first_column);
+    row_ = static_cast<const char*>(corner.data);
+    stride_ = corner.stride * size;
+    row_bytes_ = (matrix.transposed ? block.depth : block.width) * size;
+    lines_ = (matrix.transposed ? block.width : block.depth) * CeilDiv(row_bytes_, kCacheLine);
+    lines_per_call_ = CeilDiv(lines_, calls);
+  }
+
+  PMO_INLINE void Fetch() {
+    for (int64_t i = 0; i < lines_per_call_ && lines_ > 0; ++i, --lines_) {
+      __builtin_prefetch(row_ + offset_, 0, 2);
+      if ((offset_ += kCacheLine) >= row_bytes_) offset_ = 0, row_ += stride_;
+    }
+  }
+
+ private:
+  const char* row_ = nullptr;
+  int64_t offset_ = 0, stride_ = 0, row_bytes_ = 0, lines_ = 0, lines_per_call_ = 0;
+};
+
+template <bool kPairs, int kRows = kTileRows>
+void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t steps, Rows to, bool add, Prefetcher& prefetcher) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return MultiplyTile<kPairs, kRows - 1>(rows, left, panel, steps, to, add, prefetcher);
+  }
+  const char* const factors = static_cast<const char*>(left.data);
+  const int64_t row_bytes = left.stride * (kPairs ? 2 : 4);
+  Floats sums[kRows][kPanelVectors] = {};
+  for (int64_t step = 0; step < steps;) {
+    prefetcher.Fetch();
+    for (const int64_t end = std::min(steps, step + kStepsPerFetch); step < end; ++step) {
+      Floats right[kPanelVectors];
+#pragma GCC unroll 4
+      for (int i = 0; i < kPanelVectors; ++i) right[i] = LoadAs<Floats>(&panel[step][i * kLanes]);
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        const Floats factor = Broadcast(LoadAs<float>(factors + row * row_bytes + 4 * step));
+#pragma GCC unroll 4
+        for (int i = 0; i < kPanelVectors; ++i) {
+          if constexpr (kPairs) {
+            sums[row][i] = AddPairProducts(factor, right[i], sums[row][i]);
+          } else {
+            sums[row][i] = MultiplyAdd(factor, right[i], sums[row][i]);
+          }
+        }
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kPanelVectors; ++i) {
+      float* const sum = to.Row<float>(row) + i * kLanes;
+      Store(sum, add ? Load(sum) + sums[row][i] : sums[row][i]);
+    }
+  }
+}
+
+template <bool kPairs>
+void MultiplyBlocks(const Product& product) {
+  constexpr int64_t kBlockDepth = kBlockSteps * kStepDepth<kPairs>;
+  const int64_t depth = product.right.depth, end = product.first_column + product.width;
+  const auto block_at = [&](int64_t row, int64_t column) {
+    if (row >= depth) row = 0, column += kBlockColumns;
+    return Block{row, std::min(kBlockDepth, depth - row), column, std::min<int64_t>(kBlockColumns, end - column)};
+  };
+  Panel* const panels = static_cast<Panel*>(product.workspace);
+  for (Block block = block_at(0, product.first_column), next; block.width > 0; block = next) {
+    next = block_at(block.first_row + kBlockDepth, block.first_column);
+    Pack<kPairs>(product.right, block, panels);
+    const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>), panel_count = CeilDiv(block.width, kPanelColumns);
+    const int64_t tiles = CeilDiv(product.rows, kTileRows) * panel_count;
+    Prefetcher prefetcher(product.right, next, tiles * CeilDiv(steps, kStepsPerFetch));
+    for (int row = 0; row < product.rows; row += kTileRows) {
+      for (int panel = 0; panel < panel_count; ++panel) {
+        const Rows to = product.sums.From(row, block.first_column - product.first_column + panel * kPanelColumns);
+        MultiplyTile<kPairs>(product.rows - row, product.left.From(row, block.first_row), panels[panel], steps, to,
+                             product.accumulate || block.first_row > 0, prefetcher);
+      }
+    }
+  }
+}
+
+template <bool kPairs, typename T>
+void TransposeRows(Rows from, int64_t rows, int64_t columns, Rows to) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    for (int64_t row = 0; row < rows; row += kLanes * kStepDepth<kPairs>) {
+      Words square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        const int64_t k = row + i * kStepDepth<kPairs>;
+        square[i] = StepOfColumns<kPairs>(from.Row<T>(k) + column, from.stride, rows - k, kLanes);
+      }
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) StoreAs(to.Row<T>(column + i) + row, square[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void Multiply(const Product& product) {
+  if (product.left.dtype == DType::kFloat32) return MultiplyBlocks<false>(product);
+  if constexpr (kCanPair) MultiplyBlocks<kCanPair>(product);
+}
+
+void TransposeOperand(Rows from, int64_t rows, int64_t columns, Rows to) {
+  if (from.dtype == DType::kFloat32) return TransposeRows<false, float>(from, rows, columns, to);
+  if constexpr (kCanPair) TransposeRows<kCanPair, BFloat16>(from, rows, columns, to);
+}
+
+}  // namespace pmo::PMO_ISA

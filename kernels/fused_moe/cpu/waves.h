@@ -1,0 +1,91 @@
+// Pairs are sorted by expert and handled a wave at a time, so that the buffers between the products have a fixed size
+// and stay in the cache. Each stage below runs over one whole wave, on all threads.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "kernels/fused_moe/cpu/product.h"
+#include "kernels/fused_moe/fused_moe.h"
+
+namespace pmo::cpu {
+
+constexpr int kWaveRows = 1024;
+
+// One expert's rows of a wave. Only an expert with more than kWaveRows pairs is cut, and each of its segments then
+// comes first in its wave.
+struct Segment {
+  int expert, first_row, rows;
+  bool first, last;  // among the expert's segments
+};
+
+struct Wave {
+  std::vector<Segment> segments;
+  const int64_t* pairs;  // of each row; rising within a segment
+  int rows;
+};
+
+// -1 for a pair with no expert.
+inline int ExpertOf(const MoeInputs& in, int64_t pair) {
+  const int64_t id =
+      in.wide_ids ? static_cast<const int64_t*>(in.topk_ids)[pair] : static_cast<const int32_t*>(in.topk_ids)[pair];
+  return id >= 0 && id < in.experts ? id : -1;
+}
+
+inline Rows RowsOf(const void* tensor, DType dtype, int64_t width) { return {const_cast<void*>(tensor), dtype, width}; }
+
+// Calls body(begin, end) on ranges that cover [0, rows), on all threads if rows of this width make that worth it.
+void ForEachRowRange(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& body);
+
+// Asks for huge pages under a large buffer that is about to be filled: faulting small ones in can take longer than
+// the arithmetic.
+void ExpectToFill(void* data, int64_t bytes);
+
+class Stages {
+ public:
+  Stages(const MoeInputs& in, const Device& device);
+
+  // Calls body on each wave of the pairs of tokens [begin, end).
+  void ForEachWave(int64_t begin, int64_t end, const std::function<void(const Wave&)>& body) const;
+
+  // Uninitialised, with rows padded as products need.
+  Rows Buffer(DType dtype, int64_t rows, int64_t width) const;
+  // A wave's rows: of float32 sums, or of a product's left operand.
+  Rows Sums(int64_t width) const { return Buffer(DType::kFloat32, wave_rows_, width); }
+  Rows Operand(int64_t width) const;
+
+  // to[row] = tokens[the row's token]
+  void Gather(const Wave& wave, const void* tokens, Rows to) const;
+  // sums[row] = left[row] @ weights[the row's expert], or its transpose
+  void Project(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums) const;
+  // totals[the row's token - first_token] += (rows[row] + bias[the row's expert]) * weights[the row's pair], in the
+  // order of the rows. The bias and the weights may be null.
+  void Combine(const Wave& wave, Rows rows, const void* bias, const float* weights, int64_t first_token,
+               Rows totals) const;
+
+  void* Workspace(int thread) const { return workspaces_.From(thread).data; }
+  int wave_rows() const { return wave_rows_; }
+  DType operand_type() const { return operand_type_; }
+
+ private:
+  const MoeInputs& in_;
+  const Device& device_;
+  int wave_rows_;
+  DType operand_type_;
+  Rows workspaces_;
+};
+
+// Float32 sums that end up in a tensor: the tensor itself if it is float32, else a buffer of at most `rows` rows.
+class Totals {
+ public:
+  Totals(const Stages& stages, Rows tensor, int64_t rows);
+
+  // Returns zeroed sums for rows [begin, end) of the tensor.
+  Rows Open(int64_t begin, int64_t end) const;
+  void Close(int64_t begin, int64_t end) const;
+
+ private:
+  Rows tensor_, buffer_;
+};
+
+}  // namespace pmo::cpu

@@ -1,0 +1,144 @@
+#include <algorithm>
+
+#include "kernels/common/threads.h"
+#include "kernels/fused_moe/cpu/row_kernels.h"
+#include "kernels/fused_moe/cpu/waves.h"
+#include "kernels/fused_moe/fused_moe_grad.h"
+
+namespace pmo::cpu {
+namespace {
+
+// Sums left^T @ right over each expert's rows into a [experts, rows, columns] tensor.
+class WeightGradient {
+ public:
+  WeightGradient(const MoeInputs& in, const Stages& stages, const ExpertWeights& weights, void* gradient)
+      : stages_(stages), gradient_(RowsOf(gradient, in.dtype, weights.columns)), rows_(weights.rows) {
+    if (!gradient) return;
+    const int64_t expert_bytes = rows_ * weights.columns * SizeOf(in.dtype);
+    ExpectToFill(gradient, in.experts * expert_bytes);
+    std::vector<int64_t> counts(in.experts + 1);
+    for (int64_t pair = 0; pair < in.pairs(); ++pair) ++counts[ExpertOf(in, pair) + 1];
+    ParallelFor(in.experts, [&](int64_t expert, int) {
+      if (counts[expert + 1] == 0) std::memset(gradient_.From(expert * rows_).data, 0, expert_bytes);
+    });
+    transposed_ = stages.Buffer(stages.operand_type(), ThreadCount() * kTaskRows, stages.wave_rows());
+    sums_ = stages.Buffer(DType::kFloat32, ThreadCount() * kTaskRows, kTaskColumns);
+    if (*std::max_element(counts.begin() + 1, counts.end()) > kWaveRows) {
+      carried_ = stages.Buffer(DType::kFloat32, rows_, weights.columns);
+    }
+  }
+
+  void Add(const Wave& wave, Rows left, Rows right) const {
+    const int64_t tasks_per_segment = CeilDiv(rows_, kTaskRows);
+    ParallelFor(wave.segments.size() * tasks_per_segment, [&](int64_t task, int thread) {
+      AddRows(wave.segments[task / tasks_per_segment], task % tasks_per_segment * kTaskRows, left, right, thread);
+    });
+  }
+
+ private:
+  static constexpr int64_t kTaskRows = 256, kTaskColumns = 256;
+
+  void AddRows(const Segment& segment, int64_t first_row, Rows left, Rows right, int thread) const {
+    const int rows = std::min(kTaskRows, rows_ - first_row);
+    const int64_t columns = gradient_.stride;
+    const Rows transposed = transposed_.From(thread * kTaskRows);
+    PMO_FOR_BEST_ISA(TransposeOperand)(left.From(segment.first_row, first_row), segment.rows, rows, transposed);
+    const Matrix matrix{right.From(segment.first_row), Format::kPlain, segment.rows, columns, false};
+    for (int64_t column = 0; column < columns; column += kTaskColumns) {
+      const int64_t width = std::min(kTaskColumns, columns - column);
+      const Rows sums =
+          segment.first && segment.last ? sums_.From(thread * kTaskRows) : carried_.From(first_row, column);
+      PMO_FOR_BEST_ISA(Multiply)(
+          {transposed, rows, matrix, column, width, sums, !segment.first, stages_.Workspace(thread)});
+      for (int row = 0; row < rows && segment.last; ++row) {
+        PMO_FOR_BEST_ISA(CopyRow)(sums.From(row), width,
+                                  gradient_.From(segment.expert * rows_ + first_row + row, column));
+      }
+    }
+  }
+
+  const Stages& stages_;
+  Rows gradient_;
+  int64_t rows_;
+  Rows transposed_{}, sums_{};  // kTaskRows for each thread
+  Rows carried_{};              // from wave to wave, for the one expert that is cut
+};
+
+// totals[expert] += the sum of its rows, each times its pair's weight unless `weights` is null.
+void AddBiasGradient(const Wave& wave, Rows rows, int64_t width, const float* weights, Rows totals) {
+  ParallelFor(wave.segments.size(), [&](int64_t task, int) {
+    const Segment& segment = wave.segments[task];
+    for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+      PMO_FOR_BEST_ISA(AddRow)(rows.From(row), width, weights ? weights[wave.pairs[row]] : 1,
+                               totals.Row<float>(segment.expert));
+    }
+  });
+}
+
+// A wave's rows. Those that no wanted gradient needs are null.
+struct Buffers {
+  Rows tokens, y_grad, weighted_activation, preactivation_grad;
+  Rows sums;  // first y_grad @ w2^T, then the rows of x's gradient
+};
+
+void DifferentiateActivation(const MoeInputs& in, const MoeGradients& gradients, const Wave& wave,
+                             const Buffers& buffers) {
+  const auto row_of = [](Rows rows, int64_t row) { return rows.data ? rows.From(row) : rows; };
+  ForEachRowRange(wave.rows, in.w1.columns, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t pair = wave.pairs[row];
+      const ActivationGradRow args{RowsOf(gradients.preactivation, in.dtype, in.w1.columns).From(pair),
+                                   row_of(buffers.sums, row).Row<float>(0), in.topk_weights[pair],
+                                   row_of(buffers.weighted_activation, row), row_of(buffers.preactivation_grad, row)};
+      float weight_grad = PMO_FOR_BEST_ISA(ActivateRowGrad)(in, args);
+      if (!gradients.topk_weights) continue;
+      if (in.b2) {
+        const Rows bias = RowsOf(in.b2, in.dtype, in.hidden()).From(ExpertOf(in, pair));
+        weight_grad += PMO_FOR_BEST_ISA(DotRows)(buffers.y_grad.From(row), bias, in.hidden());
+      }
+      gradients.topk_weights[pair] = weight_grad;
+    }
+  });
+}
+
+}  // namespace
+
+// Tokens are not cut into chunks here: that would need a float32 copy of every expert's gradient.
+void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Device& device) {
+  const bool through_activation = gradients.x || gradients.w1 || gradients.b1;
+  const bool through_w2 = through_activation || gradients.topk_weights;
+  if (!through_w2 && !gradients.w2 && !gradients.b2) return;
+  const Stages stages(in, device);
+  const Buffers buffers{gradients.w1 ? stages.Operand(in.hidden()) : Rows{}, stages.Operand(in.hidden()),
+                        gradients.w2 ? stages.Operand(in.intermediate()) : Rows{},
+                        through_activation ? stages.Operand(in.w1.columns) : Rows{},
+                        through_w2 ? stages.Sums(std::max(in.intermediate(), in.hidden())) : Rows{}};
+  const WeightGradient w1(in, stages, in.w1, gradients.w1), w2(in, stages, in.w2, gradients.w2);
+  const Totals x(stages, RowsOf(gradients.x, in.dtype, in.hidden()), in.tokens);
+  const Totals b1(stages, RowsOf(gradients.b1, in.dtype, in.w1.columns), in.experts);
+  const Totals b2(stages, RowsOf(gradients.b2, in.dtype, in.hidden()), in.experts);
+  const Rows x_totals = x.Open(0, in.tokens), b1_totals = b1.Open(0, in.experts), b2_totals = b2.Open(0, in.experts);
+  if (gradients.topk_weights) std::fill_n(gradients.topk_weights, in.pairs(), 0.f);
+
+  stages.ForEachWave(0, in.tokens, [&](const Wave& wave) {
+    stages.Gather(wave, gradients.y_grad, buffers.y_grad);
+    if (through_w2) stages.Project(wave, buffers.y_grad, in.w2, true, buffers.sums);
+    if (through_w2 || gradients.w2) DifferentiateActivation(in, gradients, wave, buffers);
+    if (gradients.w2) w2.Add(wave, buffers.weighted_activation, buffers.y_grad);
+    if (gradients.b2) AddBiasGradient(wave, buffers.y_grad, in.hidden(), in.topk_weights, b2_totals);
+    if (gradients.b1) AddBiasGradient(wave, buffers.preactivation_grad, in.w1.columns, nullptr, b1_totals);
+    if (gradients.x) {
+      stages.Project(wave, buffers.preactivation_grad, in.w1, true, buffers.sums);
+      stages.Combine(wave, buffers.sums, nullptr, nullptr, 0, x_totals);
+    }
+    if (gradients.w1) {
+      stages.Gather(wave, in.x, buffers.tokens);
+      w1.Add(wave, buffers.tokens, buffers.preactivation_grad);
+    }
+  });
+  x.Close(0, in.tokens);
+  b1.Close(0, in.experts);
+  b2.Close(0, in.experts);
+}
+
+}  // namespace pmo::cpu
