@@ -1,6 +1,7 @@
 """Loads the built library and calls its ops. The only module that tells Paddle's versions apart."""
 
 import ctypes
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -75,6 +76,19 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
 def absent(like: paddle.Tensor) -> paddle.Tensor | None:
     """What to pass for an optional input that has a gradient: Paddle 3 cannot differentiate a graph that omits it."""
     return None if PADDLE_2 or paddle.in_dynamic_mode() else paddle.empty([0], like.dtype)
+
+
+def wanted_gradients(*inputs: paddle.Tensor | None) -> int:
+    """A bit for each input, lowest first, that a backward pass will need; none under no_grad or in an export."""
+    if not paddle.is_grad_enabled() or (not paddle.in_dynamic_mode() and _exporting()):
+        return 0
+    return sum(1 << bit for bit, tensor in enumerate(inputs) if tensor is not None and not tensor.stop_gradient)
+
+
+def _exporting() -> bool:
+    # jit.save traces exactly as training does, and sets no flag.
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return ("paddle.jit.api", "save") in callers
 
 
 def cpu_threads() -> int:

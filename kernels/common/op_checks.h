@@ -37,6 +37,15 @@ inline DType Float32Or16(const Tensor& tensor, const char* name) {
   return FloatType(tensor, name);
 }
 
+// For the gradient that arrives at an op's result: paddle.grad hands on whatever its caller gave.
+inline void RequireGradientOf(const Tensor& gradient, const Shape& shape, paddle::DataType dtype, const Tensor& input,
+                              const char* op) {
+  const std::string name = std::string("the gradient of the result of ") + op;
+  Require(gradient.dtype() == dtype, name, " is ", gradient.dtype(), " but must be ", dtype);
+  RequireShape(gradient, name.c_str(), shape, "like the result");
+  RequireSamePlace(gradient, name.c_str(), input, "the result");
+}
+
 // The shape with another last axis. Safe in shape inference, where an exception would abort the process.
 inline Shape WithLastAxis(Shape shape, int64_t size) {
   if (!shape.empty()) shape.back() = size;

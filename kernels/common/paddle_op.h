@@ -27,6 +27,12 @@ inline bool Present(const Tensor& tensor) { return tensor.defined() && tensor.nu
 // An uninitialised tensor that an op may return even if it has no elements.
 Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place& place);
 
+// The gradient of an input: uninitialised if a kernel will write it, else zeros.
+inline Tensor NewGradient(const Tensor& input, bool written) {
+  if (written || !Present(input)) return NewOutput(input.shape(), input.dtype(), input.place());
+  return paddle::full(input.shape(), 0, input.dtype(), input.place());
+}
+
 // Null for an absent or empty tensor.
 template <typename T = void>
 T* Data(const Tensor& tensor) {

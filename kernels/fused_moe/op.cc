@@ -2,7 +2,9 @@
 //
 //   w1_format, w2_format  see WeightArgument
 //   out_dtype             0 for the dtype of X
-//   wanted_gradients      bits 0 to 5 for X, W1, W2, TopkWeights, B1 and B2; if none is set, Preactivation is empty
+//   wanted_gradients      bits 0 to 5 for X, W1, W2, TopkWeights, B1 and B2; if none is set, Preactivation is empty,
+//                     and a backward pass through such a graph computes it again and gives every gradient
+#include "kernels/fused_moe/fused_moe_grad.h"
 #include "kernels/fused_moe/op_inputs.h"
 
 namespace pmo {
@@ -10,6 +12,11 @@ namespace {
 
 using WeightFormat = std::vector<int64_t>;
 using OptionalType = paddle::optional<paddle::DataType>;
+
+std::vector<std::string> Attributes() {
+  return {"activation: int", "w1_format: std::vector<int64_t>", "w2_format: std::vector<int64_t>",
+          "out_dtype: int",  "wanted_gradients: int",           "options: std::vector<int64_t>"};
+}
 
 std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
                             const Tensor& topk_ids, const OptionalTensor& b1, const OptionalTensor& b2,
@@ -54,11 +61,36 @@ std::vector<paddle::DataType> InferDtype(const paddle::DataType& x, const paddle
   return {x, x};
 }
 
-// Without a grad op, Paddle would leave the gradients before this op silently empty.
-std::vector<Tensor> Backward(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
-                             const OptionalTensor&, const Tensor&) {
-  return Guarded([]() -> std::vector<Tensor> {
-    throw std::logic_error("fused_moe has no gradient in this version; detach its result");
+std::vector<Tensor> Backward(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
+                             const Tensor& topk_ids, const OptionalTensor& b1, const OptionalTensor& b2,
+                             const Tensor& kept_preactivation, const Tensor& y_grad, int activation,
+                             const WeightFormat& w1_format, const WeightFormat& w2_format, int, int wanted_gradients,
+                             const Options&) {
+  return Guarded([&] {
+    const Tensor bias1 = OrAbsent(b1), bias2 = OrAbsent(b2);
+    const MoeInputs in =
+        CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2, activation);
+    const bool flows = Present(y_grad);
+    std::vector<Tensor> grads;
+    for (const Tensor* input : {&x, &w1, &w2, &topk_weights, &bias1, &bias2}) {
+      const bool exists = input->defined() && input->dtype() != paddle::DataType::UINT8;
+      const bool wanted = exists && (!wanted_gradients || wanted_gradients >> grads.size() & 1);
+      grads.push_back(wanted ? NewGradient(*input, flows)
+                             : NewOutput({0}, (input->defined() ? *input : x).dtype(), x.place()));
+    }
+    if (!flows) return grads;
+
+    RequireGradientOf(y_grad, x.shape(), x.dtype(), x, "fused_moe");
+    Tensor preactivation = kept_preactivation;
+    if (!wanted_gradients) {
+      const Tensor y = NewOutput(x.shape(), x.dtype(), x.place());
+      preactivation = NewOutput({in.pairs(), in.w1.columns}, x.dtype(), x.place());
+      PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));
+    }
+    const MoeGradients gradients{Data(y_grad),   Data(preactivation), Data(grads[0]), Data(grads[1]),
+                                 Data(grads[2]), Data(grads[4]),      Data(grads[5]), Data<float>(grads[3])};
+    PMO_ON_DEVICE_OF(x, FusedMoeGrad(in, gradients, DeviceOf(x, "x")));
+    return grads;
   });
 }
 
@@ -70,14 +102,15 @@ PD_BUILD_OP(pmo_fused_moe)
              paddle::Optional("ExpertMask"), paddle::Optional("NumTokens"), paddle::Optional("XScale"),
              paddle::Optional("SmoothScale")})
     .Outputs({"Y", "Preactivation"})
-    .Attrs({"activation: int", "w1_format: std::vector<int64_t>", "w2_format: std::vector<int64_t>", "out_dtype: int",
-            "wanted_gradients: int", "options: std::vector<int64_t>"})
+    .Attrs(pmo::Attributes())
     .SetKernelFn(PD_KERNEL(pmo::Forward))
     .SetInferShapeFn(pmo::InferShape)
     .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferDtype));
 
 PD_BUILD_GRAD_OP(pmo_fused_moe)
-    .Inputs({"X", "W1", "W2", "TopkWeights", paddle::Optional("B1"), paddle::Optional("B2"), paddle::Grad("Y")})
+    .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"), "Preactivation",
+             paddle::Grad("Y")})
     .Outputs({paddle::Grad("X"), paddle::Grad("W1"), paddle::Grad("W2"), paddle::Grad("TopkWeights"),
               paddle::Grad(paddle::Optional("B1")), paddle::Grad(paddle::Optional("B2"))})
+    .Attrs(pmo::Attributes())
     .SetKernelFn(PD_KERNEL(pmo::Backward));

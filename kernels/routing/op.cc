@@ -1,9 +1,19 @@
 // The op pmo_route.
 #include "kernels/common/op_checks.h"
-#include "kernels/routing/route.h"
+#include "kernels/routing/route_grad.h"
 
 namespace pmo {
 namespace {
+
+std::vector<std::string> Attributes() {
+  return {"top_k: int",
+          "scoring: int",
+          "renormalize: bool",
+          "num_groups: int",
+          "top_groups: int",
+          "scale: float",
+          "options: std::vector<int64_t>"};
+}
 
 void CheckChoice(int64_t experts, int top_k, int num_groups, int top_groups) {
   Require(experts >= 1 && experts <= kMaxExperts, "logits has ", experts, " experts but must have 1 to ", kMaxExperts);
@@ -64,10 +74,30 @@ std::vector<paddle::DataType> InferDtype(const paddle::DataType&, const paddle::
   return {paddle::DataType::FLOAT32, paddle::DataType::INT32};
 }
 
-// Without a grad op, Paddle would leave the gradients before this op silently empty.
-std::vector<Tensor> Backward(const Tensor&, const Tensor&) {
-  return Guarded([]() -> std::vector<Tensor> {
-    throw std::logic_error("route has no gradient in this version; detach its logits");
+std::vector<Tensor> Backward(const Tensor& logits, const Tensor& ids, const Tensor& weights_grad, int top_k,
+                             int scoring, bool renormalize, int num_groups, int top_groups, float scale,
+                             const Options&) {
+  return Guarded([&]() -> std::vector<Tensor> {
+    const Tensor logits_grad = NewGradient(logits, Present(weights_grad));
+    if (!Present(weights_grad)) return {logits_grad};
+    RequireGradientOf(weights_grad, ids.shape(), paddle::DataType::FLOAT32, logits, "route");
+    const int experts = logits.shape().back();
+    const RouteArgs args{FloatType(logits, "logits"),
+                         Data(logits),
+                         nullptr,
+                         logits.numel() / experts,
+                         experts,
+                         top_k,
+                         static_cast<Scoring>(scoring),
+                         renormalize,
+                         num_groups,
+                         top_groups,
+                         scale,
+                         nullptr,
+                         Data<int32_t>(ids)};
+    PMO_ON_DEVICE_OF(logits,
+                     RouteGrad(args, {Data<float>(weights_grad), Data(logits_grad)}, DeviceOf(logits, "logits")));
+    return {logits_grad};
   });
 }
 
@@ -77,13 +107,13 @@ std::vector<Tensor> Backward(const Tensor&, const Tensor&) {
 PD_BUILD_OP(pmo_route)
     .Inputs({"Logits", paddle::Optional("Bias")})
     .Outputs({"Weights", "Ids"})
-    .Attrs({"top_k: int", "scoring: int", "renormalize: bool", "num_groups: int", "top_groups: int", "scale: float",
-            "options: std::vector<int64_t>"})
+    .Attrs(pmo::Attributes())
     .SetKernelFn(PD_KERNEL(pmo::Forward))
     .SetInferShapeFn(PD_INFER_SHAPE(pmo::InferShape))
     .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferDtype));
 
 PD_BUILD_GRAD_OP(pmo_route)
-    .Inputs({"Logits", paddle::Grad("Weights")})
+    .Inputs({"Logits", "Ids", paddle::Grad("Weights")})
     .Outputs({paddle::Grad("Logits")})
+    .Attrs(pmo::Attributes())
     .SetKernelFn(PD_KERNEL(pmo::Backward));

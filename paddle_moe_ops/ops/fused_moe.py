@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole
+from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole, wanted_gradients
 from paddle_moe_ops.ops._arguments import choice, constant, require_tensors, widened
 from paddle_moe_ops.quant import QuantizedWeight
 
@@ -67,16 +67,18 @@ def call_fused_moe(
     """`fused_moe` on plain values alone: a weight's format is its `op_attribute`, or empty if it is not quantised."""
     require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
     expert_mask = num_tokens = x_scale = smooth_scale = None
-    out_dtype = wanted_gradients = 0
+    out_dtype = 0
+    w1, w2 = constant(w1) if w1_format else w1, constant(w2) if w2_format else w2
+    b1, b2 = _bias("b1", b1, x), _bias("b2", b2, x)
     y, _ = call(
         "pmo_fused_moe",
         x,
-        constant(w1) if w1_format else w1,
-        constant(w2) if w2_format else w2,
+        w1,
+        w2,
         widened(topk_weights),
         constant(topk_ids),
-        _bias("b1", b1, x),
-        _bias("b2", b2, x),
+        b1,
+        b2,
         expert_mask,
         num_tokens,
         x_scale,
@@ -85,7 +87,7 @@ def call_fused_moe(
         w1_format,
         w2_format,
         out_dtype,
-        wanted_gradients,
+        wanted_gradients(x, w1, w2, topk_weights, b1, b2),
         [],
     )
     return y

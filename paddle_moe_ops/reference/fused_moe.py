@@ -9,10 +9,14 @@ from paddle_moe_ops.reference.route import sigmoid
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 _FUNCTIONS = {
     "silu": lambda z: z * sigmoid(z),
-    "gelu": lambda z: z * _erfc(-z / math.sqrt(2)) / 2,
+    "gelu": lambda z: z * normal_distribution(z),
     "gelu_tanh": lambda z: z * sigmoid(2 * math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)),
     "relu": lambda z: np.maximum(z, 0),
 }
+
+
+def normal_distribution(z: np.ndarray) -> np.ndarray:
+    return _erfc(-z / math.sqrt(2)) / 2
 
 
 def activate(u: np.ndarray, activation: str, gated: bool) -> np.ndarray:

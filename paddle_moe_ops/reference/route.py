@@ -8,7 +8,7 @@ def sigmoid(z: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -z))
 
 
-def _scores(logits: np.ndarray, scoring: str) -> np.ndarray:
+def score(logits: np.ndarray, scoring: str) -> np.ndarray:
     if scoring == "softmax":
         powers = np.exp(logits - logits.max(-1, keepdims=True))
         return powers / powers.sum(-1, keepdims=True)
@@ -32,7 +32,7 @@ def route(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return float64 weights and int32 ids, for finite logits."""
     logits = np.asarray(logits).astype(np.float64)
-    scores = _scores(logits, scoring)
+    scores = score(logits, scoring)
     ranks = scores if bias is None else scores + np.asarray(bias).astype(np.float64)
     if bias is None and num_groups == 1:
         ranks = logits  # the same order, with no ties by underflow

@@ -1,0 +1,91 @@
+"""The gradients of route and fused_moe."""
+
+import numpy as np
+
+from paddle_moe_ops.reference.fused_moe import activate, normal_distribution
+from paddle_moe_ops.reference.route import score, sigmoid
+
+
+def route_grad(
+    logits: np.ndarray,
+    ids: np.ndarray,
+    weights_grad: np.ndarray,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> np.ndarray:
+    """Return the float64 gradient of the logits, given the experts that were chosen."""
+    scores = score(logits.astype(np.float64), scoring)
+    chosen, chosen_grad = np.take_along_axis(scores, ids, -1), weights_grad.astype(np.float64) * scale
+    if renormalize:
+        total = chosen.sum(-1, keepdims=True)
+        floored = (total < 1e-12) & (scoring == "softmax")
+        total = np.maximum(total, 1e-12) if scoring == "softmax" else total + 1e-20
+        chosen_grad = (chosen_grad - ~floored * (chosen_grad * chosen / total).sum(-1, keepdims=True)) / total
+    scores_grad = np.zeros_like(scores)
+    np.put_along_axis(scores_grad, ids, chosen_grad, -1)
+    if scoring == "softmax":
+        return scores * (scores_grad - (scores_grad * scores).sum(-1, keepdims=True))
+    return scores_grad * scores * sigmoid(-logits.astype(np.float64)) if scoring == "sigmoid" else scores_grad
+
+
+def _slope(z: np.ndarray, activation: str) -> np.ndarray:
+    if activation == "relu":
+        return (z > 0).astype(np.float64)
+    if activation == "gelu":
+        return normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    # The others are z * sigmoid(a z + b z^3).
+    root = 2 * np.sqrt(2 / np.pi)
+    a, b = {"silu": (1, 0), "swiglu_clamped": (1.702, 0), "gelu_tanh": (root, root * 0.044715)}[activation]
+    inner = a * z + b * z**3
+    return sigmoid(inner) * (1 + z * sigmoid(-inner) * (a + 3 * b * z**2))
+
+
+def _activate_grad(u: np.ndarray, upstream: np.ndarray, activation: str, gated: bool) -> np.ndarray:
+    if not gated:
+        return upstream * _slope(u, activation)
+    gate, up = np.split(u, 2, axis=-1)
+    if activation == "swiglu_clamped":
+        gate_grad = _slope(gate, activation) * (gate <= 7) * (np.clip(up, -7, 7) + 1)
+        up_grad = np.minimum(gate, 7) * sigmoid(1.702 * np.minimum(gate, 7)) * (np.abs(up) <= 7)
+    else:
+        gate_grad, up_grad = _slope(gate, activation) * up, activate(gate, activation, gated=False)
+    return np.concatenate([upstream * gate_grad, upstream * up_grad], axis=-1)
+
+
+def fused_moe_grad(
+    x: np.ndarray,
+    w1: np.ndarray,
+    w2: np.ndarray,
+    topk_weights: np.ndarray,
+    topk_ids: np.ndarray,
+    y_grad: np.ndarray,
+    *,
+    activation: str = "silu",
+    b1: np.ndarray | None = None,
+    b2: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
+    """Return the float64 gradient of x, w1, w2, topk_weights and each bias given, by name."""
+    inputs = {"x": x, "w1": w1, "w2": w2, "topk_weights": topk_weights, "b1": b1, "b2": b2}
+    grads = {name: np.zeros(value.shape) for name, value in inputs.items() if value is not None}
+    hidden, top_k, gated = x.shape[-1], topk_ids.shape[-1], w1.shape[2] != w2.shape[1]
+    ids = topk_ids.ravel()
+    for expert in np.unique(ids[(ids >= 0) & (ids < len(w1))]):
+        pairs = np.flatnonzero(ids == expert)
+        tokens, upstream = (array.reshape(-1, hidden)[pairs // top_k].astype(np.float64) for array in (x, y_grad))
+        first, second = w1[expert].astype(np.float64), w2[expert].astype(np.float64)
+        u = tokens @ first + (0 if b1 is None else b1[expert].astype(np.float64))
+        activated = activate(u, activation, gated)
+        result = activated @ second + (0 if b2 is None else b2[expert].astype(np.float64))
+
+        result_grad = upstream * topk_weights.ravel()[pairs, None].astype(np.float64)
+        u_grad = _activate_grad(u, result_grad @ second.T, activation, gated)
+        grads["topk_weights"].ravel()[pairs] = (upstream * result).sum(-1)
+        np.add.at(grads["x"].reshape(-1, hidden), pairs // top_k, u_grad @ first.T)
+        grads["w1"][expert], grads["w2"][expert] = tokens.T @ u_grad, activated.T @ result_grad
+        if b1 is not None:
+            grads["b1"][expert] = u_grad.sum(0)
+        if b2 is not None:
+            grads["b2"][expert] = result_grad.sum(0)
+    return grads
