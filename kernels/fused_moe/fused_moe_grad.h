@@ -8,7 +8,7 @@ namespace pmo {
 
 // Each gradient has the shape and dtype of its input. A null one is not wanted and costs nothing; those of quantised
 // weights are always null. Every element of a wanted one is written: zero for an expert with no tokens and for a pair
-// with no expert.
+// with no expert. Where a derivative jumps it is as in PyTorch: 0 for relu at 0, and 1 for a clamp at its limit.
 struct MoeGradients {
   const void* y_grad;         // [tokens, hidden]
   const void* preactivation;  // as MoeOutputs has it
