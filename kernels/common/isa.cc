@@ -11,8 +11,12 @@ namespace {
 
 Isa SupportedIsa() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("x86-64-v4")) return Isa::kAvx512;
-  if (__builtin_cpu_supports("x86-64-v3")) return Isa::kAvx2;
+  // One by one, because GCC 11 does not know the levels x86-64-v3 and v4.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c") &&
+                    __builtin_cpu_supports("bmi2");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx2) return avx512 ? Isa::kAvx512 : Isa::kAvx2;
 #endif
   return Isa::kPortable;
 }
