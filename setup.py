@@ -7,10 +7,12 @@ import setuptools
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from builder import requirements
 from builder.command import BuildLibrary
+from builder.paddle_settings import find_paddle
 
 setuptools.setup(
-    install_requires=["numpy", "ml_dtypes", "tqdm"],
+    install_requires=requirements.to_run(find_paddle()),
     ext_modules=[setuptools.Extension("paddle_moe_ops.libops", [])],
     cmdclass={"build_ext": BuildLibrary},
 )

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import cached_property
+from importlib import metadata, util
 from pathlib import Path
 
 from setuptools import Extension
@@ -13,19 +14,37 @@ from setuptools.command.build_ext import build_ext
 from builder import ninja_graph
 from builder.ninja_graph import ROOT, CudaToolkit
 from builder.paddle_settings import PaddleSettings, find_paddle
+from builder.requirements import DEFAULT_PADDLE, TRITON_VERSION
 from builder.toolchain import BuildError, find_cxx, find_nvcc, gpu_archs
+
+
+def _require_packages(cuda: bool) -> None:
+    """Without build isolation, nobody has installed them for us."""
+    missing = [name for name in ["ninja", *(["jinja2"] if cuda else [])] if not util.find_spec(name)]
+    if cuda and not any(
+        found.version.split("+")[0] == TRITON_VERSION for found in metadata.distributions(name="triton")
+    ):
+        missing.append(f"triton=={TRITON_VERSION}")
+    if missing:
+        raise BuildError(f"the build lacks packages; run `pip install {' '.join(missing)}`, then try again.")
 
 
 class BuildLibrary(build_ext):
     @cached_property
     def paddle(self) -> PaddleSettings:
-        return find_paddle()
+        paddle = find_paddle()
+        if paddle is None:
+            raise BuildError(f"there is no Paddle to build against; install {DEFAULT_PADDLE} or paddlepaddle-gpu.")
+        return paddle
 
     def get_ext_filename(self, fullname: str) -> str:
-        return f"{fullname.replace('.', os.sep)}-{self.paddle.tag}.so"
+        # Listing the sources asks for this name too, and needs no Paddle.
+        tag = f"-{self.paddle.tag}" if find_paddle() else ""
+        return f"{fullname.replace('.', os.sep)}{tag}.so"
 
     def build_extension(self, extension: Extension) -> None:
         folder = Path("build", self.paddle.tag)
+        _require_packages(self.paddle.cuda)
         (ROOT / folder).mkdir(parents=True, exist_ok=True)
         graph = ninja_graph.render(self.paddle, find_cxx(), self._cuda_toolkit(), folder, folder / "libops.so")
         (ROOT / folder / "build.ninja").write_text(graph)
@@ -35,6 +54,8 @@ class BuildLibrary(build_ext):
             raise BuildError("compilation failed; the compiler's message is above.")
         library = Path(self.get_ext_fullpath(extension.name))
         library.parent.mkdir(parents=True, exist_ok=True)
+        for stale in library.parent.glob("libops-*.so"):  # in the staging folder: they would end up in the wheel
+            stale.unlink()
         shutil.copy2(ROOT / folder / "libops.so", library)
 
     def _cuda_toolkit(self) -> CudaToolkit | None:

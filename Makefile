@@ -1,0 +1,48 @@
+# `make demo` and `make test` make their own environment under build/, one for each Paddle.
+# For a GPU: make test PADDLE=paddlepaddle-gpu==2.6.2
+PYTHON ?= python3
+PADDLE ?= $(shell $(PYTHON) -B -c 'from builder.requirements import DEFAULT_PADDLE; print(DEFAULT_PADDLE)')
+
+VENV := build/venv-$(shell printf %s '$(notdir $(PADDLE))' | tr -cs 'A-Za-z0-9.' -)
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+NATIVE := $(shell find kernels -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh')
+BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -not -name '*.pyc')
+
+.PHONY: demo test lint format clean
+.NOTPARALLEL:
+
+demo: $(VENV)/built
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) && echo "clang-format: no changes"
+
+format: $(VENV)/tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE)
+
+clean:
+	rm -rf build dist *.egg-info paddle_moe_ops/libops-*.so
+
+$(VENV)/paddle:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Set PYTHON to Python 3.10 or newer.")'
+	@$(PYTHON) -B -c 'from builder.toolchain import find_cxx; find_cxx()'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) '$(PADDLE)'
+	@touch $@
+
+$(VENV)/built: $(VENV)/paddle $(BUILD_INPUTS)
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/tools: $(VENV)/paddle $(BUILD_INPUTS)
+	$(PIP) --editable '.[dev]'
+	@touch $(VENV)/built $@
