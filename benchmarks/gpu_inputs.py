@@ -1,0 +1,104 @@
+"""Random layers and batches on the GPU, and the float32 result that every implementation is checked against."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import paddle
+import torch
+
+import paddle_moe_ops as pmo
+from benchmarks.gpu_tools import to_paddle, to_torch
+from benchmarks.shapes import Shape
+from paddle_moe_ops.quant.formats import FORMATS
+
+DISTINCT_QUANTIZED_EXPERTS = 2  # repeated through the layer: making each on the host would take minutes
+
+
+@dataclass
+class Weight:
+    """An [E, K, N] weight. `stored` is its bfloat16 values or its quantised bytes."""
+
+    format: str
+    shape: tuple[int, int, int]
+    stored: torch.Tensor
+    matrix: Callable[[int], torch.Tensor]
+
+    def copy_for_paddle(self) -> paddle.Tensor | pmo.QuantizedWeight:
+        data = to_paddle(self.stored.clone())
+        return data if self.format == "bf16" else pmo.QuantizedWeight(self.format, self.shape, data)
+
+
+def _plain_weight(shape: tuple[int, int, int]) -> Weight:
+    values = torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(shape[1] ** -0.5)
+    return Weight("bf16", shape, values, lambda expert: values[expert].float())
+
+
+def _quantized_weight(name: str, shape: tuple[int, int, int]) -> Weight:
+    """Random bits. "wint2" has integer codes, as our encoder makes; "wint2 float" has arbitrary ones."""
+    format, rng = FORMATS[name.split()[0]], np.random.default_rng(0)
+    shapes = format.packed_shapes((DISTINCT_QUANTIZED_EXPERTS, *shape[1:]))
+    level_rms = {"wint2": 160, "wint2.5": 11000, "wint2.75": 41}[format.name]
+    packed = {"super_scale": (rng.uniform(0.5, 1.5, shapes["super_scale"]) / level_rms / math.sqrt(shape[1]))}
+    packed["super_scale"] = packed["super_scale"].astype(np.float32)
+    for key, dtype in (("qweight", format.qweight_type), ("local_scale", "uint8")):
+        if key in shapes:
+            size = math.prod(shapes[key]) * np.dtype(dtype).itemsize
+            packed[key] = np.frombuffer(rng.bytes(size), dtype).reshape(shapes[key])
+    if format.has_code_map:
+        for key, (low, high) in {"code_scale": (64, 124), "code_zp": (0, 1000)}.items():
+            values = rng.uniform(low, high, shapes[key]).astype(np.float32)
+            packed[key] = values if name.endswith("float") else values.round()
+    few = pmo.QuantizedWeight.from_packed(format.name, k_order="natural", **packed).to("gpu")
+    matrices, stored = to_torch(few.dequantize()), to_torch(few.data)
+    stored = stored[torch.arange(shape[0], device="cuda") % len(stored)]
+    return Weight(format.name, shape, stored, lambda expert: matrices[expert % len(matrices)])
+
+
+@lru_cache(maxsize=1)
+def layer_weights(shape: Shape, format: str) -> tuple[Weight, Weight]:
+    first = (shape.experts, shape.hidden, 2 * shape.intermediate)
+    second = (shape.experts, shape.intermediate, shape.hidden)
+    if format == "bf16":
+        return _plain_weight(first), _plain_weight(second)
+    return _quantized_weight(format, first), _quantized_weight(format, second)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+    logits: torch.Tensor
+    top_k: int
+
+    @classmethod
+    def random(cls, shape: Shape, tokens: int, skewed: bool = False) -> "Batch":
+        """Even routing, or with a quarter of the experts getting 80% of the pairs."""
+        x = torch.randn(tokens, shape.hidden, device="cuda", dtype=torch.bfloat16)
+        logits = torch.randn(tokens, shape.experts, device="cuda")
+        if skewed:
+            favoured = (torch.arange(shape.experts, device="cuda") % 4 == 0).float()
+            lifts = torch.linspace(0, 4, 81).tolist()
+            lift = next(c for c in lifts if favoured[(logits + c * favoured).topk(shape.top_k).indices].mean() >= 0.8)
+            logits += lift * favoured
+        return cls(x, logits, shape.top_k)
+
+    def route(self) -> tuple[torch.Tensor, torch.Tensor]:
+        chosen, ids = self.logits.topk(self.top_k)
+        return chosen.softmax(-1), ids
+
+
+def gated(preactivation: torch.Tensor) -> torch.Tensor:
+    gate, up = preactivation.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def expected_result(batch: Batch, w1: Weight, w2: Weight) -> torch.Tensor:
+    weights, ids = batch.route()
+    x = batch.x.float()
+    y = torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        token, slot = (ids == expert).nonzero(as_tuple=True)
+        y = y.index_add(0, token, gated(x[token] @ w1.matrix(expert)) @ w2.matrix(expert) * weights[token, slot, None])
+    return y

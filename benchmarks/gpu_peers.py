@@ -1,0 +1,83 @@
+"""Other libraries' versions of the layer. Liger and Humming are optional installs."""
+
+import importlib.util
+import json
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_inputs import Batch, gated
+from benchmarks.gpu_tools import checked, torch_graph_us
+from benchmarks.shapes import Shape
+
+HUMMING_GROUP = 64  # rows to a scale, as in wint2
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def grouped_mm(batch: Batch, w1: torch.Tensor, w2: torch.Tensor) -> torch.Tensor:
+    weights, ids = batch.route()
+    sorted_ids, order = ids.flatten().sort()
+    ends = torch.searchsorted(sorted_ids, torch.arange(len(w1), device="cuda"), right=True, out_int32=True)
+    rows = torch._grouped_mm(gated(torch._grouped_mm(batch.x[order // batch.top_k], w1, ends)), w2, ends)
+    by_pair = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, ids.shape)
+    return torch.bmm(weights.to(rows.dtype)[:, None], by_pair)[:, 0]
+
+
+def liger(batch: Batch, w1: torch.Tensor, w2: torch.Tensor) -> torch.Tensor:
+    """Its weights are [E, out, in]. It waits for the host once a call, so it cannot be captured."""
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    weights, ids = batch.route()
+    result: torch.Tensor = LigerFusedMoEFunction.apply(batch.x, w1, w2, ids.int(), weights.to(batch.x.dtype))
+    return result
+
+
+@lru_cache(maxsize=2)
+def _humming_layer(experts: int, rows: int, columns: int) -> tuple[Any, torch.Tensor]:
+    """An int2 layer whose experts all hold one matrix, and that matrix. Its levels are exact in int2."""
+    from humming.layer import HummingLayer
+
+    config = {"dtype": "uint2", "group_size": HUMMING_GROUP}
+    layer = HummingLayer(columns, rows, config, num_experts=experts, torch_dtype=torch.bfloat16).cuda()
+    levels = torch.randint(0, 4, (columns, rows), device="cuda")
+    words = (levels.unflatten(1, (-1, 16)) << 2 * torch.arange(16, device="cuda")).sum(-1).int()
+    layer.weight.copy_(words.expand_as(layer.weight))
+    layer.weight_scale.fill_(2**-6)
+    layer.transform()
+    return layer, (levels - 2).float().T * 2**-6
+
+
+def _humming_product(layer: Any, weight: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
+    from humming.forward import humming_forward
+    from humming.testing.data import generate_moe_tensors
+    from humming.tune import get_heuristics_config
+
+    tuning = get_heuristics_config(layer.humming_config, shape_m=ids.numel(), gemm_type="indexed")
+    *_, sorted_ids, expert_ids, padded = generate_moe_tensors(ids, layer.num_experts, "indexed", tuning["block_shape"][0])
+    return partial(
+        humming_forward, layer.humming_config, rows, weight, layer.weight_scale, sorted_ids=sorted_ids,
+        expert_ids=expert_ids, num_tokens_padded=padded, locks=layer.locks, top_k=ids.numel() // len(rows),
+        compute_config=json.dumps({"gemm_type": "indexed"}), tuning_config=json.dumps(tuning),
+    )  # fmt: skip
+
+
+def humming_int2_us(shape: Shape, batches: Sequence[Batch], copies: int) -> float:
+    """The two bare products on plain 2-bit integers: no routing, sort, activation or sum."""
+    sizes = [(shape.hidden, 2 * shape.intermediate), (shape.intermediate, shape.hidden)]
+    layers = [_humming_layer(shape.experts, *size) for size in sizes]
+    weights = [[layer.weight.clone() for layer, _ in layers] for _ in range(copies)]
+    products = []
+    for number, batch in enumerate(batches):
+        ids = batch.route()[1]
+        hidden = torch.randn(ids.numel(), shape.intermediate, device="cuda", dtype=torch.bfloat16)
+        for (layer, matrix), weight, rows in zip(layers, weights[number % copies], (batch.x, hidden), strict=True):
+            products.append(_humming_product(layer, weight, rows, ids))
+            if number == 0:
+                expected = (rows.float() @ matrix).repeat_interleave(ids.numel() // len(rows), 0)
+                checked("Humming", products[-1]().reshape(expected.shape), expected)
+    return 2 * torch_graph_us(products)

@@ -1,0 +1,87 @@
+"""Timing on the GPU, and sharing tensors with PyTorch, which makes the inputs and runs the peers."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import paddle
+import torch
+from paddle.device.cuda.graphs import CUDAGraph
+
+SAMPLES, SAMPLE_SECONDS = 5, 0.01
+
+
+def to_paddle(tensor: torch.Tensor) -> paddle.Tensor:
+    torch.cuda.synchronize()  # the two frameworks use different streams
+    return paddle.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.detach().contiguous()))
+
+
+def to_torch(tensor: paddle.Tensor) -> torch.Tensor:
+    torch.cuda.synchronize()
+    copy: torch.Tensor = torch.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack(tensor)).clone()
+    torch.cuda.synchronize()
+    return copy
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def checked(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-2) -> float:
+    error = relative_error(found, expected)
+    if not error < tolerance:
+        raise AssertionError(f"{name} has a relative error of {error}, not below {tolerance}")
+    return error
+
+
+def time_us(call: Callable[[], object]) -> float:
+    """The median over samples of many calls back to back, each sample ending when the device is idle."""
+
+    def sample(repeats: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    sample(1)
+    repeats = max(3, round(SAMPLE_SECONDS / sample(2)))
+    return 1e6 * statistics.median(sample(repeats) for _ in range(SAMPLES))
+
+
+def paddle_graph_us(calls: Sequence[Callable[[], object]]) -> float:
+    """The time of one call when all are replayed in turn as one CUDA graph."""
+    calls[0]()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    for call in calls:
+        call()
+    graph.capture_end()
+    us = time_us(graph.replay) / len(calls)
+    graph.reset()
+    return us
+
+
+def torch_graph_us(calls: Sequence[Callable[[], object]]) -> float:
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return time_us(graph.replay) / len(calls)
+
+
+@cache
+def read_bytes_per_us() -> float:
+    data = torch.rand(1 << 30, device="cuda")
+    return data.nbytes / time_us(data.sum)
+
+
+@cache
+def copy_bytes_per_us() -> float:
+    """Counting the bytes read and the bytes written."""
+    data, copy = torch.rand(2, 1 << 28, device="cuda")
+    return 2 * data.nbytes / time_us(lambda: copy.copy_(data))

@@ -1,0 +1,21 @@
+"""The layers that the benchmarks run."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    name: str
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+    @property
+    def expert_weights(self) -> int:
+        return 3 * self.hidden * self.intermediate
+
+
+ERNIE_21B = Shape("ERNIE-21B", 2560, 1536, 64, 6)
+ERNIE_300B = Shape("ERNIE-300B", 8192, 3584, 64, 8)
+QWEN3_30B = Shape("Qwen3-30B", 2048, 768, 128, 8)
+MIXTRAL = Shape("Mixtral", 4096, 14336, 8, 2)

@@ -1,0 +1,34 @@
+"""The activations, in float32. The kind is a run-time value: a uniform branch is cheaper than five times the cubins."""
+
+import triton
+import triton.language as tl
+
+# As Activation in fused_moe.h.
+SILU, GELU, GELU_TANH, RELU, SWIGLU_CLAMPED = map(tl.constexpr, range(5))
+CLAMP, CLAMPED_SLOPE = tl.constexpr(7.0), tl.constexpr(1.702)
+TANH_LINEAR, TANH_CUBIC = tl.constexpr(1.5957691216057308), tl.constexpr(0.07135481627260025)
+KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sigmoid(z):
+    """Two special-function instructions. tl.sigmoid's exact division would cost a large product several percent."""
+    root = tl.rsqrt(1.0 + tl.exp2(z * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def activate(kind, gate, up):
+    """`up` is 1.0 where there is no gating."""
+    if kind == SILU:
+        result = gate * sigmoid(gate) * up
+    elif kind == GELU:
+        result = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476)) * up
+    elif kind == GELU_TANH:
+        result = gate * sigmoid(gate * (TANH_LINEAR + TANH_CUBIC * gate * gate)) * up
+    elif kind == RELU:
+        result = tl.maximum(gate, 0.0, KEEP_NAN) * up
+    else:
+        low = tl.minimum(gate, CLAMP, KEEP_NAN)
+        result = low * sigmoid(CLAMPED_SLOPE * low) * (tl.clamp(up, -CLAMP, CLAMP, KEEP_NAN) + 1.0)
+    return result

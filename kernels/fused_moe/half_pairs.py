@@ -1,0 +1,92 @@
+"""Single instructions that Triton cannot spell, most on two float16 values in an int32.
+
+Each has a plain twin, chosen by PTX = False, because the interpreter cannot run inline assembly.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def halves(pair, PTX: tl.constexpr):
+    """The low and the high float16. ptxas drops the move when the two go back into one register."""
+    if PTX:
+        return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.float16, tl.float16), True, 1)
+    else:
+        return pair.to(tl.int16).to(tl.float16, bitcast=True), (pair >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def opaque(values, PTX: tl.constexpr):
+    """The same float16 values. Triton picks a dot's layout by what it sees before it; this hides the unpacking."""
+    if PTX:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.float16, False, 2)
+    else:
+        return values
+
+
+@triton.jit
+def _bits(value):
+    return value.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def twice(value, PTX: tl.constexpr):
+    """A float32, rounded, in both halves."""
+    if PTX:
+        return tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $1, $1;", "=r,f", [value], tl.int32, True, 1)
+    else:
+        return _bits(value) | (_bits(value) << 16)
+
+
+@triton.jit
+def multiply_add(a, b, c, PTX: tl.constexpr):
+    if PTX:
+        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1)
+    else:
+        a_low, a_high = halves(a, False)
+        b_low, b_high = halves(b, False)
+        c_low, c_high = halves(c, False)
+        low = a_low.to(tl.float32) * b_low.to(tl.float32) + c_low.to(tl.float32)
+        high = a_high.to(tl.float32) * b_high.to(tl.float32) + c_high.to(tl.float32)
+        return _bits(low) | (_bits(high) << 16)
+
+
+@triton.jit
+def pick_bytes(a, b, SELECTOR: tl.constexpr, PTX: tl.constexpr):
+    """Byte i of the result is the byte that hex digit i of SELECTOR names: 0 to 3 of a, 4 to 7 of b."""
+    if PTX:
+        return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, SELECTOR], tl.int32, True, 1)
+    else:
+        result = tl.zeros_like(a)
+        for i in tl.static_range(4):
+            source = b if (SELECTOR >> 4 * i) & 4 else a
+            result |= ((source >> 8 * ((SELECTOR >> 4 * i) & 3)) & 0xFF) << 8 * i
+        return result
+
+
+@triton.jit
+def exact_code(byte, code_scale, code_zp):
+    """wint2's code as the format defines it. The kernel must be compiled without fused multiply-add."""
+    return tl.floor((byte.to(tl.float32) * code_scale + code_zp) + 0.5).to(tl.int32)
+
+
+@triton.jit
+def float_code(byte, code_scale, code_zp, PTX: tl.constexpr):
+    """For CodeKind::kFloat, exact_code in bits 1 to 15, without the slow conversions.
+
+    The byte's bits are the subnormal byte * 2^-149, so the product and the sum come out times 2^-36 and round as they
+    should. Adding (1.5 * 2^22 + 0.5) * 2^-36, rounding down, then leaves the code at the bottom of the mantissa.
+    """
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "{ .reg .f32 t; mov.b32 t, $1; mul.rn.f32 t, t, $2; add.rn.f32 t, t, $3; add.rm.f32 t, t, 0f38C00001;"
+            " mov.b32 $0, t; }",
+            "=r,r,f,f",
+            [byte, code_scale * 1.0384593717069655e34, code_zp * 1.4551915228366852e-11],  # 2^113, 2^-36
+            tl.int32,
+            True,
+            1,
+        )
+    else:
+        return exact_code(byte, code_scale, code_zp) << 1

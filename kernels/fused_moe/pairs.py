@@ -1,0 +1,32 @@
+"""Finding a program's work in the routing. See routing/sort.h for `order` and `tiles`."""
+
+import triton
+import triton.language as tl
+
+from kernels.common.device_functions import present
+
+
+@triton.jit
+def expert_of(ids, pair, mask, wide_ids, experts):
+    """Each pair's expert, or -1. An int64 id is read as two words, which saves a variant per dtype."""
+    word = pair.to(tl.int64) << wide_ids
+    low = tl.load(ids + word, mask, other=-1)
+    high = tl.load(ids + word + 1, mask & (wide_ids != 0), other=0)
+    return tl.where((low >= 0) & (low < experts) & (high == 0), low, -1)
+
+
+@triton.jit
+def read_tile(tiles, tile, ids, wide_ids, experts):
+    """A tile's expert, first row and row count. With no sort (null `tiles`), each pair is a tile of one row."""
+    if present(tiles):
+        expert, first_row, rows = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
+    else:
+        expert = expert_of(ids, tile, tile >= 0, wide_ids, experts)
+        first_row, rows = tile, (expert >= 0).to(tl.int32)
+    return expert, first_row, rows
+
+
+@triton.jit
+def pair_in(order, row):
+    """The pair in each sorted row. With no sort (null `order`), rows are pairs."""
+    return tl.where(present(order), tl.load(order + row, present(order), other=0), row)

@@ -1,0 +1,27 @@
+// The stable sort of (token, slot) pairs by expert, on the GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/device.h"
+
+namespace pmo::gpu {
+
+// Up to `tile_rows` neighbouring sorted rows of one expert.
+struct alignas(16) Tile {
+  int32_t expert, first_row, rows, unused;
+};
+
+// Pairs whose id is outside [0, experts) are left out. Only the counts are known to the host.
+struct SortedPairs {
+  int32_t* order;        // [pairs] the pair in each row, rising within an expert; -1 after the last
+  int32_t* row_starts;   // [experts + 1] each expert's first row, then the number of rows
+  int32_t* tile_starts;  // [experts + 1] each expert's first tile, then the number of tiles
+  Tile* tiles;           // [max_tiles] by rising row; all zero after the last
+  int max_tiles;
+};
+
+// ids are int32, or int64 if wide_ids.
+SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device);
+
+}  // namespace pmo::gpu

@@ -1,0 +1,147 @@
+"""The launches of kernels/fused_moe/gpu.cc, in the interpreter. Every buffer starts as NaN."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernels.fused_moe import (
+    activate_kernel,
+    combine_kernel,
+    decode_product_kernel,
+    down_kernel,
+    expand_kernel,
+    stage_kernel,
+    up_kernel,
+)
+from paddle_moe_ops import QuantizedWeight
+from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
+from tests.triton_kernels.interpreter import cdiv, launch, poisoned, sort
+
+STEP, PROGRAMS = 256, 3
+
+
+def triton_dtype(dtype):
+    return f"fp{8 * np.dtype(dtype).itemsize}"
+
+
+def expand(w, dtype, row_starts, first, count):
+    _, depth, width = w.shape
+    out, data = poisoned((count, depth, width), dtype), w.data.numpy()
+    launch(
+        expand_kernel.KERNEL, dict(FORMAT=w.op_attribute[0], DTYPE=triton_dtype(dtype), ALIGNED=width % 8 == 0),
+        lambda v: (depth // 64 * cdiv(width, v["BLOCK_N"]), count), weights=data, out=out, row_starts=row_starts,
+        first_expert=first, expert_words=data.shape[1] // 4, groups=depth // 64, width=width,
+    )  # fmt: skip
+    return out
+
+
+@dataclass
+class Layer:
+    x: np.ndarray
+    w1: np.ndarray | QuantizedWeight
+    w2: np.ndarray | QuantizedWeight
+    topk_weights: np.ndarray
+    ids: np.ndarray
+    b1: np.ndarray | None = None
+    b2: np.ndarray | None = None
+    activation: str = "silu"
+    tile_rows: int = 16
+    decode: bool = False
+    splits: int = 1
+
+    def __post_init__(self):
+        self.experts, self.intermediate, self.hidden = self.w2.shape
+        self.gated, self.pairs, self.top_k = self.w1.shape[2] != self.intermediate, self.ids.size, self.ids.shape[1]
+        aligned = self.hidden % 8 == 0 and self.intermediate % 8 == 0
+        self.keys = dict(DTYPE=triton_dtype(self.x.dtype), ALIGNED=aligned)
+        self.plain_keys = self.keys | dict(BLOCK_M=max(self.tile_rows, 16))
+        self.routing = dict(ids=self.ids, wide_ids=int(self.ids.itemsize == 8), experts=self.experts)
+        self.sorted = sort(self.ids, self.experts, self.tile_rows)
+        if len(self.x) == 1:
+            self.sorted |= dict.fromkeys(["order", "tiles", "tile_starts"])
+        self.preactivation = poisoned((self.pairs, self.w1.shape[2]), self.x.dtype)
+
+    def forward(self):
+        hidden, staged = poisoned((self.pairs, self.intermediate), self.x.dtype), None
+        if self._decodes(self.w1):
+            parts = self._decode(self._stage(self.x, None, self.w1), self.w1, None, self.top_k)
+            staged = self._activate(parts, None if self._decodes(self.w2) else hidden)
+        else:
+            for chunk in self.plain_chunks(self.w1):
+                launch(
+                    up_kernel.KERNEL, self.plain_keys | dict(GATED=self.gated), lambda _: (PROGRAMS,), x=self.x,
+                    bias=self.b1, preactivation=self.preactivation, hidden=hidden, top_k=self.top_k,
+                    depth=self.hidden, width=self.intermediate, activation=ACTIVATIONS.index(self.activation), **chunk,
+                )  # fmt: skip
+        if not self._decodes(self.w2):
+            return self.combine(self.down(hidden, self.w2, self.topk_weights), self.b2)
+        staged = staged or self._stage(hidden, self.sorted["order"], self.w2)
+        return self.combine(self._decode(staged, self.w2, self.topk_weights, 1), self.b2)
+
+    def plain_chunks(self, w):
+        """Keywords for each launch of a product on plain weights; quantised ones are expanded two experts at a time."""
+        quantized = isinstance(w, QuantizedWeight)
+        shared = {name: self.sorted[name] for name in ("tiles", "tile_starts", "order")} | self.routing
+        for first in range(0, self.experts, 2 if quantized else self.experts):
+            end = min(first + 2, self.experts) if quantized else self.experts
+            plain = expand(w, self.x.dtype, self.sorted["row_starts"], first, end - first) if quantized else w
+            yield dict(w=plain, first_expert=first, end_expert=end, pairs=self.pairs, **shared)
+
+    def down(self, rows, w, topk_weights):
+        parts = poisoned((self.pairs, 1, self.hidden), self.x.dtype)
+        for chunk in self.plain_chunks(w):
+            launch(
+                down_kernel.KERNEL, self.plain_keys, lambda _: (PROGRAMS,), hidden=rows, topk_weights=topk_weights,
+                out=parts, depth=rows.shape[1], width=self.hidden, **chunk,
+            )  # fmt: skip
+        return parts
+
+    def combine(self, parts, bias):
+        y = poisoned(self.x.shape, self.x.dtype)
+        launch(
+            combine_kernel.KERNEL, self.keys | dict(PARTS=triton_dtype(parts.dtype)),
+            lambda v: (len(y) * cdiv(self.hidden, v["BLOCK_N"]),), parts=parts, bias=bias,
+            topk_weights=self.topk_weights, y=y, top_k=self.top_k, splits=parts.shape[1], part_width=parts.shape[2],
+            width=self.hidden, **self.routing,
+        )  # fmt: skip
+        return y
+
+    def _decodes(self, w):
+        return self.decode and isinstance(w, QuantizedWeight)
+
+    def _staging(self, rows, w):
+        steps = cdiv(w.shape[1], STEP)
+        return dict(staged=poisoned((rows, steps * STEP), "float16"), staged_scales=poisoned((rows, steps), "float32"))
+
+    def _stage(self, source, order, w):
+        staged = self._staging(len(source), w)
+        launch(
+            stage_kernel.KERNEL, dict(DTYPE="fp16"), lambda _: (staged["staged_scales"].size,), source=source,
+            order=order, weights=w.data.numpy(), format=w.op_attribute[0], width=w.shape[1], **staged,
+        )  # fmt: skip
+        return staged
+
+    def _decode(self, staged, w, topk_weights, pairs_per_row):
+        strips, data, tiles = cdiv(w.shape[2], 32), w.data.numpy(), self.sorted["tiles"]
+        splits = min(self.splits, cdiv(w.shape[1], STEP))
+        parts = poisoned((self.pairs, splits, strips * 32), "float32")
+        launch(
+            decode_product_kernel.KERNEL, dict(FORMAT=w.op_attribute[0], BLOCK_M=self.tile_rows),
+            lambda v: (cdiv(strips, v["WARPS"]) * splits * (self.pairs if tiles is None else len(tiles)),),
+            weights=data, topk_weights=topk_weights, out=parts, tiles=tiles, order=self.sorted["order"],
+            pairs_per_row=pairs_per_row, expert_words=data.shape[1] // 4, groups=w.shape[1] // 64, strips=strips,
+            splits=splits, **staged, **self.routing,
+        )  # fmt: skip
+        return parts
+
+    def _activate(self, parts, hidden):
+        staged, staging = self._staging(self.pairs, self.w2), hidden is None
+        launch(
+            activate_kernel.KERNEL, dict(DTYPE="fp16"), lambda _: (staged["staged_scales"].size,), parts=parts,
+            bias=self.b1, preactivation=self.preactivation, hidden=hidden,
+            order=None if staging else self.sorted["order"], weights=self.w2.data.numpy() if staging else None,
+            format=self.w2.op_attribute[0] if staging else 0, splits=parts.shape[1], part_width=parts.shape[2],
+            width=self.intermediate, gated=int(self.gated), activation=ACTIVATIONS.index(self.activation),
+            **staged, **self.routing,
+        )  # fmt: skip
+        return staged
