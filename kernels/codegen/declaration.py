@@ -23,7 +23,7 @@ class Argument:
 
     `*` makes a pointer. An element in capitals is the variant's constant of that name. `%16` promises a multiple of
     16 (bytes, for a pointer), which vector loads need; with `?` only variants whose ALIGNED is true promise it.
-    A block shape, in terms of the variant's constants, makes a tensor descriptor, which exists only where TMA is true.
+    A block shape, in expressions of the variant's constants, makes a tensor descriptor, which exists only where TMA is true.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Argument:
     def triton_type(self, constants: Variant) -> str:
         element = constants.get(self.element, self.element)
         if self.block:
-            return f"tensordesc<{element}{[int(constants.get(size, size)) for size in self.block]}>"
+            return f"tensordesc<{element}{[eval(size, dict(constants)) for size in self.block]}>"
         return f"{'*' * self.pointer}{element}"
 
     def promised_multiple(self, constants: Variant) -> int:

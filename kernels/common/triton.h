@@ -24,6 +24,13 @@ struct TensorView {
   int64_t shape[kRank], strides[kRank];
 };
 
+// A matrix in which the copy engine can stop at any row. It checks bounds only against whole axes, so the rows appear
+// on two: [end, rows - count + i] is row end - count + i, and is in bounds only if i < count.
+inline TensorView<3> RaggedRows(const void* data, DType dtype, int64_t rows, int64_t width) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data) - rows * width * SizeOf(dtype);
+  return {reinterpret_cast<const void*>(start), {rows + 1, rows, width}, {width, width, 1}};
+}
+
 struct TensorMapFormat {
   int dtype, element_bytes, swizzle;
   uint32_t block[kMaxRank];

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, variants
-from kernels.common.device_functions import follow_previous_kernel, prefetch, present
+from kernels.common.device_functions import follow_previous_kernel, prefetch
 from kernels.fused_moe import quantized_layout as layout
 from kernels.fused_moe.half_pairs import halves, opaque
 from kernels.fused_moe.pairs import pair_in, read_tile
@@ -83,7 +83,6 @@ def decode_product(
     staged,  # [tokens or pairs, steps * STEP]
     staged_scales,  # [tokens or pairs, steps]
     weights,  # [experts, expert_words]
-    topk_weights,  # [pairs], or null for no weighting
     out,  # [pairs, splits, strips * STRIP]
     tiles, order, ids, wide_ids, experts,
     pairs_per_row,  # top_k if staged has a row a token, 1 if a row a pair
@@ -129,7 +128,6 @@ def decode_product(
     column = block * (WARPS * STRIP) + tl.arange(0, WARPS * STRIP)
     inside = column < strips * STRIP
     total *= tl.load(parameters + column, inside)[None, :] / unit(FORMAT)
-    total *= tl.load(topk_weights + pair, present(topk_weights), other=1.0)[:, None]
     out += ((pair.to(tl.int64) * splits + split) * (strips * STRIP))[:, None] + column[None, :]
     tl.store(out, total, (row < rows)[:, None] & inside[None, :])
 
@@ -137,7 +135,7 @@ def decode_product(
 KERNEL = Kernel(
     decode_product,
     arguments=dict(
-        staged="*fp16%16", staged_scales="*fp32", weights="*i32%16", topk_weights="*fp32", out="*fp32%16",
+        staged="*fp16%16", staged_scales="*fp32", weights="*i32%16", out="*fp32%16",
         tiles="*i32%16", order="*i32", ids="*i32", wide_ids="i32", experts="i32", pairs_per_row="i32",
         expert_words="i64%32", groups="i32", strips="i32", splits="i32",
     ),

@@ -1,6 +1,6 @@
 // The fused layer's launches. For each chunk of tokens:
 //
-//   sort -> up                                  -> down           -> combine     plain or expanded weights
+//   sort -> up                                  -> product        -> combine     plain or expanded weights
 //   sort -> stage -> decode_product -> activate -> decode_product -> combine     weights decoded in registers
 //
 // The two products take their paths separately, so formats mix freely.
@@ -9,7 +9,6 @@
 #include "kernels/fused_moe/activate_kernel.h"
 #include "kernels/fused_moe/combine_kernel.h"
 #include "kernels/fused_moe/decode_product_kernel.h"
-#include "kernels/fused_moe/down_kernel.h"
 #include "kernels/fused_moe/gpu_plain_weights.h"
 #include "kernels/fused_moe/stage_kernel.h"
 #include "kernels/fused_moe/up_kernel.h"
@@ -34,7 +33,7 @@ struct Staged {
 struct Workspace {
   Staged staged[2];
   void* hidden = nullptr;  // [sorted rows, intermediate], unless both products decode
-  void* parts[2] = {};     // each product's [pairs, splits, columns]; the first's only if it decodes
+  void* parts[2] = {};     // [pairs, splits, columns] of a product that decodes; else the second's sorted rows
 
   Workspace(const MoeInputs& in, const Plan& plan, const Device& device) {
     Cut(in, plan, static_cast<char*>(device.allocate(Cut(in, plan, nullptr))));
@@ -79,7 +78,7 @@ struct Chunk {
     if (plan.Decodes(in.w2)) {
       Decode(1);
     } else {
-      plain_weights.ForEachChunk(in.w2, sorted, [&](const PlainWeights& w) { MultiplyDown(w); });
+      plain_weights.Multiply(workspace.hidden, in.w2, /*transposed=*/false, workspace.parts[1], sorted);
     }
     CombineParts();
   }
@@ -102,7 +101,6 @@ struct Chunk {
                           {.staged = workspace.staged[product].values,
                            .staged_scales = workspace.staged[product].scales,
                            .weights = w.data,
-                           .topk_weights = product ? in.topk_weights : nullptr,
                            .out = workspace.parts[product],
                            .tiles = sorted.tiles,
                            .order = sorted.order,
@@ -147,6 +145,7 @@ struct Chunk {
                 .bias = in.b1,
                 .preactivation = out.preactivation,
                 .hidden = workspace.hidden,
+                .hidden_map = triton::RaggedRows(workspace.hidden, in.dtype, in.pairs(), in.intermediate()),
                 .tiles = sorted.tiles,
                 .tile_starts = sorted.tile_starts,
                 .order = sorted.order,
@@ -163,32 +162,11 @@ struct Chunk {
                 .max_tiles = sorted.max_tiles});
   }
 
-  void MultiplyDown(const PlainWeights& w) const {
-    Down::Launch(device, {in.dtype, plan.aligned, plan.plain_block_m},
-                 {.hidden = workspace.hidden,
-                  .hidden_map = {workspace.hidden, {in.pairs(), in.intermediate()}, {in.intermediate(), 1}},
-                  .w = w.view.data,
-                  .w_map = w.view,
-                  .topk_weights = in.topk_weights,
-                  .out = workspace.parts[1],
-                  .tiles = sorted.tiles,
-                  .tile_starts = sorted.tile_starts,
-                  .order = sorted.order,
-                  .ids = in.topk_ids,
-                  .wide_ids = in.wide_ids,
-                  .experts = in.experts,
-                  .first_expert = w.first_expert,
-                  .end_expert = w.end_expert,
-                  .pairs = in.pairs(),
-                  .depth = in.intermediate(),
-                  .width = in.hidden(),
-                  .max_tiles = sorted.max_tiles});
-  }
-
   void CombineParts() const {
     const bool decoded = plan.Decodes(in.w2);
-    Combine::Launch(device, {in.dtype, decoded ? DType::kFloat32 : in.dtype, plan.aligned},
+    Combine::Launch(device, {in.dtype, decoded ? DType::kFloat32 : in.dtype, plan.aligned, plan.splits[1] > 1},
                     {.parts = workspace.parts[1],
+                     .rows = decoded ? nullptr : sorted.rows,
                      .bias = in.b2,
                      .topk_weights = in.topk_weights,
                      .y = out.y,
@@ -208,10 +186,11 @@ struct Chunk {
 void FusedMoe(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
   const Plan plan = ChoosePlan(all_in, Use(device));
   const Workspace workspace(all_in, plan, device);
-  const PlainWeightSource plain_weights(all_in, plan, device);
+  MoeInputs in = all_in;
+  const PlainWeightSource plain_weights(in, plan, device);
   for (int64_t token = 0; token < all_in.tokens; token += plan.chunk_tokens) {
     const int64_t pair = token * all_in.top_k, element = SizeOf(all_in.dtype);
-    MoeInputs in = all_in;
+    in = all_in;
     in.tokens = std::min(plan.chunk_tokens, all_in.tokens - token);
     in.x = Advanced(in.x, token * in.hidden() * element);
     in.topk_weights += pair;

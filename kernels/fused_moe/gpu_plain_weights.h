@@ -5,6 +5,7 @@
 
 #include "kernels/fused_moe/expand_kernel.h"
 #include "kernels/fused_moe/gpu_plan.h"
+#include "kernels/fused_moe/product_kernel.h"
 #include "kernels/routing/sort.h"
 
 namespace pmo::gpu {
@@ -15,9 +16,13 @@ struct PlainWeights {
   int first_expert, end_expert;
 };
 
+inline triton::TensorView<3> Matrices(const void* data, int count, const ExpertWeights& w) {
+  return {data, {count, w.rows, w.columns}, {w.rows * w.columns, w.columns, 1}};
+}
+
 class PlainWeightSource {
  public:
-  PlainWeightSource(const MoeInputs& in, const Plan& plan, const Device& device) : in_(in), device_(device) {
+  PlainWeightSource(const MoeInputs& in, const Plan& plan, const Device& device) : in_(in), plan_(plan), device_(device) {
     int64_t elements = 0;
     for (const ExpertWeights& w : {in.w1, in.w2}) {
       if (plan.Expands(w)) elements = std::max(elements, ExpandedExperts(in, w) * w.rows * w.columns);
@@ -43,12 +48,38 @@ class PlainWeightSource {
                         .chunk_experts = count});
       }
       const void* data = w.quantized() ? expanded_ : w.data;
-      launch(PlainWeights{{data, {count, w.rows, w.columns}, {w.rows * w.columns, w.columns, 1}}, first, first + count});
+      launch(PlainWeights{Matrices(data, count, w), first, first + count});
     }
+  }
+
+  // Multiplies each sorted row by its expert's matrix.
+  void Multiply(const void* rows, const ExpertWeights& w, bool transposed, void* out, const SortedPairs& sorted) const {
+    const int64_t depth = transposed ? w.columns : w.rows, width = transposed ? w.rows : w.columns;
+    ForEachChunk(w, sorted, [&](const PlainWeights& plain) {
+      Product::Launch(device_, {in_.dtype, transposed, plan_.aligned, plan_.plain_block_m},
+                      {.source = rows,
+                       .source_map = triton::RaggedRows(rows, in_.dtype, in_.pairs(), depth),
+                       .w = plain.view.data,
+                       .w_map = plain.view,
+                       .out = out,
+                       .out_map = triton::RaggedRows(out, in_.dtype, in_.pairs(), width),
+                       .tiles = sorted.tiles,
+                       .tile_starts = sorted.tile_starts,
+                       .ids = in_.topk_ids,
+                       .wide_ids = in_.wide_ids,
+                       .experts = in_.experts,
+                       .first_expert = plain.first_expert,
+                       .end_expert = plain.end_expert,
+                       .pairs = in_.pairs(),
+                       .depth = depth,
+                       .width = width,
+                       .max_tiles = sorted.max_tiles});
+    });
   }
 
  private:
   const MoeInputs& in_;
+  const Plan& plan_;
   const Device& device_;
   void* expanded_;
 };

@@ -15,11 +15,19 @@ struct {
   int decode, tile_rows, splits[2], chunk_tokens;
 } forced;
 
-bool IsAligned(const MoeInputs& in) {
-  for (const void* pointer : {in.x, in.w1.data, in.w2.data, in.b1, in.b2}) {
+bool IsAligned(const MoeInputs& in, const void* y_grad = nullptr) {
+  for (const void* pointer : {y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2}) {
     if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
   }
   return in.hidden() % 8 == 0 && in.intermediate() % 8 == 0;
+}
+
+double MeanRows(const MoeInputs& in, int64_t tokens) { return static_cast<double>(tokens) * in.top_k / in.experts; }
+
+// Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
+double RowsToFit(const MoeInputs& in, int64_t tokens) {
+  const double mean = MeanRows(in, tokens);
+  return forced.tile_rows ? forced.tile_rows : std::min<double>(tokens, mean + std::sqrt(mean));
 }
 
 int SmallestFit(std::initializer_list<int> sizes, double rows) {
@@ -48,8 +56,7 @@ Plan ChoosePlan(const MoeInputs& in, const Properties& gpu) {
   Plan plan;
   plan.aligned = IsAligned(in);
   const bool can_decode = (in.w1.quantized() || in.w2.quantized()) && plan.aligned && in.dtype != DType::kFloat32;
-  const double all_rows = static_cast<double>(in.pairs()) / in.experts;
-  plan.decode = can_decode && (forced.decode ? forced.decode > 0 : all_rows <= kMostRowsToDecode);
+  plan.decode = can_decode && (forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecode);
 
   const int64_t pair_bytes = plan.decode ? 4 * (in.w1.columns + in.hidden()) + 2 * (in.hidden() + 2 * in.intermediate())
                                          : SizeOf(in.dtype) * (in.intermediate() + in.hidden());
@@ -57,10 +64,7 @@ Plan ChoosePlan(const MoeInputs& in, const Properties& gpu) {
   plan.chunk_tokens = CeilDiv(in.tokens, CeilDiv(in.tokens, forced.chunk_tokens ? forced.chunk_tokens : most_tokens));
   plan.sorted = plan.chunk_tokens > 1 || plan.Expands(in.w1) || plan.Expands(in.w2);
 
-  // Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
-  const double mean_rows = static_cast<double>(plan.chunk_tokens) * in.top_k / in.experts;
-  const double rows =
-      forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, mean_rows + std::sqrt(mean_rows));
+  const double mean_rows = MeanRows(in, plan.chunk_tokens), rows = RowsToFit(in, plan.chunk_tokens);
   plan.tile_rows = plan.decode ? SmallestFit({8, 16, 32, 64}, rows) : PlainBlockM(in, plan.aligned, rows);
   plan.plain_block_m = PlainBlockM(in, plan.aligned, plan.tile_rows);
 
@@ -69,6 +73,17 @@ Plan ChoosePlan(const MoeInputs& in, const Properties& gpu) {
   plan.splits[0] = plan.Decodes(in.w1) ? Splits(in.w1, tiles, gpu, forced.splits[0]) : 1;
   plan.splits[1] = plan.Decodes(in.w2) ? Splits(in.w2, tiles, gpu, forced.splits[1]) : 1;
   return plan;
+}
+
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients) {
+  const bool aligned = IsAligned(in, gradients.y_grad);
+  const int tile_rows = PlainBlockM(in, aligned, RowsToFit(in, in.tokens));
+  return {in.tokens, aligned, /*decode=*/false, /*sorted=*/true, tile_rows, tile_rows, {1, 1}};
+}
+
+int WeightGradRun(const MoeInputs& in, const ExpertWeights& w, const Properties& gpu) {
+  const int64_t tiles = in.experts * CeilDiv(w.rows, 128) * CeilDiv(w.columns, 256);
+  return std::clamp<int64_t>(tiles / (8 * gpu.multiprocessors), 1, 4);
 }
 
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w) {

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "kernels/common/gpu.h"
-#include "kernels/fused_moe/fused_moe.h"
+#include "kernels/fused_moe/fused_moe_grad.h"
 
 namespace pmo::gpu {
 
 constexpr int kStepRows = 256;                         // STEP in staging.py
 constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks of tokens
 constexpr int64_t kExpandedBytes = 512 << 20;          // expanded experts held at once, unless one alone is larger
+constexpr int64_t kMostGradientPairs = 1 << 30;       // the gradient takes all tokens at once
 
 struct Plan {
   int64_t chunk_tokens;
@@ -24,6 +25,10 @@ struct Plan {
 };
 
 Plan ChoosePlan(const MoeInputs& in, const Properties& gpu);
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients);
+
+// How many tiles of w's gradient one program takes.
+int WeightGradRun(const MoeInputs& in, const ExpertWeights& w, const Properties& gpu);
 
 // How many experts of w to expand at a time.
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w);

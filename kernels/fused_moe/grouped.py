@@ -1,30 +1,26 @@
-"""What the grouped products on plain weights share: which tile a program takes, and the loop over K."""
+"""What the grouped products on plain weights share: their tiles, which one a program takes, and ragged rows."""
 
 import triton
 import triton.language as tl
 
-from kernels.codegen.declaration import variants
+from kernels.codegen.declaration import Variant, variants
 from kernels.common.device_functions import present
 
-_PLAIN = dict(TMA=False, FLATTEN=False, BAND=8)
-TILES = [
-    *variants(
-        [
-            dict(BLOCK_M=16, BLOCK_N=128, BLOCK_K=64, num_warps=4, num_stages=5, **_PLAIN),
-            dict(BLOCK_M=64, BLOCK_N=128, BLOCK_K=64, num_warps=4, num_stages=4, **_PLAIN),
-            dict(BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=3, TMA=True, FLATTEN=True, BAND=8, min_arch=90),
-            dict(BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, num_warps=8, num_stages=3, **_PLAIN),
-        ],
-        DTYPE=["fp16", "bf16"], ALIGNED=[True],
-    ),
-    *variants(
-        [dict(BLOCK_N=64, BLOCK_K=32, num_warps=4, num_stages=3, **_PLAIN)],
-        [
-            dict(DTYPE="fp32", ALIGNED=True, BLOCK_M=16), dict(DTYPE="fp32", ALIGNED=True, BLOCK_M=64),
-            *variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[False], BLOCK_M=[32]),
-        ],
-    ),
-]  # fmt: skip
+POINTERS = dict(TMA=False, FLATTEN=False, BAND=8)
+COPY_ENGINE = dict(TMA=True, FLATTEN=True, BAND=8, min_arch=90)
+SIXTEEN_BITS = variants(DTYPE=["fp16", "bf16"], ALIGNED=[True])
+UNALIGNED = variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[False])
+
+
+def tile(rows: int, columns: int, depth: int, warps: int, stages: int, loads: Variant = POINTERS) -> Variant:
+    return dict(BLOCK_M=rows, BLOCK_N=columns, BLOCK_K=depth, num_warps=warps, num_stages=stages, **loads)
+
+
+# For float32, which gets no tensor cores, and for sizes that rule out vector loads.
+GENERAL_TILES = [
+    *variants([tile(16, 64, 32, 4, 3), tile(64, 64, 32, 4, 3)], DTYPE=["fp32"], ALIGNED=[True]),
+    *variants([tile(32, 64, 32, 4, 3)], UNALIGNED),
+]
 
 
 def grid(blocks: str) -> str:
@@ -49,9 +45,15 @@ def tile_and_block(work, tiles, blocks, BAND: tl.constexpr):
 
 
 @triton.jit
-def load_depth(pointers, k, depth, AXIS: tl.constexpr):
-    inside = tl.arange(0, pointers.shape[AXIS]) < depth - k
-    return tl.load(pointers, inside.expand_dims(1 - AXIS), other=0.0)
+def load_rows(rows_map, first_row, rows, offset, column):
+    """A block that starts `offset` rows into a run of rows, with zeros past the run. See RaggedRows in triton.h."""
+    block = rows_map.load([first_row + rows, rows_map.shape[1] - rows + offset, column])
+    return block.reshape(block.shape[1], block.shape[2])
+
+
+@triton.jit
+def store_rows(rows_map, first_row, rows, column, values):
+    rows_map.store([first_row + rows, rows_map.shape[1] - rows, column], values.to(rows_map.dtype)[None, :, :])
 
 
 @triton.jit

@@ -13,6 +13,7 @@ def halves(pair, PTX: tl.constexpr):
     if PTX:
         return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.float16, tl.float16), True, 1)
     else:
+        pair = tl.cast(pair, tl.int32)
         return pair.to(tl.int16).to(tl.float16, bitcast=True), (pair >> 16).to(tl.int16).to(tl.float16, bitcast=True)
 
 

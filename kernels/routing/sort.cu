@@ -122,7 +122,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) PlaceKernel(const SortAr
     const int pair = FirstPairOfLane(args) + offset, expert = ExpertOf(args, pair);
     const unsigned peers = __match_any_sync(kWholeWarp, expert);
     const int rank = __popc(peers & ((1u << lane) - 1));
-    if (expert >= 0) args.out.order[row_starts[expert] + placed[expert] + rank] = pair;
+    const int row = expert >= 0 ? row_starts[expert] + placed[expert] + rank : -1;
+    if (expert >= 0) args.out.order[row] = pair;
+    if (pair < args.pairs) args.out.rows[pair] = row;
     if (pair < args.pairs && pair >= row_starts[args.experts]) args.out.order[pair] = -1;
     __syncwarp();
     if (expert >= 0 && rank == 0) placed[expert] += __popc(peers);
@@ -149,11 +151,12 @@ SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts,
   const int busy = std::min(pairs, experts), max_tiles = busy + (pairs - busy) / tile_rows;
 
   SortArgs args{ids, wide_ids, pairs, experts, tile_rows, static_cast<int>(CeilDiv(rounds, blocks) * kWarpSize)};
-  int32_t* scratch = device.Scratch<int32_t>(4 * int64_t{max_tiles} + pairs + 2 * (experts + 1) + blocks * experts);
+  int32_t* scratch = device.Scratch<int32_t>(4 * int64_t{max_tiles} + 2 * int64_t{pairs} + 2 * (experts + 1) + blocks * experts);
   args.out.max_tiles = max_tiles;
   args.out.tiles = reinterpret_cast<Tile*>(scratch);
   args.out.order = scratch + 4 * int64_t{max_tiles};
-  args.out.row_starts = args.out.order + pairs;
+  args.out.rows = args.out.order + pairs;
+  args.out.row_starts = args.out.rows + pairs;
   args.out.tile_starts = args.out.row_starts + experts + 1;
 
   const size_t shared_bytes = (warps * experts + 2 * (experts + 1)) * sizeof(int);

@@ -15,6 +15,7 @@ struct alignas(16) Tile {
 // Pairs whose id is outside [0, experts) are left out. Only the counts are known to the host.
 struct SortedPairs {
   int32_t* order;        // [pairs] the pair in each row, rising within an expert; -1 after the last
+  int32_t* rows;         // [pairs] the row of each pair; -1 if it is left out
   int32_t* row_starts;   // [experts + 1] each expert's first row, then the number of rows
   int32_t* tile_starts;  // [experts + 1] each expert's first tile, then the number of tiles
   Tile* tiles;           // [max_tiles] by rising row; all zero after the last

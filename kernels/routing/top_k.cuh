@@ -37,7 +37,8 @@ __device__ int TopK(uint32_t (&keys)[kPerLane], int count) {
   return mine;
 }
 
-__device__ inline float WarpSum(float value) {
+template <typename T>
+__device__ T WarpSum(T value) {
   for (int distance = kWarpSize / 2; distance; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
 }

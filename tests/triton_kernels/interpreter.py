@@ -1,10 +1,21 @@
 """Runs declared kernels on NumPy arrays in Triton's interpreter, with the plain twins of their inline assembly."""
 
 import numpy as np
+from triton.runtime import interpreter
 
 from kernels.codegen.declaration import COMPILER_OPTIONS
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "i32": "int32"}
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_tensor_for_numpy(tensor, scope):
+    """Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+interpreter._patch_lang_tensor = _patch_tensor_for_numpy
 
 
 class Pointer:
@@ -56,8 +67,11 @@ def sort(ids, experts, tile_rows):
         for expert, count in enumerate(counts)
         for row in range(0, count, tile_rows)
     ]
+    rows = np.full(ids.size, -1)
+    rows[order] = np.arange(order.size)
     arrays = {
         "order": np.pad(order, (0, ids.size - order.size), constant_values=-1),
+        "rows": rows,
         "row_starts": row_starts,
         "tile_starts": np.concatenate([[0], cdiv(counts, tile_rows).cumsum()]),
         "tiles": [*tiles, (0, 0, 0, 0)],

@@ -8,8 +8,8 @@ from kernels.fused_moe import (
     activate_kernel,
     combine_kernel,
     decode_product_kernel,
-    down_kernel,
     expand_kernel,
+    product_kernel,
     stage_kernel,
     up_kernel,
 )
@@ -58,50 +58,51 @@ class Layer:
         self.routing = dict(ids=self.ids, wide_ids=int(self.ids.itemsize == 8), experts=self.experts)
         self.sorted = sort(self.ids, self.experts, self.tile_rows)
         if len(self.x) == 1:
-            self.sorted |= dict.fromkeys(["order", "tiles", "tile_starts"])
+            self.sorted |= dict.fromkeys(["order", "rows", "tiles", "tile_starts"])
         self.preactivation = poisoned((self.pairs, self.w1.shape[2]), self.x.dtype)
 
     def forward(self):
         hidden, staged = poisoned((self.pairs, self.intermediate), self.x.dtype), None
         if self._decodes(self.w1):
-            parts = self._decode(self._stage(self.x, None, self.w1), self.w1, None, self.top_k)
+            parts = self._decode(self._stage(self.x, None, self.w1), self.w1, self.top_k)
             staged = self._activate(parts, None if self._decodes(self.w2) else hidden)
         else:
             for chunk in self.plain_chunks(self.w1):
                 launch(
                     up_kernel.KERNEL, self.plain_keys | dict(GATED=self.gated), lambda _: (PROGRAMS,), x=self.x,
                     bias=self.b1, preactivation=self.preactivation, hidden=hidden, top_k=self.top_k,
+                    order=self.sorted["order"],
                     depth=self.hidden, width=self.intermediate, activation=ACTIVATIONS.index(self.activation), **chunk,
                 )  # fmt: skip
         if not self._decodes(self.w2):
-            return self.combine(self.down(hidden, self.w2, self.topk_weights), self.b2)
+            return self.combine(self.product(hidden, self.w2)[:, None], self.sorted["rows"], self.topk_weights, self.b2)
         staged = staged or self._stage(hidden, self.sorted["order"], self.w2)
-        return self.combine(self._decode(staged, self.w2, self.topk_weights, 1), self.b2)
+        return self.combine(self._decode(staged, self.w2, 1), None, self.topk_weights, self.b2)
 
     def plain_chunks(self, w):
         """Keywords for each launch of a product on plain weights; quantised ones are expanded two experts at a time."""
         quantized = isinstance(w, QuantizedWeight)
-        shared = {name: self.sorted[name] for name in ("tiles", "tile_starts", "order")} | self.routing
+        shared = {name: self.sorted[name] for name in ("tiles", "tile_starts")} | self.routing
         for first in range(0, self.experts, 2 if quantized else self.experts):
             end = min(first + 2, self.experts) if quantized else self.experts
             plain = expand(w, self.x.dtype, self.sorted["row_starts"], first, end - first) if quantized else w
             yield dict(w=plain, first_expert=first, end_expert=end, pairs=self.pairs, **shared)
 
-    def down(self, rows, w, topk_weights):
-        parts = poisoned((self.pairs, 1, self.hidden), self.x.dtype)
+    def product(self, rows, w, transposed=False):
+        out = poisoned((self.pairs, w.shape[1 if transposed else 2]), self.x.dtype)
         for chunk in self.plain_chunks(w):
             launch(
-                down_kernel.KERNEL, self.plain_keys, lambda _: (PROGRAMS,), hidden=rows, topk_weights=topk_weights,
-                out=parts, depth=rows.shape[1], width=self.hidden, **chunk,
+                product_kernel.KERNEL, self.plain_keys | dict(TRANSPOSED=transposed), lambda _: (PROGRAMS,),
+                source=rows, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
             )  # fmt: skip
-        return parts
+        return out
 
-    def combine(self, parts, bias):
+    def combine(self, parts, rows, topk_weights=None, bias=None):
         y = poisoned(self.x.shape, self.x.dtype)
         launch(
-            combine_kernel.KERNEL, self.keys | dict(PARTS=triton_dtype(parts.dtype)),
-            lambda v: (len(y) * cdiv(self.hidden, v["BLOCK_N"]),), parts=parts, bias=bias,
-            topk_weights=self.topk_weights, y=y, top_k=self.top_k, splits=parts.shape[1], part_width=parts.shape[2],
+            combine_kernel.KERNEL, self.keys | dict(PARTS=triton_dtype(parts.dtype), SPLIT=parts.shape[1] > 1),
+            lambda v: (len(y) * cdiv(self.hidden, v["BLOCK_N"]),), parts=parts, rows=rows, bias=bias,
+            topk_weights=topk_weights, y=y, top_k=self.top_k, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.hidden, **self.routing,
         )  # fmt: skip
         return y
@@ -121,14 +122,14 @@ class Layer:
         )  # fmt: skip
         return staged
 
-    def _decode(self, staged, w, topk_weights, pairs_per_row):
+    def _decode(self, staged, w, pairs_per_row):
         strips, data, tiles = cdiv(w.shape[2], 32), w.data.numpy(), self.sorted["tiles"]
         splits = min(self.splits, cdiv(w.shape[1], STEP))
         parts = poisoned((self.pairs, splits, strips * 32), "float32")
         launch(
             decode_product_kernel.KERNEL, dict(FORMAT=w.op_attribute[0], BLOCK_M=self.tile_rows),
             lambda v: (cdiv(strips, v["WARPS"]) * splits * (self.pairs if tiles is None else len(tiles)),),
-            weights=data, topk_weights=topk_weights, out=parts, tiles=tiles, order=self.sorted["order"],
+            weights=data, out=parts, tiles=tiles, order=self.sorted["order"],
             pairs_per_row=pairs_per_row, expert_words=data.shape[1] // 4, groups=w.shape[1] // 64, strips=strips,
             splits=splits, **staged, **self.routing,
         )  # fmt: skip
