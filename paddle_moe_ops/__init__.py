@@ -1,5 +1,6 @@
 """Fast Mixture-of-Experts operators for PaddlePaddle."""
 
+from paddle_moe_ops import nn
 from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.ops.fused_moe import fused_moe
 from paddle_moe_ops.ops.route import route
@@ -9,6 +10,7 @@ __all__ = [
     "QuantizedWeight",
     "cpu_threads",
     "fused_moe",
+    "nn",
     "quantize",
     "route",
 ]

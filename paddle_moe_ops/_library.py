@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import paddle
@@ -17,6 +18,7 @@ with warnings.catch_warnings():
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
+_ABSENT = SimpleNamespace(stop_gradient=True)
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
 
 # What stands for a tensor in eager mode and in each kind of static graph.
@@ -50,10 +52,22 @@ def traced_whole(function: _Function) -> _Function:
     return unified(function)
 
 
+def _with_gradient_slot(value: Any) -> paddle.Tensor:
+    if not value.stop_gradient:
+        return value
+    stand_in = paddle.empty([0]) if value is _ABSENT else value.detach()
+    stand_in.stop_gradient = False
+    return stand_in
+
+
 def _append_to_program(name: str, arguments: tuple[Any, ...]) -> list[paddle.Tensor]:
     input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
     helper = LayerHelper(name)
     inputs = {key: value for key, value in zip(input_names, arguments, strict=False) if value is not None}
+    if all(value.stop_gradient for value in inputs.values()):
+        inputs = {key: value for key, value in inputs.items() if value is not _ABSENT}
+    else:  # a Program can differentiate a custom op only with respect to all its inputs
+        inputs = {key: _with_gradient_slot(value) for key, value in inputs.items()}
     attributes = dict(zip(attribute_names, arguments[len(input_names) :], strict=True))
     outputs = {key: helper.create_variable_for_type_inference("float32") for key in output_names}
     helper.append_op(type=name, inputs=inputs, outputs=outputs, attrs=attributes)
@@ -73,9 +87,11 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     return _append_to_program(name, arguments)
 
 
-def absent(like: paddle.Tensor) -> paddle.Tensor | None:
-    """What to pass for an optional input that has a gradient: Paddle 3 cannot differentiate a graph that omits it."""
-    return None if PADDLE_2 or paddle.in_dynamic_mode() else paddle.empty([0], like.dtype)
+def absent(like: paddle.Tensor) -> Any:
+    """What to pass for an optional input that has a gradient: a graph that omits it cannot be differentiated."""
+    if paddle.in_dynamic_mode():
+        return None
+    return _ABSENT if PADDLE_2 else paddle.empty([0], like.dtype)
 
 
 def wanted_gradients(*inputs: paddle.Tensor | None) -> int:

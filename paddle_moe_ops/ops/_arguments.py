@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES
@@ -40,7 +41,7 @@ def finite(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if (not isinstance(value, int) and type(value).__module__ != "numpy") or value not in (0, 1):
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r} but must be True or False")
     return bool(value)
 

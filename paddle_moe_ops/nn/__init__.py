@@ -1,0 +1,5 @@
+"""Layers."""
+
+from paddle_moe_ops.nn.moe import MoE
+
+__all__ = ["MoE"]

@@ -1,0 +1,75 @@
+"""What Paddle's Layer lacks: buffers that casts leave alone, and a say in what a parent loads.
+
+A parent layer calls none of a child's public methods when it casts or loads, so this overrides private ones.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paddle
+
+from paddle_moe_ops._library import PADDLE_2
+
+
+class ExactBufferLayer(paddle.nn.Layer):
+    """A layer whose own buffers follow it from device to device but never change their dtype."""
+
+    def _set_buffer(self, name: str, tensor: paddle.Tensor) -> None:
+        if hasattr(self, name):
+            delattr(self, name)
+        self.register_buffer(name, tensor)
+        _refuse_casts(tensor)
+
+    def _before_loading(self, find: Callable[[str], Any]) -> None:
+        """Called before set_state_dict compares shapes. `find` gives the incoming value of a name, or None."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for buffer in self._buffers.values():
+            _refuse_casts(buffer)
+
+    # Reached by to, float16, bfloat16 and amp.decorate.
+    def _apply(self, func: Callable[..., paddle.Tensor], *arguments: Any, **keywords: Any) -> None:
+        exact = {id(buffer) for buffer in self._buffers.values()}
+
+        def apply(tensor: paddle.Tensor, device: Any, dtype: Any, blocking: Any) -> paddle.Tensor:
+            return func(tensor, device, None if id(tensor) in exact else dtype, blocking)
+
+        super()._apply(apply, *arguments, **keywords)
+
+    # Reached by set_state_dict, which would skip a tensor of another shape with only a warning.
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        state, structured = _state_being_loaded()
+        if state is not None:
+            self._before_loading(
+                lambda name: state.get(structured_name_prefix + name if structured else getattr(self, name).name)
+            )
+        return super()._state_dict_impl(destination, include_sublayers, structured_name_prefix, *arguments, **keywords)
+
+
+def _state_being_loaded() -> tuple[Mapping[str, Any] | None, bool]:
+    """The arguments of the set_state_dict that is collecting tensors, if one is: it does not pass them down."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame and frame.f_code.co_name == "_state_dict_impl":
+        frame = frame.f_back
+    if frame and frame.f_code.co_name == "set_state_dict":
+        return frame.f_locals.get("state_dict"), frame.f_locals.get("use_structured_name", True)
+    return None, True
+
+
+def _refuse_casts(tensor: paddle.Tensor) -> None:
+    """Layer.astype goes straight to each buffer's `to`, which in Paddle 2 casts it in place."""
+    if not PADDLE_2:
+        return
+    reference = weakref.ref(tensor)  # a cycle would keep the weights alive until the next collection
+    tensor._to = lambda device=None, dtype=None, blocking=None: paddle.Tensor._to(reference(), device, None, blocking)

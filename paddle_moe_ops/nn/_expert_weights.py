@@ -1,0 +1,106 @@
+"""The routed experts' weights of a layer, which are parameters when plain and uint8 buffers when quantised."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.nn._base import ExactBufferLayer
+from paddle_moe_ops.nn._parts import Router, create_matrix
+from paddle_moe_ops.ops._arguments import dtype_name
+from paddle_moe_ops.quant import QuantizedWeight, host, quantize
+from paddle_moe_ops.quant.formats import FORMATS, find_format
+
+_EXPERT_WEIGHTS = ("w1", "w2")
+_Weight = paddle.Tensor | QuantizedWeight
+_Self = TypeVar("_Self", bound="ExpertWeightsLayer")
+
+
+class ExpertWeightsLayer(ExactBufferLayer):
+    """Holds w1 and w2. The router's weight, which is never quantised, tells the layer's device and dtype."""
+
+    router: Router
+
+    def _create_expert_weights(
+        self, w1_shape: list[int], w2_shape: list[int], attr: paddle.ParamAttr, dtype: str
+    ) -> None:
+        self._shapes = {"w1": w1_shape, "w2": w2_shape}
+        self._formats: dict[str, str | None] = dict.fromkeys(_EXPERT_WEIGHTS)
+        self._op_attributes: dict[str, list[int]] = {"w1": [], "w2": []}
+        self.w1 = create_matrix(self, "w1", w1_shape, attr, dtype)
+        self.w2 = create_matrix(self, "w2", w2_shape, attr, dtype)
+
+    def quantize(self: _Self, format: str) -> _Self:
+        """Quantise the routed experts in place, and return the layer. If that fails, the layer is unchanged."""
+        for name in _EXPERT_WEIGHTS:
+            if self._formats[name]:
+                raise ValueError(f"{name} is already {self._formats[name]}; quantise the original weights instead")
+            find_format(format).check_shape(self._shapes[name], name)
+        self.set_expert_weights(quantize(self.w1, format), quantize(self.w2, format))
+        return self
+
+    def expert_weights(self) -> tuple[_Weight, _Weight]:
+        """w1 and w2 as `fused_moe` takes them. They share the layer's memory."""
+        w1, w2 = (
+            QuantizedWeight(format, self._shapes[name], getattr(self, name)) if format else getattr(self, name)
+            for name, format in self._formats.items()
+        )
+        return w1, w2
+
+    def set_expert_weights(self, w1: _Weight, w2: _Weight) -> None:
+        """Replace w1 and w2 by copies of these, quantised or not. Plain ones must have the layer's dtype."""
+        self._replace({"w1": w1, "w2": w2})
+
+    def _replace(self, weights: dict[str, _Weight]) -> None:
+        place, dtype = self.router.weight.place, dtype_name(self.router.weight)
+        for name, weight in weights.items():
+            if not isinstance(weight, paddle.Tensor | QuantizedWeight):
+                raise TypeError(f"{name} is a {type(weight).__name__} but must be a paddle.Tensor or a QuantizedWeight")
+            if list(weight.shape) != self._shapes[name]:
+                raise ValueError(f"{name} has shape {list(weight.shape)} but must have shape {self._shapes[name]}")
+            if isinstance(weight, paddle.Tensor) and dtype_name(weight) != dtype:
+                raise TypeError(f"{name} is {dtype_name(weight)} but must be {dtype}, like the layer")
+        for name, weight in weights.items():
+            if isinstance(weight, QuantizedWeight):
+                self._set_buffer(name, host.as_tensor(host.as_array(weight.data), place))
+                self._formats[name], self._op_attributes[name] = weight.format, weight.op_attribute
+                continue
+            if self._formats[name]:
+                zeros = paddle.nn.initializer.Constant(0)
+                setattr(self, name, self.create_parameter(weight.shape, dtype=dtype, default_initializer=zeros))
+                self._formats[name], self._op_attributes[name] = None, []
+            bits = host.as_array(weight)
+            getattr(self, name).get_tensor().set(bits.view(np.uint16) if dtype == "bfloat16" else bits, place)
+
+    def _before_loading(self, find: Callable[[str], Any]) -> None:
+        """Take the form of the incoming weights, so that a quantised model loads without being quantised again."""
+        changed: dict[str, _Weight] = {}
+        for name in _EXPERT_WEIGHTS:
+            value = find(name)
+            if isinstance(value, np.ndarray) and (value.dtype == np.uint8 or self._formats[name]):
+                value = host.as_tensor(value, paddle.CPUPlace())
+            if not isinstance(value, paddle.Tensor):
+                continue
+            if dtype_name(value) == "uint8":
+                weight = _stored_weight(name, value, self._shapes[name])
+                if weight.format != self._formats[name]:
+                    changed[name] = weight
+            elif self._formats[name]:
+                changed[name] = value
+        self._replace(changed)
+
+
+def _stored_weight(name: str, data: paddle.Tensor, shape: list[int]) -> QuantizedWeight:
+    """The weight whose bytes a state_dict holds; their header names the format."""
+    for format in FORMATS:
+        try:
+            weight = QuantizedWeight(format, shape, data)
+            if weight.k_order:  # reads and checks the header
+                return weight
+        except ValueError:
+            continue
+    raise ValueError(
+        f"{name} in the state_dict is uint8 of shape {list(data.shape)} but must be a quantised weight of shape "
+        f"{shape}, in a format and layout that this version of paddle_moe_ops reads"
+    )

@@ -1,0 +1,94 @@
+"""The router and the shared expert of an MoE layer."""
+
+import copy
+from collections.abc import Sequence
+
+import paddle
+
+from paddle_moe_ops._library import traced_whole
+from paddle_moe_ops.ops._arguments import dtype_name, require_tensors, widened
+from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.ops.route import route
+
+FLOATS = ("float32", "float16", "bfloat16")
+
+
+def create_matrix(
+    layer: paddle.nn.Layer, name: str, shape: Sequence[int], attr: paddle.ParamAttr, dtype: str
+) -> paddle.Tensor:
+    """Xavier-uniform by the last two axes: Paddle would take a stack of matrices for a convolution's filter."""
+    attr = copy.copy(attr)
+    attr.name = attr.name and f"{attr.name}.{name}"
+    limit = (6 / (shape[-2] + shape[-1])) ** 0.5
+    return layer.create_parameter(shape, attr, dtype, default_initializer=paddle.nn.initializer.Uniform(-limit, limit))
+
+
+class Router(paddle.nn.Layer):
+    """Tokens to float32 logits, whatever the weights' dtype: 16 bits would tie experts that differ."""
+
+    def __init__(self, hidden_size: int, num_experts: int, has_bias: bool, attr: paddle.ParamAttr, dtype: str) -> None:
+        super().__init__(dtype=dtype)
+        self.weight = create_matrix(self, "router.weight", [hidden_size, num_experts], attr, dtype)
+        self.bias = self.create_parameter([num_experts], dtype=dtype, is_bias=True) if has_bias else None
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return _logits(x, self.weight, self.bias)
+
+
+class SharedExpert(paddle.nn.Layer):
+    """An expert that every token visits, weighted by sigmoid(x @ gate) if it has a gate."""
+
+    def __init__(
+        self,
+        w1_shape: list[int],
+        w2_shape: list[int],
+        activation: str,
+        has_gate: bool,
+        attr: paddle.ParamAttr,
+        dtype: str,
+    ) -> None:
+        super().__init__(dtype=dtype)
+        self.activation = activation
+        self.w1 = create_matrix(self, "shared.w1", w1_shape, attr, dtype)
+        self.w2 = create_matrix(self, "shared.w2", w2_shape, attr, dtype)
+        self.gate = create_matrix(self, "shared.gate", [w1_shape[0], 1], attr, dtype) if has_gate else None
+
+    def forward(self, x: paddle.Tensor, routed: paddle.Tensor) -> paddle.Tensor:
+        """Return `routed` plus this expert's result."""
+        return _add_shared(routed, x, self.w1, self.w2, self.gate, self.activation)
+
+
+@traced_whole
+def _logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
+    # Checked here because matmul's own errors would not name the argument.
+    require_tensors(x=x)
+    if dtype_name(x) not in FLOATS:
+        raise ValueError(f"x is {dtype_name(x)} but must be float32, float16 or bfloat16")
+    if not x.shape or x.shape[-1] not in (weight.shape[0], -1):
+        raise ValueError(f"x has shape {list(x.shape)} but must have shape [..., {weight.shape[0]}]")
+    if 0 in x.shape:  # Paddle 2 cannot multiply an empty tensor
+        return paddle.empty([*x.shape[:-1], weight.shape[1]], "float32")
+    logits = paddle.matmul(widened(x), widened(weight))
+    return logits if bias is None else logits + widened(bias)
+
+
+@traced_whole
+def _add_shared(
+    routed: paddle.Tensor,
+    x: paddle.Tensor,
+    w1: paddle.Tensor,
+    w2: paddle.Tensor,
+    gate: paddle.Tensor | None,
+    activation: str,
+) -> paddle.Tensor:
+    if 0 in x.shape:
+        return routed
+    if gate is None:
+        ids = paddle.zeros_like(x[..., :1], "int32")
+        weights = paddle.ones_like(ids, "float32")
+    else:
+        weights, ids = route(_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
+    shared = fused_moe(x, w1.unsqueeze(0), w2.unsqueeze(0), weights, ids, activation=activation)
+    if paddle.in_dynamic_mode() and x.place.is_gpu_place():
+        return routed + shared
+    return (widened(routed) + widened(shared)).astype(x.dtype)  # the CPU has no 16-bit sum, and a graph may run there

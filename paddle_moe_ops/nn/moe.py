@@ -1,0 +1,133 @@
+"""The Mixture-of-Experts layer."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.nn._expert_weights import ExpertWeightsLayer
+from paddle_moe_ops.nn._parts import FLOATS, Router, SharedExpert
+from paddle_moe_ops.ops._arguments import choice, finite, flag, integer
+from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
+from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
+from paddle_moe_ops.quant import host
+
+
+class MoE(ExpertWeightsLayer):
+    """A router, its experts and optionally a shared expert: [..., hidden_size] to [..., hidden_size].
+
+    Args:
+        hidden_size: H, the width of a token.
+        intermediate_size: I, the width inside one expert.
+        num_experts: E.
+        top_k: experts per token.
+        activation: as in `fused_moe`; the shared expert uses it too.
+        gated: whether the first product has a gate half and an up half.
+        scoring, renormalize, num_groups, top_groups, scale: as in `route`.
+        selection_bias: add a float32 buffer [E] of zeros, which steers the choice of experts.
+        router_bias: add a bias to the logits.
+        expert_bias: add b1 and b2.
+        shared_intermediate_size: the width of an expert that every token visits, or 0 for none.
+        shared_gate: weight that expert by sigmoid(x @ shared.gate).
+        weight_attr: a ParamAttr or an initializer for every matrix. Xavier-uniform by default.
+        dtype: float32, float16 or bfloat16. Paddle's default dtype by default.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: str = "silu",
+        gated: bool = True,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        num_groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
+        selection_bias: bool = False,
+        router_bias: bool = False,
+        expert_bias: bool = False,
+        shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        weight_attr: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        dtype, attr = _checked_dtype(dtype), _checked_attr(weight_attr)
+        super().__init__(dtype=dtype)
+        self.hidden_size = hidden = integer("hidden_size", hidden_size)
+        self.intermediate_size = intermediate = integer("intermediate_size", intermediate_size)
+        self.num_experts = experts = integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        self.activation, self.gated = ACTIVATIONS[choice("activation", activation, ACTIVATIONS)], flag("gated", gated)
+        if activation == "swiglu_clamped" and not gated:
+            raise ValueError("gated is False but must be True for the activation swiglu_clamped")
+        shared = integer("shared_intermediate_size", shared_intermediate_size, 0)
+        if flag("shared_gate", shared_gate) and not shared:
+            raise ValueError("shared_gate is True but there is no shared expert; set shared_intermediate_size")
+        self.top_k, self.num_groups, self.top_groups = _checked_choice(experts, top_k, num_groups, top_groups)
+        self.scoring = SCORINGS[choice("scoring", scoring, SCORINGS)]
+        self.renormalize, self.scale = flag("renormalize", renormalize), finite("scale", scale)
+
+        halves = 2 if gated else 1
+        self.router = Router(hidden, experts, flag("router_bias", router_bias), attr, dtype)
+        self._create_expert_weights(
+            [experts, hidden, halves * intermediate], [experts, intermediate, hidden], attr, dtype
+        )
+        self.b1 = self.b2 = self.selection_bias = self.shared = None
+        if flag("expert_bias", expert_bias):
+            self.b1 = self.create_parameter([experts, halves * intermediate], dtype=dtype, is_bias=True)
+            self.b2 = self.create_parameter([experts, hidden], dtype=dtype, is_bias=True)
+        if flag("selection_bias", selection_bias):
+            self._set_buffer("selection_bias", paddle.to_tensor(np.zeros(experts, np.float32)))
+        if shared:
+            self.shared = SharedExpert(
+                [hidden, halves * shared], [shared, hidden], activation, shared_gate, attr, dtype
+            )
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        weights, ids = route(
+            self.router(x),
+            self.top_k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            bias=self.selection_bias,
+            num_groups=self.num_groups,
+            top_groups=self.top_groups,
+            scale=self.scale,
+        )
+        w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
+        y = call_fused_moe(x, self.w1, self.w2, weights, ids, self.b1, self.b2, self.activation, w1_format, w2_format)
+        return y if self.shared is None else self.shared(x, y)
+
+    def extra_repr(self) -> str:
+        names = ("hidden_size", "intermediate_size", "num_experts", "top_k", "activation")
+        settings = {name: getattr(self, name) for name in names} | self._formats
+        return ", ".join(f"{name}={value}" for name, value in settings.items() if value)
+
+
+def _checked_dtype(dtype: Any) -> str:
+    try:
+        name = host.numpy_type(paddle.get_default_dtype() if dtype is None else dtype).name
+    except TypeError:
+        name = ""
+    if name not in FLOATS:
+        raise TypeError(f"dtype is {name or dtype!r} but must be float32, float16 or bfloat16")
+    return name
+
+
+def _checked_attr(weight_attr: Any) -> paddle.ParamAttr:
+    if weight_attr is None or isinstance(weight_attr, paddle.nn.initializer.Initializer):
+        return paddle.ParamAttr(initializer=weight_attr)
+    if not isinstance(weight_attr, paddle.ParamAttr):
+        raise TypeError(f"weight_attr is {weight_attr!r} but must be a ParamAttr, an initializer or None")
+    return weight_attr
+
+
+def _checked_choice(experts: int, top_k: int, num_groups: int, top_groups: int) -> tuple[int, int, int]:
+    num_groups = integer("num_groups", num_groups, 1, experts)
+    if experts % num_groups:
+        raise ValueError(f"num_groups is {num_groups} but must divide num_experts, which is {experts}")
+    top_groups = integer("top_groups", top_groups, 1, num_groups)
+    return integer("top_k", top_k, 1, min(MAX_TOP_K, experts // num_groups * top_groups)), num_groups, top_groups

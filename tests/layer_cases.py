@@ -1,0 +1,66 @@
+"""A parent layer around MoE with seeded weights, and its float64 reference."""
+
+import numpy as np
+import paddle
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops import reference
+from paddle_moe_ops.ops._arguments import dtype_name
+from paddle_moe_ops.reference.route import sigmoid
+from tests.moe_cases import TOLERANCE, assert_close
+from tests.tensors import rounded, to_numpy, to_tensor
+
+HIDDEN = 64
+EVERYTHING = {
+    "selection_bias": True,
+    "router_bias": True,
+    "expert_bias": True,
+    "shared_intermediate_size": 24,
+    "shared_gate": True,
+}
+
+
+class Parent(paddle.nn.Layer):
+    def __init__(self, seed=0, format=None, **options):
+        super().__init__()
+        self.moe = pmo.nn.MoE(HIDDEN, 64, 6, 2, **options)
+        generator = np.random.default_rng(seed)
+        for tensor in self.state_dict().values():
+            values = rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))
+            tensor.set_value(to_tensor(values))
+        if format:
+            self.moe.quantize(format)
+
+    def forward(self, x):
+        return self.moe(x)
+
+
+def tokens(*leading, dtype="float32"):
+    return rounded(np.random.default_rng(leading).standard_normal((*leading, HIDDEN)), dtype)
+
+
+def arrays(layer):
+    return {name: to_numpy(tensor).copy() for name, tensor in layer.state_dict().items()}
+
+
+def expected(moe, x):
+    state = {name: array.astype(np.float64) for name, array in arrays(moe).items()}
+    w1, w2 = (to_numpy(w.dequantize() if isinstance(w, pmo.QuantizedWeight) else w) for w in moe.expert_weights())
+    x = x.astype(np.float64)
+    rule = {name: getattr(moe, name) for name in ("scoring", "renormalize", "num_groups", "top_groups", "scale")}
+    logits = x @ state["router.weight"] + state.get("router.bias", 0)
+    routing = reference.route(logits, moe.top_k, bias=state.get("selection_bias"), **rule)
+    y = reference.fused_moe(x, w1, w2, *routing, activation=moe.activation, b1=state.get("b1"), b2=state.get("b2"))
+    if "shared.w1" in state:
+        weights = sigmoid(x @ state["shared.gate"]) if "shared.gate" in state else np.ones((*x.shape[:-1], 1))
+        shared = state["shared.w1"][None], state["shared.w2"][None]
+        y += reference.fused_moe(x, *shared, weights, np.zeros(weights.shape, int), activation=moe.activation)
+    return y
+
+
+def check(parent, x, run=None):
+    """Compare the parent, or another function that should equal it, with the reference."""
+    y = to_numpy((run or parent)(to_tensor(x)))
+    assert (y.shape, y.dtype) == (x.shape, x.dtype)
+    assert_close(y, expected(parent.moe, x), TOLERANCE[x.dtype.name])
+    return y

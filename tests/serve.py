@@ -1,0 +1,37 @@
+"""Runs exported models, as a deployment would. As a script: serve.py DEVICE FOLDER..., in a fresh process.
+
+Each folder holds a model and inputs.pickle, a list of calls; the results go to outputs.pickle.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import paddle
+
+import paddle_moe_ops  # noqa: F401  (registers the ops)
+from tests.tensors import to_numpy, to_tensor
+
+
+def create_predictor(folder, device):
+    (program,) = [*folder.glob("model.json"), *folder.glob("model.pdmodel")]
+    config = paddle.inference.Config(str(program), str(folder / "model.pdiparams"))
+    config.disable_glog_info()
+    if device == "gpu":
+        config.enable_use_gpu(100, 0)
+    return paddle.inference.create_predictor(config)
+
+
+def serve(folder, device):
+    loaded, predictor = paddle.jit.load(str(folder / "model")), create_predictor(folder, device)
+    outputs = []
+    for call in pickle.loads((folder / "inputs.pickle").read_bytes()):
+        tensors = [to_tensor(array) for array in call]
+        outputs.append((to_numpy(loaded(*tensors)), to_numpy(predictor.run(tensors)[0])))
+    (folder / "outputs.pickle").write_bytes(pickle.dumps(outputs))
+
+
+if __name__ == "__main__":
+    paddle.set_device(sys.argv[1])
+    for name in sys.argv[2:]:
+        serve(Path(name), sys.argv[1])
