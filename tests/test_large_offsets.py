@@ -6,8 +6,15 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from tests.gradient_problems import Problem
 from tests.moe_cases import Case
-from tests.tensors import assert_same_bits, to_numpy, to_tensor
+from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
+
+LONG_BATCHES = pytest.mark.parametrize(
+    ("tokens", "hidden", "intermediate", "top_k"),
+    [(2**20 + 300, 2048, 64, 1), (2**18 + 300, 64, 1024, 8)],
+    ids=["tokens-times-hidden", "pairs-times-intermediate"],
+)
 
 
 def padded(array, rows):
@@ -15,6 +22,19 @@ def padded(array, rows):
     whole = np.zeros((rows, *array.shape[1:]), array.dtype)
     whole[-len(array) :] = array
     return paddle.Tensor(whole, place=paddle.CUDAPlace(0))
+
+
+def padded_weight(weight, experts):
+    """Like `padded`, for a weight whose last experts must lie past 2^31."""
+    if isinstance(weight, np.ndarray):
+        assert (experts - len(weight)) * weight[0].size > 2**31
+        return padded(weight, experts)
+    stored = to_numpy(weight.data)
+    whole = np.zeros((experts, stored.shape[1]), np.uint8)
+    assert whole[: -len(stored)].size > 2**31
+    whole[:, :128], whole[-len(stored) :] = stored[0, :128], stored  # every expert needs its header
+    data = paddle.Tensor(whole, place=paddle.CUDAPlace(0))
+    return pmo.QuantizedWeight(weight.format, [experts, *weight.shape[1:]], data)
 
 
 def last_rows(tensor, rows):
@@ -31,19 +51,7 @@ def _release_memory(gpu):
 def test_experts_times_matrix(gpu, kind, experts):
     hidden, intermediate = (2048, 2048) if kind == "plain" else (4096, 2112)
     small = Case.random(1, hidden, intermediate, experts=2, dtype="float16", kind=kind, gated=False)
-
-    def widened(weight):
-        if kind == "plain":
-            assert experts * hidden * intermediate > 2**31
-            return padded(weight.values, experts)
-        stored = to_numpy(weight.quantized.data)
-        whole = np.zeros((experts, stored.shape[1]), np.uint8)
-        assert whole[:-2].size > 2**31
-        whole[:, :128], whole[-2:] = stored[0, :128], stored  # every expert needs its header
-        data = paddle.Tensor(whole, place=paddle.CUDAPlace(0))
-        return pmo.QuantizedWeight("wint2", [experts, *weight.values.shape[1:]], data)
-
-    w1, w2 = widened(small.w1), widened(small.w2)
+    w1, w2 = (padded_weight(weight.quantized or weight.values, experts) for weight in (small.w1, small.w2))
     for tokens in (1, 40, 600):
         case = Case.random(tokens, hidden, 1, experts=2, dtype="float16")
         case.w1, case.w2 = small.w1, small.w2
@@ -52,11 +60,7 @@ def test_experts_times_matrix(gpu, kind, experts):
 
 
 @pytest.mark.parametrize("kind", ["plain", "wint2-float"])
-@pytest.mark.parametrize(
-    ("tokens", "hidden", "intermediate", "top_k"),
-    [(2**20 + 300, 2048, 64, 1), (2**18 + 300, 64, 1024, 8)],
-    ids=["tokens-times-hidden", "pairs-times-intermediate"],
-)
+@LONG_BATCHES
 def test_rows_times_width(gpu, kind, tokens, hidden, intermediate, top_k):
     case = Case.random(200, hidden, intermediate, experts=8, top_k=top_k, dtype="float16", kind=kind)
     # The earlier tokens all choose expert 0, so ours are also the last rows once sorted.
@@ -72,3 +76,49 @@ def test_tokens_times_experts_in_route(gpu):
     expected_weights, expected_ids = reference.route(logits, 4)
     assert_same_bits(last_rows(ids, 50), expected_ids)
     np.testing.assert_allclose(last_rows(weights, 50), expected_weights, rtol=1e-5)
+
+
+def check_last_rows_of_gradients(problem, tensors, y_grad):
+    """`tensors` are the problem's, some of them padded."""
+    names = problem.names()
+    for name in names:
+        tensors[name].stop_gradient = False
+    grads = paddle.grad(pmo.fused_moe(**tensors), [tensors[name] for name in names], y_grad)
+    for name, grad in zip(names, grads, strict=True):
+        rows = len(problem.inputs[name])
+        assert grad.shape[0] == rows or not to_numpy(grad._slice(0, 2)).any()
+    problem.check({name: last_rows(grad, len(problem.inputs[name])) for name, grad in zip(names, grads, strict=True)})
+
+
+@pytest.mark.parametrize("tokens", [3, 600])
+@pytest.mark.parametrize(("quantized", "experts"), [(False, 520), (True, 1024)])
+def test_gradients_with_experts_times_matrix(gpu, quantized, experts, tokens):
+    problem = Problem.random(tokens, *((4096, 2112) if quantized else (2048, 2048)), 2, 2, "float16", gated=False)
+    if quantized:
+        problem.quantize("w1", "wint2").quantize("w2", "wint2")
+    tensors = problem.tensors([])
+    tensors |= {name: padded_weight(problem.inputs[name], experts) for name in ("w1", "w2")}
+    tensors |= {name: padded(problem.inputs[name], experts) for name in ("b1", "b2")}
+    tensors["topk_ids"] = to_tensor(problem.inputs["topk_ids"] + experts - 2)
+    check_last_rows_of_gradients(problem, tensors, to_tensor(problem.y_grad))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@LONG_BATCHES
+def test_gradients_with_rows_times_width(gpu, quantized, tokens, hidden, intermediate, top_k):
+    problem = Problem.random(200, hidden, intermediate, 8, top_k, "float16")
+    if quantized:
+        problem.quantize("w1", "wint2").quantize("w2", "wint2")
+    tensors = problem.tensors([])
+    tensors |= {name: padded(problem.inputs[name], tokens) for name in ("x", "topk_weights", "topk_ids")}
+    check_last_rows_of_gradients(problem, tensors, padded(problem.y_grad, tokens))
+
+
+def test_gradients_with_tokens_times_experts_in_route(gpu):
+    generator, tokens = np.random.default_rng(0), 2**21 + 100
+    logits, weights_grad = np.float16(generator.normal(size=(50, 1024))), np.float32(generator.normal(size=(50, 4)))
+    leaf = padded(logits, tokens)
+    leaf.stop_gradient = False
+    (grad,) = paddle.grad(pmo.route(leaf, 4)[0], leaf, padded(weights_grad, tokens))
+    expected = reference.route_grad(logits, reference.route(logits, 4)[1], weights_grad)
+    assert relative_error(last_rows(grad, 50), expected) <= 6e-4

@@ -8,12 +8,13 @@ The flag gives each tensor its own allocation; inside Paddle's pool an overrun w
 import numpy as np
 import pytest
 
-from tests.moe_cases import Case
+from tests import test_route_grad
+from tests.gradient_problems import Problem
+from tests.moe_cases import Case, Weight
 from tests.test_route import check_route
 
-
-@pytest.mark.parametrize("tokens", [1, 5, 37, 531])
-@pytest.mark.parametrize(
+TOKENS = pytest.mark.parametrize("tokens", [1, 5, 37, 531])
+LAYERS = pytest.mark.parametrize(
     ("hidden", "intermediate", "dtype", "w1_kind", "w2_kind"),
     [
         (75, 37, "float32", "plain", "plain"),
@@ -26,6 +27,13 @@ from tests.test_route import check_route
         (75, 64, "bfloat16", "plain", "wint2.5"),
     ],
 )
+ROUTERS = pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "num_groups"), [(1, 3, 3, 1), (7, 45, 5, 3), (131, 1001, 31, 7)]
+)
+
+
+@TOKENS
+@LAYERS
 def test_fused_moe(device, tokens, hidden, intermediate, dtype, w1_kind, w2_kind):
     case = Case.random(
         tokens, hidden, intermediate, 3, 3, dtype=dtype, kind=w1_kind, w2_kind=w2_kind, biases=(True, True)
@@ -34,10 +42,26 @@ def test_fused_moe(device, tokens, hidden, intermediate, dtype, w1_kind, w2_kind
     case.check(device)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "experts", "top_k", "num_groups"), [(1, 3, 3, 1), (7, 45, 5, 3), (131, 1001, 31, 7)]
-)
+@TOKENS
+@LAYERS
+def test_fused_moe_gradients(device, tokens, hidden, intermediate, dtype, w1_kind, w2_kind):
+    problem = Problem.random(tokens, hidden, intermediate, 3, 3, dtype)
+    for name, kind in (("w1", w1_kind), ("w2", w2_kind)):
+        if kind != "plain":
+            shape = problem.inputs[name].shape
+            problem.inputs[name] = Weight.random(None, shape, kind, dtype).on(device)
+    ids = problem.inputs["topk_ids"]
+    ids.flat[1::4] = np.resize([-1, 3], ids.flat[1::4].shape)
+    problem.check(problem.solve())
+
+
+@ROUTERS
 def test_route(device, tokens, experts, top_k, num_groups):
     generator = np.random.default_rng(0)
     logits, bias = generator.standard_normal((tokens, experts)), generator.normal(0, 0.1, experts)
     check_route(logits.astype(np.float16), top_k, bias=bias.astype(np.float32), num_groups=num_groups)
+
+
+@ROUTERS
+def test_route_gradients(device, tokens, experts, top_k, num_groups):
+    test_route_grad.check(*test_route_grad.sample((tokens, experts), top_k, "float16"), {}, num_groups=num_groups)

@@ -70,8 +70,8 @@ class ExpertWeightsLayer(ExactBufferLayer):
                 zeros = paddle.nn.initializer.Constant(0)
                 setattr(self, name, self.create_parameter(weight.shape, dtype=dtype, default_initializer=zeros))
                 self._formats[name], self._op_attributes[name] = None, []
-            bits = host.as_array(weight)
-            getattr(self, name).get_tensor().set(bits.view(np.uint16) if dtype == "bfloat16" else bits, place)
+            with paddle.no_grad():
+                getattr(self, name).copy_(host.as_tensor(host.as_array(weight), place), True)
 
     def _before_loading(self, find: Callable[[str], Any]) -> None:
         """Take the form of the incoming weights, so that a quantised model loads without being quantised again."""
