@@ -20,11 +20,10 @@ class Granite:
     def __init__(self):
         from huggingface_hub import snapshot_download
         from safetensors import safe_open
-        from tokenizers import Tokenizer
 
         folder = Path(snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer.json", "*.safetensors"]))
         self.config = json.loads((folder / "config.json").read_text())
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
         self.file = safe_open(folder / "model.safetensors", "numpy")
 
     def weight(self, layer, name):
@@ -38,8 +37,7 @@ class Granite:
         return [self.weight(layer, f"block_sparse_moe.{name}") for name in names]
 
     def expert_inputs(self, last_layer):
-        ids = self.tokenizer.encode(TEXT).ids
-        stream = self.file.get_tensor("model.embed_tokens.weight")[ids].astype(np.float64)
+        stream = self.file.get_tensor("model.embed_tokens.weight")[self._token_ids()].astype(np.float64)
         stream *= self.config["embedding_multiplier"]
         for layer in range(last_layer + 1):
             attended = self._attend(layer, self._normalize(stream, layer, "input_layernorm"))
@@ -50,6 +48,15 @@ class Granite:
                 routing = reference.route(x @ router.astype(np.float64), self.config["num_experts_per_tok"])
                 stream += self.config["residual_multiplier"] * reference.fused_moe(x, w1, w2, *routing)
         return x
+
+    def _token_ids(self):
+        """By longest match, which is close to what the tokenizer does with ASCII."""
+        text, ids = TEXT.replace(" ", "\u0120").replace("\n", "\u010a"), []
+        while text:
+            piece = next(text[:size] for size in range(20, 0, -1) if text[:size] in self.vocabulary)
+            ids.append(self.vocabulary[piece])
+            text = text[len(piece) :]
+        return ids
 
     def _normalize(self, x, layer, name):
         size = np.sqrt(np.mean(x * x, -1, keepdims=True) + self.config["rms_norm_eps"])

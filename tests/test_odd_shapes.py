@@ -11,6 +11,7 @@ import pytest
 from tests import test_route_grad
 from tests.gradient_problems import Problem
 from tests.moe_cases import Case, Weight
+from tests.tensors import rounded
 from tests.test_route import check_route
 
 TOKENS = pytest.mark.parametrize("tokens", [1, 5, 37, 531])
@@ -52,6 +53,8 @@ def test_fused_moe_gradients(device, tokens, hidden, intermediate, dtype, w1_kin
             problem.inputs[name] = Weight.random(None, shape, kind, dtype).on(device)
     ids = problem.inputs["topk_ids"]
     ids.flat[1::4] = np.resize([-1, 3], ids.flat[1::4].shape)
+    # A routing weight's gradient is y_grad . result. Among so few, one that cancels by chance would rule the error.
+    problem.y_grad = rounded(problem.y_grad + problem.expected()["y"], dtype)
     problem.check(problem.solve())
 
 

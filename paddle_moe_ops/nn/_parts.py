@@ -88,7 +88,7 @@ def _add_shared(
         weights = paddle.ones_like(ids, "float32")
     else:
         weights, ids = route(_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
-    shared = fused_moe(x, w1.unsqueeze(0), w2.unsqueeze(0), weights, ids, activation=activation)
+    shared = fused_moe(x, w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape]), weights, ids, activation=activation)
     if paddle.in_dynamic_mode() and x.place.is_gpu_place():
         return routed + shared
     return (widened(routed) + widened(shared)).astype(x.dtype)  # the CPU has no 16-bit sum, and a graph may run there

@@ -3,7 +3,7 @@
 import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole, wanted_gradients
-from paddle_moe_ops.ops._arguments import choice, constant, require_tensors, widened
+from paddle_moe_ops.ops._arguments import choice, constant, integer, require_tensors, widened
 from paddle_moe_ops.quant import QuantizedWeight
 
 # In the order of Activation in kernels/fused_moe/fused_moe.h.
@@ -84,13 +84,18 @@ def call_fused_moe(
         x_scale,
         smooth_scale,
         choice("activation", activation, ACTIVATIONS),
-        w1_format,
-        w2_format,
+        _constants(w1_format),
+        _constants(w2_format),
         out_dtype,
         wanted_gradients(x, w1, w2, topk_weights, b1, b2),
         [],
     )
     return y
+
+
+def _constants(values: list[int]) -> list[int]:
+    """SOT passes a tensor for an int that it has seen vary. Paddle would abort; on an error, SOT passes the int."""
+    return [integer("a weight's format", value, 0) for value in values]
 
 
 def _bias(name: str, bias: paddle.Tensor | None, x: paddle.Tensor) -> paddle.Tensor | None:
