@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from paddle_moe_ops import reference
+from paddle_moe_ops.reference.route import score
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = (
@@ -71,5 +72,5 @@ class Granite:
         turns = np.exp(1j * np.outer(range(tokens), self.config["rope_theta"] ** (-np.arange(0, width, 2) / width)))
         q, k = ((array[..., : width // 2] + 1j * array[..., width // 2 :]) * turns for array in (q, k))
         scores = (q @ k.conj().swapaxes(1, 2)).real * self.config["attention_multiplier"]
-        scores = np.where(np.tri(tokens, dtype=bool), np.exp(scores - scores.max(-1, keepdims=True)), 0)
-        return (scores / scores.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(tokens, -1) @ out
+        scores = score(np.where(np.tri(tokens, dtype=bool), scores, -np.inf), "softmax")
+        return (scores @ v).swapaxes(0, 1).reshape(tokens, -1) @ out

@@ -13,12 +13,14 @@ import paddle_moe_ops  # noqa: F401  (registers the ops)
 from tests.tensors import to_numpy, to_tensor
 
 
-def create_predictor(folder, device):
+def create_predictor(folder, device, empty=False):
     (program,) = [*folder.glob("model.json"), *folder.glob("model.pdmodel")]
     config = paddle.inference.Config(str(program), str(folder / "model.pdiparams"))
     config.disable_glog_info()
     if device == "gpu":
         config.enable_use_gpu(100, 0)
+    elif empty:
+        config.disable_mkldnn()  # its matmul refuses an empty batch, in any model
     return paddle.inference.create_predictor(config)
 
 
@@ -27,7 +29,8 @@ def serve(folder, device):
     outputs = []
     for call in pickle.loads((folder / "inputs.pickle").read_bytes()):
         tensors = [to_tensor(array) for array in call]
-        outputs.append((to_numpy(loaded(*tensors)), to_numpy(predictor.run(tensors)[0])))
+        run = predictor.run if call[0].size else create_predictor(folder, device, empty=True).run
+        outputs.append((to_numpy(loaded(*tensors)), to_numpy(run(tensors)[0])))
     (folder / "outputs.pickle").write_bytes(pickle.dumps(outputs))
 
 
