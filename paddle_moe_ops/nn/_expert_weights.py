@@ -1,7 +1,7 @@
 """The routed experts' weights of a layer, which are parameters when plain and uint8 buffers when quantised."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import paddle
@@ -13,7 +13,7 @@ from paddle_moe_ops.quant import QuantizedWeight, host, quantize
 from paddle_moe_ops.quant.formats import FORMATS, find_format
 
 _EXPERT_WEIGHTS = ("w1", "w2")
-_Weight = paddle.Tensor | QuantizedWeight
+_Weight: TypeAlias = paddle.Tensor | QuantizedWeight
 _Self = TypeVar("_Self", bound="ExpertWeightsLayer")
 
 

@@ -35,7 +35,7 @@ def finite(name: str, value: Any) -> float:
     """The value as a Python float that float32 can hold."""
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} is {value!r} but must be a number")
-    if math.isnan(value) or abs(value) > 3.4e38:
+    if math.isnan(value) or math.fabs(value) > 3.4e38:
         raise ValueError(f"{name} is {value} but must be finite in float32")
     return float(value)
 
