@@ -48,9 +48,7 @@ def balanced_products_us(shape: Shape, tokens: int, backward: bool = False) -> f
 
 def _plain_peers(batches: list[Batch], w1: Weight, w2: Weight, copies: int, expected: torch.Tensor) -> dict[str, float]:
     peers = {}
-    for name, layer in {"grouped_mm": gpu_peers.grouped_mm, "Liger": gpu_peers.liger}.items():
-        if name == "Liger" and not gpu_peers.installed("liger_kernel"):
-            continue
+    for name, layer in gpu_peers.plain_layers().items():
         weights = [[w.stored.mT.contiguous() if name == "Liger" else w.stored.clone() for w in (w1, w2)] for _ in range(copies)]
         calls = [partial(layer, batch, *weights[number % copies]) for number, batch in enumerate(batches)]
         checked(name, calls[0](), expected)

@@ -37,6 +37,10 @@ def liger(batch: Batch, w1: torch.Tensor, w2: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def plain_layers() -> dict[str, Callable[[Batch, torch.Tensor, torch.Tensor], torch.Tensor]]:
+    return {"grouped_mm": grouped_mm} | ({"Liger": liger} if installed("liger_kernel") else {})
+
+
 @lru_cache(maxsize=2)
 def _humming_layer(experts: int, rows: int, columns: int) -> tuple[Any, torch.Tensor]:
     """An int2 layer whose experts all hold one matrix, and that matrix. Its levels are exact in int2."""

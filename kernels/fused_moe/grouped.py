@@ -53,7 +53,8 @@ def load_rows(rows_map, first_row, rows, offset, column):
 
 @triton.jit
 def store_rows(rows_map, first_row, rows, column, values):
-    rows_map.store([first_row + rows, rows_map.shape[1] - rows, column], values.to(rows_map.dtype)[None, :, :])
+    block = values.to(rows_map.dtype).reshape(rows_map.block_shape)
+    rows_map.store([first_row + rows, rows_map.shape[1] - rows, column], block)
 
 
 @triton.jit

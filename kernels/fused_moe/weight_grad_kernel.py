@@ -39,7 +39,7 @@ def weight_grad(
                 total = dot(a.T, load_rows(right_map, first_row, rows, step * BLOCK_K, first_column), total)
             halves = split_columns(total.to(out_map.dtype))
             for i in tl.static_range(2):
-                out_map.store([expert, top, first_column + i * (BLOCK_N // 2)], halves[i][None, :, :])
+                out_map.store([expert, top, first_column + i * (BLOCK_N // 2)], halves[i].reshape(out_map.block_shape))
         else:
             m, n = top + tl.arange(0, BLOCK_M)[:, None], first_column + tl.arange(0, BLOCK_N)[None, :]
             for step in range(steps):

@@ -1,0 +1,98 @@
+"""Every tile, split and path on the GPU, forced on inputs too small to choose it."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops import _library
+from paddle_moe_ops.quant.formats import FORMATS
+from tests.gradient_problems import Problem, random_quantized
+from tests.moe_cases import QUANTIZED, Case
+from tests.tensors import assert_same_bits, to_numpy, to_tensor
+
+DECODE, EXPAND = 1, -1
+HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+
+
+@pytest.fixture
+def force(gpu):
+    def force(path=0, tile_rows=0, splits=(0, 0), chunk_tokens=0):
+        ctypes.CDLL(str(_library._LIBRARY)).pmo_override_plan(path, tile_rows, *splits, chunk_tokens)
+
+    yield force
+    force()
+
+
+def ragged_case(tokens, hidden, intermediate, **options):
+    """Expert 2 is idle, and some pairs have no expert."""
+    case = Case.random(tokens, hidden, intermediate, experts=5, top_k=3, biases=(True, True), **options)
+    case.ids[case.ids == 2] = -1
+    return case
+
+
+@HALVES
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("tile_rows", [16, 32, 64, 128])
+def test_plain_tiles(force, tile_rows, gated, dtype):
+    force(tile_rows=tile_rows)
+    for tokens in (1, 300):
+        ragged_case(tokens, 328, 200, gated=gated, dtype=dtype).check("gpu")
+
+
+@HALVES
+@pytest.mark.parametrize("tile_rows", [16, 32, 64, 128])
+def test_gradient_tiles(force, tile_rows, dtype):
+    force(tile_rows=tile_rows)
+    problem = Problem.random(300, 328, 200, 5, 3, dtype)
+    problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
+    problem.check(problem.solve())
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (16, (1, 1)), (32, (2, 1)), (64, (1, 2))])
+def test_decoding_tiles(force, tile_rows, splits, kind):
+    force(DECODE, tile_rows, splits)
+    for tokens in (1, 150):
+        ragged_case(tokens, 704, 320, kind=kind).check("gpu")
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.parametrize("tile_rows", [16, 128])
+def test_expansion(force, tile_rows, kind):
+    force(EXPAND, tile_rows)
+    ragged_case(150, 704, 320, kind=kind).check("gpu")
+
+
+@pytest.mark.parametrize(("kind", "path"), [("plain", 0), ("wint2", DECODE), ("wint2", EXPAND)])
+@pytest.mark.parametrize("chunk_tokens", [1, 11])
+def test_chunks(force, chunk_tokens, kind, path):
+    force(path, chunk_tokens=chunk_tokens)
+    problem = Problem.random(45, 128, 64, 5, 3, "bfloat16")
+    if kind != "plain":
+        problem.quantize("w1", kind).quantize("w2", kind)
+    problem.check(problem.solve())
+
+
+@pytest.mark.parametrize("tile_rows", [8, 16])
+@pytest.mark.parametrize(
+    ("format", "codes"), [("wint2", "integer"), ("wint2", "float"), ("wint2", "any"), ("wint2.5", ""), ("wint2.75", "")]
+)
+def test_decoding_is_exact_for_every_byte(force, format, codes, tile_rows):
+    """The inline assembly, which the interpreter cannot run. One-hot tokens read the weights back, row by row."""
+    force(DECODE, tile_rows)
+    rows, columns = 1024, 1024
+    packed = random_quantized(np.random.default_rng(0), format, (1, rows, columns), codes=codes).to_packed()
+    shape, unit = packed["qweight"].shape, np.dtype(FORMATS[format].qweight_type)
+    counting = np.arange(shape[1])[:, None] * (1 if unit.itemsize == 1 else 409) + np.arange(columns)
+    packed |= {"qweight": counting[None].astype(unit), "super_scale": np.full((1, columns), 2**-4, np.float32)}
+    w2 = pmo.QuantizedWeight.from_packed(format, **packed)
+    identity, ones = np.eye(rows, dtype=np.float16), np.ones((rows, 1), np.float32)
+    routing = to_tensor(ones), to_tensor(np.zeros((rows, 1), np.int32))
+    y = to_numpy(pmo.fused_moe(to_tensor(identity), to_tensor(identity[None]), w2.to("gpu"), *routing, activation="relu"))
+    expected = to_numpy(w2.dequantize())[0]
+    if format == "wint2.5":  # its 13-bit scale is rounded to float16, and then its product with a level
+        np.testing.assert_allclose(y, expected, rtol=2**-10)
+    else:
+        assert_same_bits(y + 0, expected.astype(np.float16) + 0)
