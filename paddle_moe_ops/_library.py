@@ -55,8 +55,11 @@ def traced_whole(function: _Function) -> _Function:
 def _with_gradient_slot(value: Any) -> paddle.Tensor:
     if not value.stop_gradient:
         return value
-    stand_in = paddle.empty([0]) if value is _ABSENT else value.detach()
-    stand_in.stop_gradient = False
+    if value is _ABSENT:
+        stand_in = paddle.empty([0])
+    else:  # detach has no bfloat16 kernel
+        stand_in = value.reshape([0] * value.ndim) if value.dtype == paddle.bfloat16 else value.detach()
+    stand_in.stop_gradient = stand_in.persistable = False
     return stand_in
 
 
@@ -64,7 +67,7 @@ def _append_to_program(name: str, arguments: tuple[Any, ...]) -> list[paddle.Ten
     input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
     helper = LayerHelper(name)
     inputs = {key: value for key, value in zip(input_names, arguments, strict=False) if value is not None}
-    if all(value.stop_gradient for value in inputs.values()):
+    if _exporting() or all(value.stop_gradient for value in inputs.values()):
         inputs = {key: value for key, value in inputs.items() if value is not _ABSENT}
     else:  # a Program can differentiate a custom op only with respect to all its inputs
         inputs = {key: _with_gradient_slot(value) for key, value in inputs.items()}

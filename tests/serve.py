@@ -19,8 +19,8 @@ def create_predictor(folder, device, empty=False):
     config.disable_glog_info()
     if device == "gpu":
         config.enable_use_gpu(100, 0)
-    elif empty:
-        config.disable_mkldnn()  # its matmul refuses an empty batch, in any model
+    elif empty or paddle.is_compiled_with_cuda():
+        config.disable_mkldnn()  # oneDNN refuses an empty batch in any model; the CPU build tests the rest
     return paddle.inference.create_predictor(config)
 
 

@@ -24,7 +24,7 @@ MODELS = {
     "wint2": {"dtype": "bfloat16", "format": "wint2"},
     "wint2.5-everything": {"dtype": "float32", "format": "wint2.5", **EVERYTHING},
 }
-SHAPES = [(1, 1), (2, 7), (3, 50), (0, 4)]
+SHAPES = [(1, 1), (2, 7), (3, 50), *([] if PADDLE_2 else [(0, 4)])]  # Paddle 2's matmul refuses an empty batch
 FULL_GRAPH = [True] if PADDLE_2 else [True, False]  # Paddle 2's other tracer does not support Python 3.12
 
 

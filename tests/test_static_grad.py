@@ -7,6 +7,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from paddle_moe_ops._library import PADDLE_2
 from tests.gradient_problems import TOLERANCE, Problem
 from tests.tensors import relative_error, to_numpy, to_tensor
 
@@ -39,7 +40,12 @@ def specs(dtype):
     return [InputSpec([None, HIDDEN], dtype), InputSpec([None, EXPERTS], "float32")]
 
 
-@pytest.fixture(params=["full graph", "sot", "exported"])
+# Paddle 2 fails these two with its own Linear layer as well.
+FINE_TUNES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 gives a loaded layer no gradients")
+RETRACES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 cannot train a graph that it first ran under no_grad")
+
+
+@pytest.fixture(params=["full graph", "sot", pytest.param("exported", marks=FINE_TUNES)])
 def make_static(request, tmp_path):
     def convert(layer, dtype):
         if request.param == "exported":
@@ -97,6 +103,7 @@ def test_no_tokens(device, make_static):
     check_backward(make_static(Experts(problem), "float32"), problem, WEIGHTS)
 
 
+@RETRACES
 def test_a_graph_first_traced_under_no_grad_still_trains(device, make_static):
     problem = make_problem("float32")
     static = make_static(Experts(problem), "float32")

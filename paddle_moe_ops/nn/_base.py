@@ -4,7 +4,8 @@ A parent layer calls none of a child's public methods when it casts or loads, so
 """
 
 import inspect
-import weakref
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,19 +17,18 @@ from paddle_moe_ops._library import PADDLE_2
 class ExactBufferLayer(paddle.nn.Layer):
     """A layer whose own buffers follow it from device to device but never change their dtype."""
 
+    def __init__(self, dtype: str) -> None:
+        super().__init__(dtype=dtype)
+        if PADDLE_2:
+            self._buffers = _BuffersHiddenFromAstype()
+
     def _set_buffer(self, name: str, tensor: paddle.Tensor) -> None:
         if hasattr(self, name):
             delattr(self, name)
         self.register_buffer(name, tensor)
-        _refuse_casts(tensor)
 
     def _before_loading(self, find: Callable[[str], Any]) -> None:
         """Called before set_state_dict compares shapes. `find` gives the incoming value of a name, or None."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for buffer in self._buffers.values():
-            _refuse_casts(buffer)
 
     # Reached by to, float16, bfloat16 and amp.decorate.
     def _apply(self, func: Callable[..., paddle.Tensor], *arguments: Any, **keywords: Any) -> None:
@@ -67,9 +67,10 @@ def _state_being_loaded() -> tuple[Mapping[str, Any] | None, bool]:
     return None, True
 
 
-def _refuse_casts(tensor: paddle.Tensor) -> None:
-    """Layer.astype goes straight to each buffer's `to`, which in Paddle 2 casts it in place."""
-    if not PADDLE_2:
-        return
-    reference = weakref.ref(tensor)  # a cycle would keep the weights alive until the next collection
-    tensor._to = lambda device=None, dtype=None, blocking=None: paddle.Tensor._to(reference(), device, None, blocking)
+class _BuffersHiddenFromAstype(OrderedDict[str, paddle.Tensor]):
+    """Paddle 2's Layer.astype casts in place whatever named_buffers finds, with no call to the buffer's layer."""
+
+    def items(self) -> Any:
+        frame = sys._getframe(1)
+        casting = frame.f_code.co_name == "named_buffers" and frame.f_back and frame.f_back.f_code.co_name == "astype"
+        return [] if casting else super().items()
