@@ -1,0 +1,207 @@
+"""The CPU layer on Granite's shape, beside a per-expert loop of Paddle's operators and the machine's limit.
+
+Everything runs on pmo.cpu_threads() threads. A time is the best, over several rounds, of the mean of one round, and a
+round reads far more weights than a cache holds. Paddle has no 16-bit CPU products, so its loop is always float32.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import paddle
+from tqdm import tqdm
+
+import paddle_moe_ops as pmo
+from benchmarks.cpu_limits import dense_rate, read_rate
+from paddle_moe_ops import reference
+
+HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
+ROTATED_BYTES = 384 << 20
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+
+
+class Case(NamedTuple):
+    weights: str  # a dtype, or a format that takes bfloat16 tokens
+    tokens: int
+    backward: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.weights if self.weights in TOLERANCE else "bfloat16"
+
+    def __str__(self) -> str:
+        return (
+            f"Granite {self.weights}, {self.tokens} token{'s' * (self.tokens > 1)}{', with backward' * self.backward}"
+        )
+
+
+CASES = [
+    *(Case(dtype, *rest) for dtype in ("float32", "bfloat16") for rest in [(1,), (16,), (512,), (512, True)]),
+    *(Case(weights, tokens) for weights in ("float16", "wint2", "wint2.5", "wint2.75") for tokens in (1, 16, 512)),
+]
+
+
+def _tensor(array: np.ndarray, dtype: str, trained: bool = False) -> paddle.Tensor:
+    array = array.astype(ml_dtypes.bfloat16).view(np.uint16) if dtype == "bfloat16" else array.astype(dtype)
+    return paddle.Tensor(array, place=paddle.CPUPlace(), stop_gradient=not trained)
+
+
+def _array(tensor: paddle.Tensor | pmo.QuantizedWeight) -> np.ndarray:
+    array = (tensor.dequantize() if isinstance(tensor, pmo.QuantizedWeight) else tensor).numpy()
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def _error(actual: paddle.Tensor, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(_array(actual).astype(np.float64) - expected) / np.linalg.norm(expected))
+
+
+def _layers(weights: str) -> tuple[list[list[Any]], int]:
+    """Copies of [w1, w2] that together defeat the cache, and the bytes of one."""
+    rng = np.random.default_rng(0)
+    layer = []
+    for rows, columns in ((HIDDEN, 2 * INTERMEDIATE), (INTERMEDIATE, HIDDEN)):
+        if weights in TOLERANCE:
+            layer.append(_tensor(rng.standard_normal((EXPERTS, rows, columns), np.float32) / rows**0.5, weights, True))
+        else:  # encoding is slow, and the values do not affect the time: all experts get the bytes of one
+            one = pmo.quantize(_tensor(rng.standard_normal((1, rows, columns)) / rows**0.5, "float32"), weights)
+            data = _tensor(one.data.numpy().repeat(EXPERTS, 0), "uint8")
+            layer.append(pmo.QuantizedWeight(weights, [EXPERTS, rows, columns], data))
+
+    def copy(weight: Any) -> Any:
+        if weights in TOLERANCE:
+            return _tensor(_array(weight), weights, True)
+        return pmo.QuantizedWeight(weights, weight.shape, _tensor(weight.data.numpy(), "uint8"))
+
+    size = sum(weight.numpy().nbytes if weights in TOLERANCE else weight.nbytes for weight in layer)
+    return [layer, *([*map(copy, layer)] for _ in range(ROTATED_BYTES // size))], size
+
+
+def _ours(x: paddle.Tensor, logits: paddle.Tensor, layer: Sequence[Any]) -> paddle.Tensor:
+    weights, ids = pmo.route(logits, TOP_K)
+    return pmo.fused_moe(x, layer[0], layer[1], weights, ids)
+
+
+def _paddle_loop(x: paddle.Tensor, logits: paddle.Tensor, layer: Sequence[paddle.Tensor]) -> paddle.Tensor:
+    """`layer` holds each expert's w1, then each expert's w2, so that nothing is sliced or scattered per expert."""
+    top, chosen = paddle.topk(logits, TOP_K)
+    ids = chosen.numpy().ravel()
+    order, counts = np.argsort(ids, kind="stable"), np.bincount(ids, minlength=EXPERTS)
+    used = np.flatnonzero(counts)
+    results = []
+    for expert, rows in zip(
+        used, paddle.gather(x, paddle.to_tensor(order // TOP_K)).split(counts[used].tolist()), strict=True
+    ):
+        gate, up = (rows @ layer[expert]).chunk(2, -1)
+        results.append((paddle.nn.functional.silu(gate) * up) @ layer[EXPERTS + expert])
+    by_token = paddle.gather(paddle.concat(results), paddle.to_tensor(np.argsort(order))).reshape([-1, TOP_K, HIDDEN])
+    return (paddle.nn.functional.softmax(top).unsqueeze(1) @ by_token).squeeze(1)
+
+
+def _step(
+    forward: Callable[..., paddle.Tensor],
+    x: paddle.Tensor,
+    logits: paddle.Tensor,
+    layer: Sequence[Any],
+    y_grad: paddle.Tensor | None,
+) -> list[paddle.Tensor]:
+    y = forward(x, logits, layer)
+    return [y] if y_grad is None else [y, *paddle.grad(y, [x, logits, *layer], y_grad)]
+
+
+def _checked_error(
+    results: list[paddle.Tensor],
+    x: paddle.Tensor,
+    logits: paddle.Tensor,
+    layer: Sequence[np.ndarray],
+    y_grad: paddle.Tensor | None,
+) -> float:
+    """The largest relative error among y and the gradients of x, the logits, w1 and w2, as far as they are given."""
+    weights, ids = reference.route(_array(logits), TOP_K)
+    inputs = (_array(x), layer[0], layer[1], weights, ids)
+    expected = [reference.fused_moe(*inputs)]
+    if y_grad is not None:
+        grads = reference.fused_moe_grad(*inputs, _array(y_grad))
+        expected += [
+            grads["x"],
+            reference.route_grad(_array(logits), ids, grads["topk_weights"]),
+            grads["w1"],
+            grads["w2"],
+        ]
+    error = float(np.max([*map(_error, results, expected)]))
+    if not error <= TOLERANCE[_array(x).dtype.name]:
+        raise AssertionError(f"a result differs from the reference by {error:.2g}")
+    return error
+
+
+def _microseconds(steps: Sequence[Callable[[], object]], seconds: float = 1.5) -> float:
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < seconds:
+        start = time.perf_counter()
+        for step in steps:
+            step()
+        times.append(time.perf_counter() - start)
+    return min(times) / len(steps) * 1e6
+
+
+def _measure(case: Case, layers: list[list[Any]], loop: bool = False) -> tuple[float, float, float]:
+    """Microseconds, the error, and the mean share of the experts that a call reads."""
+    rng = np.random.default_rng(case.tokens)
+    x, y_grad = (_tensor(rng.standard_normal((case.tokens, HIDDEN)), case.dtype, True) for _ in range(2))
+    upstream = y_grad.detach() if case.backward else None
+    routings = rng.standard_normal((len(layers) * (16 if case.tokens == 1 else 1), case.tokens, EXPERTS))
+    logits = [_tensor(routing, "float32", True) for routing in routings]
+    arrays = [_array(weight) for weight in layers[0]]
+    if loop:
+        layers = [[_tensor(one, "float32", True) for array in arrays for one in array] for _ in layers]
+    forward = _paddle_loop if loop else _ours
+    steps = [partial(_step, forward, x, each, layers[i % len(layers)], upstream) for i, each in enumerate(logits)]
+    touched = np.mean([len(np.unique(reference.route(routing, TOP_K)[1])) for routing in routings]) / EXPERTS
+    with paddle.set_grad_enabled(case.backward):
+        error = _checked_error(steps[0]()[: 3 if loop else None], x, logits[0], arrays, upstream)
+        return _microseconds(steps), error, float(touched)
+
+
+def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_us: float) -> dict[str, Any]:
+    threads = pmo.cpu_threads()
+    us, error, touched = _measure(case, layers)
+    size, flops = layer_bytes * touched, 6 * case.tokens * TOP_K * HIDDEN * INTERMEDIATE * (3 if case.backward else 1)
+    bound_by_memory = case.tokens * TOP_K <= 4 * EXPERTS
+    work, rate = (
+        (size, read_rate(threads)) if bound_by_memory else (flops, dense_rate(threads, case.dtype == "bfloat16"))
+    )
+    return {
+        "case": str(case),
+        "device": "cpu",
+        "threads": threads,
+        "us": us,
+        "limit": "read rate" if bound_by_memory else "oneDNN dense product",
+        "limit_us": work / rate * 1e6 if rate else None,
+        "peers": {"Paddle loop, float32": loop_us},
+        "error": error,
+        "gb_per_s": size / us / 1e3,
+        "tflops": flops / us / 1e6,
+    }
+
+
+def run(cases: Sequence[Case] = CASES) -> list[dict[str, Any]]:
+    """One row for each case."""
+    device = paddle.get_device()
+    paddle.set_device("cpu")
+    paddle.base.core.set_num_threads(pmo.cpu_threads())
+    try:
+        float32_layers, _ = _layers("float32")
+        sizes = {case._replace(weights="float32") for case in cases}
+        loop_us = {
+            case: _measure(case, float32_layers, loop=True)[0] for case in tqdm(sizes, "Paddle loop", disable=None)
+        }
+        rows, loaded = [], None
+        for case in tqdm(cases, "CPU layer", disable=None):
+            if case.weights != loaded:
+                loaded, (layers, layer_bytes) = case.weights, _layers(case.weights)
+            rows.append(_row(case, layers, layer_bytes, loop_us[case._replace(weights="float32")]))
+        return rows
+    finally:
+        paddle.set_device(device)
