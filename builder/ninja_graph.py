@@ -41,7 +41,7 @@ def _path(path: object) -> str:
 def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: Path) -> list[str]:
     common = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON", f"-DPMO_PADDLE_MAJOR={paddle.version.split('.')[0]}"]
     common += ["-I.", f"-I{folder}"]
-    host = ["-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall", "-Wno-psabi"]
+    host = ["-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wno-psabi"]
     system = [word for include in paddle.include_dirs for word in ("-isystem", include)]
     libraries = [*(f"-L{directory}" for directory in paddle.library_dirs), *paddle.link_args, "-ldl"]
     compiled = ["  depfile = $out.d", "  deps = gcc", "  description = compiling $in"]
@@ -60,7 +60,7 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: P
         rules += ["  restat = 1", "  description = compiling $in"]
     compile_cxx = f"{cxx} {_words(*common, *host, *system)} $isa -MD -MF $out.d -c $in -o $out"
     # With -z now, a symbol that this Paddle lacks is an error at import, not a crash at the first call.
-    link = f"{cxx} -shared -fopenmp -s -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
+    link = f"{cxx} -shared -pthread -s -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
     return [*rules, "rule cxx", f"  command = {compile_cxx}", *compiled, "rule link", f"  command = {link}"]
 
 

@@ -11,7 +11,6 @@ OLDEST_ARCH = 80
 DEFAULT_ARCHS = [80, 90]
 OLDEST_GCC = 11
 _COMPILER_PROBE = f"""
-#include <omp.h>
 #include <optional>
 static_assert(__GNUC__ >= {OLDEST_GCC});
 """
@@ -27,11 +26,11 @@ class BuildError(SystemExit):
 def find_cxx() -> str:
     command = os.environ.get("CXX", "").strip() or "g++"
     remedy = f"install g++ {OLDEST_GCC} or newer, or set CXX to one"
-    probe = [*shlex.split(command), "-std=c++17", "-fopenmp", "-fsyntax-only", "-xc++", "-"]
+    probe = [*shlex.split(command), "-std=c++17", "-fsyntax-only", "-xc++", "-"]
     if not shutil.which(probe[0]):
         raise BuildError(f"the C++ compiler '{command}' was not found; {remedy}.")
     if subprocess.run(probe, input=_COMPILER_PROBE.encode(), capture_output=True, check=False).returncode:
-        raise BuildError(f"the C++ compiler '{command}' is not a recent g++ with OpenMP; {remedy}.")
+        raise BuildError(f"the C++ compiler '{command}' is not a recent g++; {remedy}.")
     return command
 
 
