@@ -48,12 +48,9 @@ class WeightGradient {
       const int64_t width = std::min(kTaskColumns, columns - column);
       const Rows sums =
           segment.first && segment.last ? sums_.From(thread * kTaskRows) : carried_.From(first_row, column);
+      const Rows result = segment.last ? gradient_.From(segment.expert * rows_ + first_row, column) : Rows{};
       PMO_FOR_BEST_ISA(Multiply)(
-          {transposed, rows, matrix, column, width, sums, !segment.first, stages_.Workspace(thread)});
-      for (int row = 0; row < rows && segment.last; ++row) {
-        PMO_FOR_BEST_ISA(CopyRow)(sums.From(row), width,
-                                  gradient_.From(segment.expert * rows_ + first_row + row, column));
-      }
+          {transposed, rows, matrix, column, width, sums, !segment.first, stages_.Workspace(thread), result});
     }
   }
 

@@ -9,25 +9,27 @@ namespace {
 
 using cpu::Product;
 
+constexpr int kPrefetchBytes = 1024;
+
 PMO_INLINE float Left(const Product& product, int row, int64_t k) {
   if (product.left.dtype == DType::kFloat32) return product.left.Row<float>(row)[k];
   return static_cast<float>(product.left.Row<BFloat16>(row)[k]);
 }
 
-// Adds kDepth whole rows of weights, from row k: long runs are what memory delivers fastest.
+// Adds kDepth whole rows of weights, `spacing` apart from row k on.
 template <int kRows, int kDepth, typename T>
-PMO_INLINE void AddPlainRows(const Product& product, int64_t k) {
+PMO_INLINE void AddPlainRows(const Product& product, int64_t k, int64_t spacing) {
   float left[kRows][kDepth];
   for (int row = 0; row < kRows; ++row) {
-    for (int i = 0; i < kDepth; ++i) left[row][i] = Left(product, row, k + i);
+    for (int i = 0; i < kDepth; ++i) left[row][i] = Left(product, row, k + i * spacing);
   }
   const T* weights = product.right.stored.Row<T>(k) + product.first_column;
-  const int64_t stride = product.right.stored.stride, width = product.width;
+  const int64_t stride = product.right.stored.stride, gap = spacing * stride, width = product.width;
   const cpu::Rows sums = product.sums;
   const auto add = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
     Floats sum[kRows] = {};
     for (int i = 0; i < kDepth; ++i) {
-      const Floats weight = Load(weights + i * stride + column, count);
+      const Floats weight = Load(weights + i * gap + column, count);
       for (int row = 0; row < kRows; ++row) sum[row] = MultiplyAdd(Broadcast(left[row][i]), weight, sum[row]);
     }
     for (int row = 0; row < kRows; ++row) {
@@ -35,20 +37,23 @@ PMO_INLINE void AddPlainRows(const Product& product, int64_t k) {
     }
   };
   constexpr int kLine = kCacheLine / sizeof(T);
+  const int64_t lead = std::min<int64_t>(kPrefetchBytes / sizeof(T), width);
   int64_t column = 0;
   for (; column + kLine <= width; column += kLine) {
-    for (int i = 0; i < kDepth; ++i) __builtin_prefetch(weights + (kDepth + i) * stride + column);
+    const int64_t ahead = column + lead + (column + lead < width ? 0 : stride - width);
+    for (int i = 0; i < kDepth; ++i) __builtin_prefetch(weights + i * gap + ahead);
     for (int lane = 0; lane < kLine; lane += kLanes) add(column + lane, kLanes);
   }
   for (; column < width; column += kLanes) add(column, width - column);
 }
 
+// Each part of the matrix is read from start to end: a few long runs are what memory delivers fastest.
 template <int kRows, typename T>
 void AddPlain(const Product& product) {
-  constexpr int kDepth = 4;
-  int64_t k = 0;
-  for (; k + kDepth <= product.right.depth; k += kDepth) AddPlainRows<kRows, kDepth, T>(product, k);
-  for (; k < product.right.depth; ++k) AddPlainRows<kRows, 1, T>(product, k);
+  constexpr int kParts = 4;
+  const int64_t part = product.right.depth / kParts;
+  for (int64_t k = 0; k < part; ++k) AddPlainRows<kRows, kParts, T>(product, k, part);
+  for (int64_t k = kParts * part; k < product.right.depth; ++k) AddPlainRows<kRows, 1, T>(product, k, 0);
 }
 
 // A group's rows of the left operand, made to fit the windows as the decoder gives them.

@@ -14,7 +14,7 @@ namespace pmo::PMO_ISA {
 constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;  // times six rows of sums fills the registers
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 // A block, its source and the next block's source fit the second-level cache together.
-constexpr int kBlockSteps = 128, kBlockColumns = 256;
+constexpr int kBlockSteps = 256, kBlockColumns = 128;
 // The spare step keeps the panels from starting in one cache set.
 using Panel = uint32_t[kBlockSteps + 1][kPanelColumns];
 static_assert(sizeof(Panel) * kBlockColumns / kPanelColumns <= cpu::kProductWorkspaceBytes);

@@ -43,6 +43,8 @@ struct Product {
   Rows sums;        // float32
   bool accumulate;  // += instead
   void* workspace;  // kProductWorkspaceBytes, aligned to a cache line
+  Rows result{};    // if not null, the finished sums go here (as bfloat16 if `left` is), and `sums` only holds partial
+                    // ones
 };
 
 }  // namespace pmo::cpu
@@ -51,7 +53,7 @@ namespace pmo {
 // clang-format off
 PMO_DECLARE_FOR_EACH_ISA(
   void Multiply(const cpu::Product& product);
-  // At most kFewRows rows; neither transposes nor accumulates.
+  // At most kFewRows rows; does not transpose, accumulate or take a `result`.
   void MultiplyFewRows(const cpu::Product& product);
   // to[:columns, :rows] = from[:rows, :columns]^T, as a left operand. Pads both axes of `to` with zeros to a vector.
   void TransposeOperand(cpu::Rows from, int64_t rows, int64_t columns, cpu::Rows to);

@@ -2,6 +2,7 @@
 #include "kernels/fused_moe/cpu/product.h"
 
 #include "kernels/fused_moe/cpu/panels.h"
+#include "kernels/fused_moe/cpu/row_kernels.h"
 
 namespace pmo::PMO_ISA {
 namespace {
@@ -39,13 +40,52 @@ class Prefetcher {
   int64_t offset_ = 0, stride_ = 0, row_bytes_ = 0, lines_ = 0, lines_per_call_ = 0;
 };
 
+// Where a tile's sums go: to[:, :width] = earlier + sums.
+struct TileOutput {
+  Rows earlier;  // float32, or null
+  Rows to;
+  int64_t width;
+  bool uncached;  // `to` is a tensor, so its lines are fetched while the tile is multiplied
+};
+
+template <int kRows>
+PMO_INLINE void StorePairedTile(const Floats (&sums)[kRows][kPanelVectors], Rows to) {
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 2
+    for (int i = 0; i < kPanelVectors; i += 2) {
+      StoreAs(to.Row<BFloat16>(row) + i * kLanes, RoundToHalves(sums[row][i], sums[row][i + 1]));
+    }
+  }
+}
+
+template <int kRows>
+PMO_INLINE void StoreFloatTile(const Floats (&sums)[kRows][kPanelVectors], Rows to) {
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kPanelVectors; ++i) Store(to.Row<float>(row) + i * kLanes, sums[row][i]);
+  }
+}
+
+void StoreAnyTile(const float* sums, int rows, const TileOutput& output) {
+  for (int row = 0; row < rows; ++row) {
+    CopyRow({const_cast<float*>(sums) + row * kPanelColumns, DType::kFloat32, 0}, output.width, output.to.From(row));
+  }
+}
+
 template <bool kPairs, int kRows = kTileRows>
-void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t steps, Rows to, bool add, Prefetcher& prefetcher) {
+PMO_INLINE void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t steps, const TileOutput& output,
+                             Prefetcher& prefetcher) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return MultiplyTile<kPairs, kRows - 1>(rows, left, panel, steps, to, add, prefetcher);
+    if (rows < kRows) return MultiplyTile<kPairs, kRows - 1>(rows, left, panel, steps, output, prefetcher);
   }
   const char* const factors = static_cast<const char*>(left.data);
   const int64_t row_bytes = left.stride * (kPairs ? 2 : 4);
+  for (int row = 0; row < kRows && output.uncached; ++row) {
+    const char* const to = static_cast<const char*>(output.to.From(row).data);
+    for (int i = 0; i < kPanelColumns * SizeOf(output.to.dtype); i += kCacheLine) __builtin_prefetch(to + i, 1);
+  }
   Floats sums[kRows][kPanelVectors] = {};
   for (int64_t step = 0; step < steps;) {
     prefetcher.Fetch();
@@ -67,14 +107,20 @@ void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t steps, Rows t
       }
     }
   }
+  if (output.earlier.data) {
 #pragma GCC unroll 6
-  for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kPanelVectors; ++i) {
-      float* const sum = to.Row<float>(row) + i * kLanes;
-      Store(sum, add ? Load(sum) + sums[row][i] : sums[row][i]);
+      for (int i = 0; i < kPanelVectors; ++i) sums[row][i] += Load(output.earlier.Row<float>(row) + i * kLanes);
     }
   }
+  if (output.width == kPanelColumns && output.to.dtype == DType::kFloat32) return StoreFloatTile(sums, output.to);
+  if constexpr (kPairs) {
+    if (output.width == kPanelColumns) return StorePairedTile(sums, output.to);
+  }
+  float tile[kRows * kPanelColumns];
+  StoreFloatTile(sums, {tile, DType::kFloat32, kPanelColumns});
+  StoreAnyTile(tile, kRows, output);
 }
 
 template <bool kPairs>
@@ -91,12 +137,18 @@ void MultiplyBlocks(const Product& product) {
     Pack<kPairs>(product.right, block, panels);
     const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>), panel_count = CeilDiv(block.width, kPanelColumns);
     const int64_t tiles = CeilDiv(product.rows, kTileRows) * panel_count;
+    const bool finishes = product.result.data && block.first_row + block.depth == depth;
     Prefetcher prefetcher(product.right, next, tiles * CeilDiv(steps, kStepsPerFetch));
     for (int row = 0; row < product.rows; row += kTileRows) {
       for (int panel = 0; panel < panel_count; ++panel) {
-        const Rows to = product.sums.From(row, block.first_column - product.first_column + panel * kPanelColumns);
-        MultiplyTile<kPairs>(product.rows - row, product.left.From(row, block.first_row), panels[panel], steps, to,
-                             product.accumulate || block.first_row > 0, prefetcher);
+        const int64_t column = block.first_column - product.first_column + panel * kPanelColumns;
+        const Rows sums = product.sums.From(row, column);
+        const TileOutput output{product.accumulate || block.first_row > 0 ? sums : Rows{},
+                                finishes ? product.result.From(row, column) : sums,
+                                finishes ? std::min<int64_t>(kPanelColumns, product.width - column) : kPanelColumns,
+                                finishes};
+        MultiplyTile<kPairs>(product.rows - row, product.left.From(row, block.first_row), panels[panel], steps, output,
+                             prefetcher);
       }
     }
   }
