@@ -1,0 +1,130 @@
+"""The CPU kernels under each instruction set and thread count, and beside other threads and processes.
+
+Both settings are read once, so each takes a process of its own.
+"""
+
+import hashlib
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops import reference
+from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
+from tests.gradient_problems import Problem
+from tests.tensors import FLOATS, assert_same_bits, to_numpy, to_tensor
+
+# Tokens, H, I, E and k.
+FEW_ROWS = 3, 531, 267, 5, 2
+SEVERAL_BLOCKS = 70, 547, 141, 3, 2
+SEVERAL_WAVES = 1200, 37, 35, 2, 2
+
+
+def problems():
+    for dtype in FLOATS:
+        for shape in (FEW_ROWS, SEVERAL_BLOCKS, SEVERAL_WAVES, (1, 1, 1, 1, 1)):
+            yield Problem.random(*shape, dtype)
+    for activation in ACTIVATIONS[1:]:
+        yield Problem.random(9, 33, 19, 3, 2, "float32", activation, gated=activation != "gelu")
+    for tokens, dtype in ((2, "float32"), (40, "float32"), (2, "bfloat16"), (40, "bfloat16")):
+        shape = tokens, 576, 192, 3, 2, dtype
+        yield Problem.random(*shape).quantize("w1", "wint2.5").quantize("w2", "wint2.75")
+        yield Problem.random(*shape).quantize("w1", "wint2").quantize("w2", "wint2", k_order="permuted", codes="float")
+        yield Problem.random(tokens, 77, 64, 3, 2, dtype).quantize("w2", "wint2", codes="any")
+
+
+def checked_results():
+    for problem in problems():
+        yield from problem.check(problem.solve()).values()
+    rng = np.random.default_rng(0)
+    logits, upstream = rng.standard_normal((3000, 37), np.float32), rng.standard_normal((3000, 4), np.float32)
+    tensor = to_tensor(logits, stop_gradient=False)
+    weights, ids = pmo.route(tensor, 4)
+    results = [*map(to_numpy, (weights, ids, paddle.grad(weights, tensor, to_tensor(upstream))[0]))]
+    expected = [*reference.route(logits, 4), reference.route_grad(logits, results[1], upstream)]
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-6)
+    yield from results
+
+
+def print_digests():
+    paddle.set_device("cpu")
+    assert pmo.cpu_threads() == int(os.environ["PADDLE_MOE_OPS_NUM_THREADS"])
+    for result in checked_results():
+        print(hashlib.sha256(result.tobytes()).hexdigest())
+
+
+def run_with(script, **settings):
+    environment = os.environ | {f"PADDLE_MOE_OPS_{name.upper()}": str(value) for name, value in settings.items()}
+    command, root = [sys.executable, "-c", f"from {__name__} import *\n{script}"], Path(__file__).parents[1]
+    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+@pytest.mark.parametrize(("isa", "thread_counts"), [("portable", [3]), ("avx2", [4]), ("avx512", [2, 7])])
+def test_results_are_right_and_threads_change_no_bit(isa, thread_counts):
+    alone = run_with("print_digests()", isa=isa, num_threads=1)
+    assert len(alone) > 100
+    for threads in thread_counts:
+        assert run_with("print_digests()", isa=isa, num_threads=threads) == alone
+
+
+def solve_several_blocks():
+    paddle.set_device("cpu")
+    return pmo.cpu_threads(), Problem.random(*SEVERAL_BLOCKS, "float32").solve()
+
+
+def fork_after_using_threads():
+    threads, expected = solve_several_blocks()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        child_threads, results = pool.apply_async(solve_several_blocks).get(timeout=120)
+    assert (threads, child_threads, pmo.cpu_threads()) == (3, 1, 3)
+    for name in expected:
+        assert_same_bits(results[name], expected[name])
+        assert_same_bits(solve_several_blocks()[1][name], expected[name])
+
+
+def test_a_forked_child_gives_the_same_bits():
+    run_with("fork_after_using_threads()", num_threads=3)
+
+
+def test_callers_on_several_threads_do_not_disturb_each_other():
+    problem = Problem.random(*SEVERAL_BLOCKS, "float32")
+
+    def solve(tensors):
+        y = pmo.fused_moe(**tensors)
+        y.backward(to_tensor(problem.y_grad, "cpu"))  # paddle.grad is not thread-safe, whatever the operators
+        return {"y": to_numpy(y)} | {name: to_numpy(tensors[name].grad) for name in problem.names()}
+
+    expected = problem.solve()
+    with ThreadPoolExecutor(4) as pool:
+        for results in pool.map(solve, [problem.tensors(problem.names()) for _ in range(16)]):
+            for name in expected:
+                assert_same_bits(results[name], expected[name])
+
+
+def correct_bad_settings():
+    paddle.set_device("cpu")
+    problem = Problem.random(*FEW_ROWS, "float32")
+    for name, bad_values in (
+        ("PADDLE_MOE_OPS_NUM_THREADS", ["0", "two", "2.5", "1025"]),
+        ("PADDLE_MOE_OPS_ISA", ["sse"]),
+    ):
+        for value in bad_values:
+            os.environ[name] = value
+            with pytest.raises(ValueError, match=f"{name} is '{value}' but must be"):
+                problem.solve()
+        os.environ[name] = ""
+    problem.check(problem.solve())
+
+
+def test_a_bad_setting_is_named_and_can_be_corrected():
+    run_with("correct_bad_settings()")
