@@ -1,25 +1,27 @@
 """The CPU layer on Granite's shape, beside a per-expert loop of Paddle's operators and the machine's limit.
 
-Everything runs on pmo.cpu_threads() threads. A time is the best, over several rounds, of the mean of one round, and a
-round reads far more weights than a cache holds. Paddle has no 16-bit CPU products, so its loop is always float32.
+Everything runs on pmo.cpu_threads() threads. The three take turns, and the best turn of each counts; a turn reads far
+more weights than a cache holds. Paddle has no 16-bit CPU products, so its loop is always float32.
 """
 
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 import paddle
-from tqdm import tqdm
+from threadpoolctl import threadpool_limits
 
 import paddle_moe_ops as pmo
-from benchmarks.cpu_limits import dense_rate, read_rate
+from benchmarks.cpu_limits import dense_limit, read_limit
 from paddle_moe_ops import reference
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
 ROTATED_BYTES = 384 << 20
+LEAST_TURNS, SECONDS_A_CASE = 4, 3.0
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
@@ -136,49 +138,52 @@ def _checked_error(
     return error
 
 
-def _microseconds(steps: Sequence[Callable[[], object]], seconds: float = 1.5) -> float:
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < seconds:
-        start = time.perf_counter()
-        for step in steps:
-            step()
-        times.append(time.perf_counter() - start)
-    return min(times) / len(steps) * 1e6
+def _best_microseconds(contestants: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
+    """The mean time of a call in each contestant's best turn."""
+    best, turns, deadline = [float("inf")] * len(contestants), 0, time.perf_counter() + SECONDS_A_CASE
+    while (turns := turns + 1) <= LEAST_TURNS or time.perf_counter() < deadline:
+        for index, calls in enumerate(contestants):
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            best[index] = min(best[index], (time.perf_counter() - start) / len(calls) * 1e6)
+    return best
 
 
-def _measure(case: Case, layers: list[list[Any]], loop: bool = False) -> tuple[float, float, float]:
-    """Microseconds, the error, and the mean share of the experts that a call reads."""
+def _turn(case: Case, layers: list[list[Any]], loop: bool = False) -> tuple[list[Callable[[], object]], float, float]:
+    """The calls of one turn, their error, and the mean share of the experts that a call reads."""
     rng = np.random.default_rng(case.tokens)
     x, y_grad = (_tensor(rng.standard_normal((case.tokens, HIDDEN)), case.dtype, True) for _ in range(2))
     upstream = y_grad.detach() if case.backward else None
-    routings = rng.standard_normal((len(layers) * (16 if case.tokens == 1 else 1), case.tokens, EXPERTS))
+    routings = rng.standard_normal((len(layers) * (4 if case.tokens == 1 else 1), case.tokens, EXPERTS))
     logits = [_tensor(routing, "float32", True) for routing in routings]
-    arrays = [_array(weight) for weight in layers[0]]
-    if loop:
-        layers = [[_tensor(one, "float32", True) for array in arrays for one in array] for _ in layers]
+    arrays = [np.stack([*map(_array, layers[0][i : i + EXPERTS])]) for i in (0, EXPERTS)] if loop else layers[0]
     forward = _paddle_loop if loop else _ours
-    steps = [partial(_step, forward, x, each, layers[i % len(layers)], upstream) for i, each in enumerate(logits)]
+    calls = [partial(_step, forward, x, each, layers[i % len(layers)], upstream) for i, each in enumerate(logits)]
     touched = np.mean([len(np.unique(reference.route(routing, TOP_K)[1])) for routing in routings]) / EXPERTS
+    results = calls[0]()[: 3 if loop else None]
+    error = _checked_error(results, x, logits[0], arrays if loop else [*map(_array, arrays)], upstream)
+    return [*calls], error, float(touched)
+
+
+def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_layers: list[list[Any]]) -> dict[str, Any]:
+    threads, bound_by_memory = pmo.cpu_threads(), case.tokens * TOP_K <= 4 * EXPERTS
+    limit = read_limit(threads) if bound_by_memory else dense_limit(threads, case.dtype == "bfloat16")
     with paddle.set_grad_enabled(case.backward):
-        error = _checked_error(steps[0]()[: 3 if loop else None], x, logits[0], arrays, upstream)
-        return _microseconds(steps), error, float(touched)
-
-
-def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_us: float) -> dict[str, Any]:
-    threads = pmo.cpu_threads()
-    us, error, touched = _measure(case, layers)
+        ours, error, touched = _turn(case, layers)
+        loop, _, _ = _turn(case._replace(weights="float32"), loop_layers, loop=True)
+        with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):  # the limit brings its own threads
+            us, *limit_us, loop_us = _best_microseconds([ours, *([way] for way in limit.ways), loop])
     size, flops = layer_bytes * touched, 6 * case.tokens * TOP_K * HIDDEN * INTERMEDIATE * (3 if case.backward else 1)
-    bound_by_memory = case.tokens * TOP_K <= 4 * EXPERTS
-    work, rate = (
-        (size, read_rate(threads)) if bound_by_memory else (flops, dense_rate(threads, case.dtype == "bfloat16"))
-    )
+    least_us = min(limit_us) * (size if bound_by_memory else flops) / limit.work
     return {
         "case": str(case),
         "device": "cpu",
         "threads": threads,
         "us": us,
-        "limit": "read rate" if bound_by_memory else "oneDNN dense product",
-        "limit_us": work / rate * 1e6 if rate else None,
+        "limit": limit.name,
+        "limit_us": least_us,
+        "share_of_limit": least_us / us,
         "peers": {"Paddle loop, float32": loop_us},
         "error": error,
         "gb_per_s": size / us / 1e3,
@@ -186,22 +191,14 @@ def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_us: float) 
     }
 
 
-def run(cases: Sequence[Case] = CASES) -> list[dict[str, Any]]:
+def run(cases: Sequence[Case] = CASES) -> Iterator[dict[str, Any]]:
     """One row for each case."""
-    device = paddle.get_device()
-    paddle.set_device("cpu")
     paddle.base.core.set_num_threads(pmo.cpu_threads())
-    try:
-        float32_layers, _ = _layers("float32")
-        sizes = {case._replace(weights="float32") for case in cases}
-        loop_us = {
-            case: _measure(case, float32_layers, loop=True)[0] for case in tqdm(sizes, "Paddle loop", disable=None)
-        }
-        rows, loaded = [], None
-        for case in tqdm(cases, "CPU layer", disable=None):
-            if case.weights != loaded:
-                loaded, (layers, layer_bytes) = case.weights, _layers(case.weights)
-            rows.append(_row(case, layers, layer_bytes, loop_us[case._replace(weights="float32")]))
-        return rows
-    finally:
-        paddle.set_device(device)
+    loop_layers = [
+        [_tensor(matrix, "float32", True) for weight in layer for matrix in _array(weight)]
+        for layer in _layers("float32")[0]
+    ]
+    for weights, group in itertools.groupby(cases, lambda case: case.weights):
+        layers, layer_bytes = _layers(weights)
+        for case in group:
+            yield _row(case, layers, layer_bytes, loop_layers)
