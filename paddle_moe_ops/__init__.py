@@ -3,6 +3,7 @@
 from paddle_moe_ops import nn
 from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.ops.losses import load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.quant import QuantizedWeight, quantize
 
@@ -10,7 +11,9 @@ __all__ = [
     "QuantizedWeight",
     "cpu_threads",
     "fused_moe",
+    "load_balancing_loss",
     "nn",
     "quantize",
     "route",
+    "router_z_loss",
 ]

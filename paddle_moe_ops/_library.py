@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import paddle
-from paddle.base import core
+from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
 
 with warnings.catch_warnings():
@@ -108,6 +108,21 @@ def _exporting() -> bool:
     # jit.save traces exactly as training does, and sets no flag.
     callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
     return ("paddle.jit.api", "save") in callers
+
+
+def amp_settings() -> Any:
+    """What holds auto_cast's `_amp_level` and `_amp_dtype`. None while Paddle 2 traces: it casts a graph later."""
+    return framework._dygraph_tracer() if PADDLE_2 else core._get_amp_attrs()
+
+
+def amp_black_list() -> set[str]:
+    _, names = framework._dygraph_tracer()._get_amp_op_list() if PADDLE_2 else core._get_amp_op_list()
+    return names
+
+
+def too_empty(tensor: paddle.Tensor) -> bool:
+    """Whether Paddle's own operators would refuse this tensor for having no elements, as Paddle 2's do."""
+    return PADDLE_2 and 0 in tensor.shape
 
 
 def cpu_threads() -> int:

@@ -8,7 +8,7 @@ from paddle_moe_ops import reference
 from paddle_moe_ops.ops._arguments import dtype_name
 from paddle_moe_ops.reference.route import sigmoid
 from tests.moe_cases import TOLERANCE, assert_close
-from tests.tensors import rounded, to_numpy, to_tensor
+from tests.tensors import relative_error, rounded, to_numpy, to_tensor
 
 HIDDEN = 64
 EVERYTHING = {
@@ -56,6 +56,21 @@ def expected(moe, x):
         shared = state["shared.w1"][None], state["shared.w2"][None]
         y += reference.fused_moe(x, *shared, weights, np.zeros(weights.shape, int), activation=moe.activation)
     return y
+
+
+def gradients(parent, x, run=None):
+    """Of a fixed weighting of the result, as arrays by name, with the result as "y". They accumulate."""
+    leaf = to_tensor(x, stop_gradient=False)
+    y = (run or parent)(leaf)
+    y.backward(to_tensor(rounded(np.cos(np.arange(x.size)).reshape(x.shape), dtype_name(y))))
+    trained = {name: weight.grad for name, weight in parent.named_parameters() if weight.grad is not None}
+    return {name: to_numpy(tensor).copy() for name, tensor in ({"y": y, "x": leaf.grad} | trained).items()}
+
+
+def assert_all_close(actual, expected, tolerance):
+    assert set(actual) == set(expected)
+    for name in expected:
+        assert relative_error(actual[name], expected[name]) <= tolerance, name
 
 
 def check(parent, x, run=None):

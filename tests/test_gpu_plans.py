@@ -90,7 +90,9 @@ def test_decoding_is_exact_for_every_byte(force, format, codes, tile_rows):
     w2 = pmo.QuantizedWeight.from_packed(format, **packed)
     identity, ones = np.eye(rows, dtype=np.float16), np.ones((rows, 1), np.float32)
     routing = to_tensor(ones), to_tensor(np.zeros((rows, 1), np.int32))
-    y = to_numpy(pmo.fused_moe(to_tensor(identity), to_tensor(identity[None]), w2.to("gpu"), *routing, activation="relu"))
+    y = to_numpy(
+        pmo.fused_moe(to_tensor(identity), to_tensor(identity[None]), w2.to("gpu"), *routing, activation="relu")
+    )
     expected = to_numpy(w2.dequantize())[0]
     if format == "wint2.5":  # its 13-bit scale is rounded to float16, and then its product with a level
         np.testing.assert_allclose(y, expected, rtol=2**-10)

@@ -1,5 +1,5 @@
 """Layers."""
 
-from paddle_moe_ops.nn.moe import MoE
+from paddle_moe_ops.nn.moe import MoE, Routing
 
-__all__ = ["MoE"]
+__all__ = ["MoE", "Routing"]

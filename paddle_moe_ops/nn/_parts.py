@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_moe_ops._library import traced_whole
-from paddle_moe_ops.ops._arguments import dtype_name, require_tensors, widened
+from paddle_moe_ops._library import too_empty, traced_whole
+from paddle_moe_ops.ops._amp import no_auto_cast
+from paddle_moe_ops.ops._arguments import FLOATS, dtype_name, require_tensors, widened
 from paddle_moe_ops.ops.fused_moe import fused_moe
 from paddle_moe_ops.ops.route import route
-
-FLOATS = ("float32", "float16", "bfloat16")
 
 
 def create_matrix(
@@ -66,10 +65,11 @@ def _logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None)
         raise ValueError(f"x is {dtype_name(x)} but must be float32, float16 or bfloat16")
     if not x.shape or x.shape[-1] not in (weight.shape[0], -1):
         raise ValueError(f"x has shape {list(x.shape)} but must have shape [..., {weight.shape[0]}]")
-    if 0 in x.shape:  # Paddle 2 cannot multiply an empty tensor
+    if too_empty(x):
         return paddle.empty([*x.shape[:-1], weight.shape[1]], "float32")
-    logits = paddle.matmul(widened(x), widened(weight))
-    return logits if bias is None else logits + widened(bias)
+    with no_auto_cast():
+        logits = paddle.matmul(widened(x), widened(weight))
+        return logits if bias is None else logits + widened(bias)
 
 
 @traced_whole
@@ -81,14 +81,18 @@ def _add_shared(
     gate: paddle.Tensor | None,
     activation: str,
 ) -> paddle.Tensor:
-    if 0 in x.shape:
+    if too_empty(x):
         return routed
-    if gate is None:
-        ids = paddle.zeros_like(x[..., :1], "int32")
-        weights = paddle.ones_like(ids, "float32")
-    else:
-        weights, ids = route(_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
-    shared = fused_moe(x, w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape]), weights, ids, activation=activation)
-    if paddle.in_dynamic_mode() and x.place.is_gpu_place():
-        return routed + shared
-    return (widened(routed) + widened(shared)).astype(x.dtype)  # the CPU has no 16-bit sum, and a graph may run there
+    with no_auto_cast():
+        if gate is None:
+            ids = paddle.zeros_like(x[..., :1], "int32")
+            weights = paddle.ones_like(ids, "float32")
+        else:
+            weights, ids = route(_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
+        w1, w2 = w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape])
+    shared = fused_moe(x, w1, w2, weights, ids, activation=activation)
+    with no_auto_cast():
+        if paddle.in_dynamic_mode() and x.place.is_gpu_place():
+            return routed + shared
+        # The CPU has no 16-bit sum, and a graph may run there.
+        return (widened(routed) + widened(shared)).astype(routed.dtype)

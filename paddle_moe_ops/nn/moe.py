@@ -1,16 +1,26 @@
 """The Mixture-of-Experts layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from paddle_moe_ops.nn._expert_weights import ExpertWeightsLayer
-from paddle_moe_ops.nn._parts import FLOATS, Router, SharedExpert
-from paddle_moe_ops.ops._arguments import choice, finite, flag, integer
+from paddle_moe_ops.nn._parts import Router, SharedExpert
+from paddle_moe_ops.ops._arguments import FLOATS, choice, finite, flag, integer
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
+from paddle_moe_ops.ops.losses import count_pairs
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
 from paddle_moe_ops.quant import host
+
+
+class Routing(NamedTuple):
+    """What the router decided. The leading axes are those of the tokens."""
+
+    logits: paddle.Tensor  # [..., E] float32, without the selection bias; has a gradient
+    weights: paddle.Tensor  # [..., k] float32; has a gradient
+    ids: paddle.Tensor  # [..., k] int32, best first
+    counts: paddle.Tensor  # [E] int32: each expert's tokens
 
 
 class MoE(ExpertWeightsLayer):
@@ -86,9 +96,10 @@ class MoE(ExpertWeightsLayer):
                 [hidden, halves * shared], [shared, hidden], activation, shared_gate, attr, dtype
             )
 
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+    def forward(self, x: paddle.Tensor, return_routing: bool = False) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
+        logits = self.router(x)
         weights, ids = route(
-            self.router(x),
+            logits,
             self.top_k,
             scoring=self.scoring,
             renormalize=self.renormalize,
@@ -99,7 +110,11 @@ class MoE(ExpertWeightsLayer):
         )
         w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
         y = call_fused_moe(x, self.w1, self.w2, weights, ids, self.b1, self.b2, self.activation, w1_format, w2_format)
-        return y if self.shared is None else self.shared(x, y)
+        if self.shared is not None:
+            y = self.shared(x, y)
+        if return_routing:
+            return y, Routing(logits, weights, ids, count_pairs(ids, self.num_experts))
+        return y
 
     def extra_repr(self) -> str:
         names = ("hidden_size", "intermediate_size", "num_experts", "top_k", "activation")

@@ -11,6 +11,7 @@ import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES
 
+FLOATS = ("float32", "float16", "bfloat16")
 _INT32_MAX = 2**31 - 1
 
 

@@ -3,6 +3,7 @@
 import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole, wanted_gradients
+from paddle_moe_ops.ops._amp import auto_cast
 from paddle_moe_ops.ops._arguments import choice, constant, integer, require_tensors, widened
 from paddle_moe_ops.quant import QuantizedWeight
 
@@ -36,7 +37,7 @@ def fused_moe(
         b2: [E, H], in x's dtype.
 
     Returns:
-        A tensor of x's shape and dtype.
+        A tensor of x's shape and dtype. Under auto_cast, x, plain weights and biases are first cast as for matmul.
     """
     w1_data, w1_format = _unpack("w1", w1)
     w2_data, w2_format = _unpack("w2", w2)
@@ -69,7 +70,9 @@ def call_fused_moe(
     expert_mask = num_tokens = x_scale = smooth_scale = None
     out_dtype = 0
     w1, w2 = constant(w1) if w1_format else w1, constant(w2) if w2_format else w2
-    b1, b2 = _bias("b1", b1, x), _bias("b2", b2, x)
+    require_tensors(**{name: bias for name, bias in (("b1", b1), ("b2", b2)) if bias is not None})
+    x, w1, w2, b1, b2 = auto_cast("fused_moe", x, w1, w2, b1, b2)
+    b1, b2 = absent(x) if b1 is None else b1, absent(x) if b2 is None else b2
     y, _ = call(
         "pmo_fused_moe",
         x,
@@ -96,10 +99,3 @@ def call_fused_moe(
 def _constants(values: list[int]) -> list[int]:
     """SOT passes a tensor for an int that it has seen vary. Paddle would abort; on an error, SOT passes the int."""
     return [integer("a weight's format", value, 0) for value in values]
-
-
-def _bias(name: str, bias: paddle.Tensor | None, x: paddle.Tensor) -> paddle.Tensor | None:
-    if bias is None:
-        return absent(x)
-    require_tensors(**{name: bias})
-    return bias

@@ -1,0 +1,34 @@
+"""paddle.amp.auto_cast, which Paddle does not apply to custom ops."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import paddle
+from paddle.base.core import AmpLevel
+
+from paddle_moe_ops._library import amp_black_list, amp_settings
+from paddle_moe_ops.ops._arguments import FLOATS, dtype_name
+
+
+def auto_cast(operator: str, *tensors: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
+    """Cast the float tensors as auto_cast would for matmul, or to float32 if its black list names the operator."""
+    settings = amp_settings()
+    if settings is None or settings._amp_level == AmpLevel.O0:
+        return tensors
+    dtype = "float32" if operator in amp_black_list() else settings._amp_dtype
+    others = [name for name in FLOATS if name != dtype]
+    return tuple(t.astype(dtype) if t is not None and dtype_name(t) in others else t for t in tensors)
+
+
+@contextmanager
+def no_auto_cast() -> Iterator[None]:
+    """Like auto_cast(enable=False), which is slow and overwrites the dtype that GradScaler reads."""
+    settings = amp_settings()
+    if settings is None:
+        yield
+        return
+    level, settings._amp_level = settings._amp_level, AmpLevel.O0
+    try:
+        yield
+    finally:
+        settings._amp_level = level
