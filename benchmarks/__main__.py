@@ -40,7 +40,9 @@ def main() -> None:
         if suite not in every:
             parser.error(f"there is no suite '{suite}'; choose from {', '.join(every)}")
         if suite in GPU_SUITES and not (has_gpu and importlib.util.find_spec("torch")):
-            parser.error(f"{suite} needs a GPU, paddlepaddle-gpu and PyTorch, which makes its inputs and runs its peers")
+            parser.error(
+                f"{suite} needs a GPU, paddlepaddle-gpu and PyTorch, which makes its inputs and runs its peers"
+            )
 
     report: dict[str, Any] = {
         "gpu": paddle.device.cuda.get_device_name() if has_gpu else None,

@@ -15,7 +15,15 @@ import torch
 import paddle_moe_ops as pmo
 from benchmarks import gpu_peers
 from benchmarks.gpu_inputs import Batch, Weight, expected_result, layer_weights
-from benchmarks.gpu_tools import checked, paddle_graph_us, read_bytes_per_us, time_us, to_paddle, to_torch, torch_graph_us
+from benchmarks.gpu_tools import (
+    checked,
+    paddle_graph_us,
+    read_bytes_per_us,
+    time_us,
+    to_paddle,
+    to_torch,
+    torch_graph_us,
+)
 from benchmarks.shapes import ERNIE_21B, ERNIE_300B, MIXTRAL, QWEN3_30B, Shape
 
 LARGE = 8192
@@ -49,7 +57,9 @@ def balanced_products_us(shape: Shape, tokens: int, backward: bool = False) -> f
 def _plain_peers(batches: list[Batch], w1: Weight, w2: Weight, copies: int, expected: torch.Tensor) -> dict[str, float]:
     peers = {}
     for name, layer in gpu_peers.plain_layers().items():
-        weights = [[w.stored.mT.contiguous() if name == "Liger" else w.stored.clone() for w in (w1, w2)] for _ in range(copies)]
+        weights = [
+            [w.stored.mT.contiguous() if name == "Liger" else w.stored.clone() for w in (w1, w2)] for _ in range(copies)
+        ]
         calls = [partial(layer, batch, *weights[number % copies]) for number, batch in enumerate(batches)]
         checked(name, calls[0](), expected)
         if name == "Liger" or len(calls) == 1:

@@ -62,7 +62,9 @@ def _humming_product(layer: Any, weight: torch.Tensor, rows: torch.Tensor, ids: 
     from humming.tune import get_heuristics_config
 
     tuning = get_heuristics_config(layer.humming_config, shape_m=ids.numel(), gemm_type="indexed")
-    *_, sorted_ids, expert_ids, padded = generate_moe_tensors(ids, layer.num_experts, "indexed", tuning["block_shape"][0])
+    *_, sorted_ids, expert_ids, padded = generate_moe_tensors(
+        ids, layer.num_experts, "indexed", tuning["block_shape"][0]
+    )
     return partial(
         humming_forward, layer.humming_config, rows, weight, layer.weight_scale, sorted_ids=sorted_ids,
         expert_ids=expert_ids, num_tokens_padded=padded, locks=layer.locks, top_k=ids.numel() // len(rows),

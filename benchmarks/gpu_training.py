@@ -32,10 +32,14 @@ def _expected_gradients(batch: Batch, w1: torch.Tensor, w2: torch.Tensor, y_grad
 
 
 def _check(name: str, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    return max(checked(f"{name}: {key}'s gradient", *pair) for key, *pair in zip(GRADIENTS, found, expected, strict=True))
+    return max(
+        checked(f"{name}: {key}'s gradient", *pair) for key, *pair in zip(GRADIENTS, found, expected, strict=True)
+    )
 
 
-def _peer_us(name: str, layer: Layer, leaves: list[torch.Tensor], top_k: int, y_grad: torch.Tensor, expected: Any) -> float:
+def _peer_us(
+    name: str, layer: Layer, leaves: list[torch.Tensor], top_k: int, y_grad: torch.Tensor, expected: Any
+) -> float:
     def oriented(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [*tensors[:2], *(w.mT.contiguous() if layer is gpu_peers.liger else w for w in tensors[2:])]
 
@@ -86,7 +90,9 @@ def measure(shape: Shape, tokens: int, skewed: bool = False, with_peers: bool = 
         "device": "gpu",
         "us": us,
         "limit_us": balanced_products_us(shape, tokens, backward=True),
-        "peers": {name: _peer_us(name, layer, tensors, shape.top_k, y_grad, expected) for name, layer in layers.items()},
+        "peers": {
+            name: _peer_us(name, layer, tensors, shape.top_k, y_grad, expected) for name, layer in layers.items()
+        },
         "error": error,
         "tflops": 6e-6 * tokens * shape.top_k * shape.expert_weights / us,
         **memory,

@@ -73,16 +73,17 @@ def test_stored_bytes_are_where_the_layout_says(format, k_order):
     format_id, words, tail = {"wint2": (1, 4, 16), "wint2.5": (2, 5, 0), "wint2.75": (3, 5, 64)}[format]
     header = np.zeros(32, np.int32)
     header[:6] = 1, format_id, 64 * groups, columns, k_order == "permuted", format == "wint2"
-    body, tails = np.zeros((2, groups, words, 32, 4), np.uint8), np.zeros((2, groups, tail), np.uint8)
+    body, tails = np.zeros((2, words, 8, 4, 4, 4), np.uint8), np.zeros((8, tail), np.uint8)
     for group, column in np.ndindex(groups, columns):
         strip, lane = divmod(column, 32)
         public = packed["qweight"][1, :, column].reshape(groups, -1)[group].copy().view(np.uint8)
-        body[strip, group, :, lane] = public[: 4 * words].reshape(words, 4)
+        record = strip * groups + group
+        body[record // 4, :, lane // 4, record % 4, lane % 4] = public[: 4 * words].reshape(words, 4)
         if format == "wint2":
             scale = packed["local_scale"][1, group // 2, column] >> (0 if group % 2 else 4) & 15
-            tails[strip, group, lane // 2] |= scale << 4 * (lane % 2)
+            tails[record, lane // 2] |= scale << 4 * (lane % 2)
         elif format == "wint2.75":
-            tails[strip, group, 2 * lane : 2 * lane + 2] = public[20:]
+            tails[record, 2 * lane : 2 * lane + 2] = public[20:]
     per_column = [np.pad(packed[name][1], (0, width - columns)) for name in FORMATS[format].column_names]
     parts = [header, body, tails, np.zeros(-tails.size % 128, np.uint8), *per_column]
     assert stored.tobytes() == b"".join(part.tobytes() for part in parts)

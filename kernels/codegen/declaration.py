@@ -37,7 +37,9 @@ class Argument:
     def parse(cls, name: str, text: str) -> "Argument":
         match = re.fullmatch(r"(\*?)(\w+)(?:%(\d+)(\??)|\[(.+)\])?", text)
         if not match:
-            raise ValueError(f"argument {name} has the type '{text}', which is not like *bf16%16, i32%8? or T[1, BLOCK]")
+            raise ValueError(
+                f"argument {name} has the type '{text}', which is not like *bf16%16, i32%8? or T[1, BLOCK]"
+            )
         block = tuple(size.strip() for size in match[5].split(",")) if match[5] else ()
         return cls(name, bool(match[1]), match[2], int(match[3] or 1), bool(match[4]), block)
 
@@ -78,7 +80,9 @@ class Kernel:
     @property
     def parsed_arguments(self) -> list[Argument]:
         """In the order of the function's parameters, which is the order of the launch."""
-        return [Argument.parse(name, self.arguments[name]) for name in self.function.arg_names if name in self.arguments]
+        return [
+            Argument.parse(name, self.arguments[name]) for name in self.function.arg_names if name in self.arguments
+        ]
 
     def key_of(self, variant: Variant) -> tuple[Constant, ...]:
         return tuple(variant[key] for key in self.keys)

@@ -20,10 +20,10 @@ Function* DriverFunction(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-#define PMO_DRIVER(name)                                              \
-  [] {                                                                \
+#define PMO_DRIVER(name)                                                \
+  [] {                                                                  \
     static const auto function = DriverFunction<decltype(name)>(#name); \
-    return function;                                                  \
+    return function;                                                    \
   }()
 
 void CheckDriver(CUresult status, const char* action, const char* kernel) {
@@ -65,12 +65,12 @@ void Parameters::AddTensorMap(const void* data, int rank, const int64_t* shape, 
     steps[axis] = 1;
   }
   auto* map = reinterpret_cast<CUtensorMap*>(maps_[map_count_++]);
-  CheckDriver(PMO_DRIVER(cuTensorMapEncodeTiled)(
-                  map, static_cast<CUtensorMapDataType>(format.dtype), rank, const_cast<void*>(data), sizes,
-                  byte_strides + 1, block, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  static_cast<CUtensorMapSwizzle>(format.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-              "describing a tensor for", kernel_);
+  CheckDriver(
+      PMO_DRIVER(cuTensorMapEncodeTiled)(map, static_cast<CUtensorMapDataType>(format.dtype), rank,
+                                         const_cast<void*>(data), sizes, byte_strides + 1, block, steps,
+                                         CU_TENSOR_MAP_INTERLEAVE_NONE, static_cast<CUtensorMapSwizzle>(format.swizzle),
+                                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describing a tensor for", kernel_);
   pointers_[count_++] = map;
   for (int axis = 0; axis < rank; ++axis) AddInteger<int32_t>("a tensor's size", shape[axis], 1);
   for (int axis = 0; axis < rank; ++axis) Add(strides[axis]);

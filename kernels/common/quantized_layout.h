@@ -2,17 +2,19 @@
 // paddle_moe_ops/quant/layout.py writes it and docs/formats.md describes it.
 //
 // A column is cut into groups of 64 rows, and 32 neighbouring columns make a strip; the last strip is padded with
-// zero bytes. A group's public bytes, in order, are read as little-endian 32-bit words. One expert holds:
+// zero bytes. A group's public bytes, in order, are read as little-endian 32-bit words. Record strip * groups + group
+// is one group of one strip. Kernels read four at a time, so zero records follow until the last strip's would be a
+// multiple of 4, and then until all are. One expert holds:
 //
 //   header   QuantizedHeader, padded to 128 bytes
-//   words    uint32 [strips][groups][words per group][32 columns]
-//   tails    [strips][groups][tail bytes], padded to a multiple of 128 bytes
+//   words    uint32 [records / 4][words per group][8][4 records][4 columns]
+//   tails    [records][tail bytes], padded to a multiple of 128 bytes
 //              wint2     16 bytes: the groups' 4-bit scales, column c in byte c / 2, even columns in the low nibble
 //              wint2.5   none
 //              wint2.75  uint16 [32 columns]: bytes 20 and 21 of the group
 //   columns  float32 [strips * 32] of super_scale; for wint2, code_scale and code_zp follow in the same shape
 //
-// So a CPU vector holds one word of neighbouring columns, and a GPU thread reads four columns in one 16-byte load.
+// The tensor cores want a warp's lanes to be 8 sets of columns by 4 groups, so each lane reads the next 16 bytes.
 #pragma once
 
 #include <cstdint>
@@ -24,6 +26,7 @@ namespace pmo {
 constexpr int kLayoutVersion = 1;
 constexpr int kGroupRows = 64;
 constexpr int kStripColumns = 32;
+constexpr int kBundleRecords = 4;
 constexpr int kHeaderBytes = 128;
 
 // Stored in files and graphs: never renumber.
@@ -49,18 +52,19 @@ struct QuantizedHeader {
 };
 
 struct QuantizedLayout {
-  int64_t strips, groups;
+  int64_t strips, groups, records;
   int words_per_group, tail_bytes;
   int64_t words_offset, tails_offset, columns_offset, expert_bytes;  // in bytes, from the start of an expert
 
   constexpr QuantizedLayout(Format format, int64_t rows, int64_t columns)
       : strips(CeilDiv(columns, kStripColumns)),
         groups(rows / kGroupRows),
+        records(RoundUp(strips * groups + (-groups & (kBundleRecords - 1)), kBundleRecords)),
         words_per_group(format == Format::kWint2 ? 4 : 5),
         tail_bytes(format == Format::kWint2 ? 16 : (format == Format::kWint2_75 ? 64 : 0)),
         words_offset(kHeaderBytes),
-        tails_offset(words_offset + strips * groups * words_per_group * kStripColumns * 4),
-        columns_offset(tails_offset + RoundUp(strips * groups * tail_bytes, 128)),
+        tails_offset(words_offset + records * words_per_group * kStripColumns * 4),
+        columns_offset(tails_offset + RoundUp(records * tail_bytes, 128)),
         expert_bytes(columns_offset + (format == Format::kWint2 ? 3 : 1) * strips * kStripColumns * 4) {}
 };
 

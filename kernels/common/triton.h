@@ -9,7 +9,7 @@
 #include "kernels/common/gpu.h"
 
 // Far quicker to compile than an array of the file's bytes.
-#define PMO_EMBED_FILE(symbol, path)                                                      \
+#define PMO_EMBED_FILE(symbol, path)                                                        \
   asm(".pushsection .rodata\n.balign 64\n" #symbol ":\n.incbin \"" path "\"\n.popsection"); \
   extern "C" __attribute__((visibility("hidden"))) const unsigned char symbol[]
 

@@ -36,17 +36,14 @@ def _operand(registers, FIRST: tl.constexpr, PTX: tl.constexpr):
 @triton.jit
 def _multiply(
     words, tails, parameters, x, x_scales, first_step, end_step, first_strip, strips, groups,
-    FORMAT: tl.constexpr, CODES: tl.constexpr, WARPS: tl.constexpr, FAKE: tl.constexpr, PTX: tl.constexpr,
+    FORMAT: tl.constexpr, CODES: tl.constexpr, WARPS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     thread = tl.arange(0, WARPS * 32)[:, None]
     strip = tl.minimum(first_strip + thread // 32, strips - 1)
     lanes, quarter = thread // 4 % 8, thread % 4
     column = lanes * 4 + tl.arange(0, 4)[None, :]
     record = strip * groups + quarter
-    if FAKE:
-        words += (strip * groups).to(tl.int64) * (words_per_group(FORMAT) * STRIP) + thread % 32 * 4 + tl.arange(0, 4)[None, :]
-    else:
-        words += record.to(tl.int64) * (words_per_group(FORMAT) * STRIP) + column
+    words += layout.first_word(record, lanes, FORMAT) + tl.arange(0, 4)[None, :]
     if FORMAT == WINT2:
         tails += record * tail_words(FORMAT) + lanes // 2
         parameters += strip * STRIP + column
@@ -57,12 +54,11 @@ def _multiply(
         tails += record * tail_words(FORMAT) + lanes * 2 + tl.arange(0, 2)[None, :]
     total = tl.zeros((WARPS * STRIP, x_scales.shape[0]), tl.float32)
     for step in range(first_step, end_step):
-        # Past the last group, read it again: the staged activations there are zero.
-        group = tl.minimum(step * 4, groups - 1 - quarter)
+        group = step * 4  # past a strip's last group lie other finite weights, and the staged rows are zero there
         x_scale = tl.load(x_scales + step)
         packed = ()
         for i in tl.static_range(words_per_group(FORMAT)):
-            packed += (tl.load(words + (group * words_per_group(FORMAT) + i * (4 if FAKE else 1)) * STRIP),)
+            packed += (tl.load(words + (step * words_per_group(FORMAT) + i) * layout.WORD_STRIDE),)
         if FORMAT == WINT2:
             scale = (tl.load(tails + group * tail_words(FORMAT)) >> (column % 8 * 4)) & 15
             registers = unpack_wint2(packed, scale, code_scale, code_zp, CODES, PTX)
@@ -87,11 +83,15 @@ def decode_product(
     tiles, order, ids, wide_ids, experts,
     pairs_per_row,  # top_k if staged has a row a token, 1 if a row a pair
     expert_words, groups, strips, splits,
-    FORMAT: tl.constexpr, BLOCK_M: tl.constexpr, WARPS: tl.constexpr, FAKE: tl.constexpr, PREFETCH_GROUPS: tl.constexpr,
+    FORMAT: tl.constexpr, BLOCK_M: tl.constexpr, WARPS: tl.constexpr, PREFETCH_GROUPS: tl.constexpr,
     PTX: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(strips, WARPS)
-    block, split, tile = tl.program_id(0) % blocks, tl.program_id(0) // blocks % splits, tl.program_id(0) // (blocks * splits)
+    block, split, tile = (
+        tl.program_id(0) % blocks,
+        tl.program_id(0) // blocks % splits,
+        tl.program_id(0) // (blocks * splits),
+    )
     expert, first_row, rows = read_tile(tiles, tile, ids, wide_ids, experts)
     if rows == 0:
         follow_previous_kernel(HOPPER)
@@ -111,7 +111,7 @@ def decode_product(
     thread = tl.arange(0, WARPS * 32)
     strip, RECORD = block * WARPS + thread // 32, words_per_group(FORMAT) * STRIP
     ahead = tl.minimum(tl.minimum(end_step * 4, groups) - first_step * 4, PREFETCH_GROUPS) * (RECORD * 4)
-    first_record = (strip * groups + first_step * 4).to(tl.int64)
+    first_record = (strip * groups + first_step * 4 & -4).to(tl.int64)
     if PREFETCH_GROUPS:
         prefetch(words + first_record * RECORD, ahead, (thread % 32 == 0) & (strip < strips), HOPPER)
     follow_previous_kernel(HOPPER)
@@ -121,7 +121,7 @@ def decode_product(
         if codes == CODES:
             total = _multiply(
                 words, tails, parameters, x, x_scales, first_step, end_step,
-                block * WARPS, strips, groups, FORMAT, CODES, WARPS, FAKE, PTX,
+                block * WARPS, strips, groups, FORMAT, CODES, WARPS, PTX,
             )  # fmt: skip
 
     total = total.reshape(2, WARPS, 2, 8, BLOCK_M).permute(4, 1, 3, 0, 2).reshape(BLOCK_M, WARPS * STRIP)
@@ -140,7 +140,7 @@ KERNEL = Kernel(
         expert_words="i64%32", groups="i32", strips="i32", splits="i32",
     ),
     variants=variants(
-        [dict(BLOCK_M=m, WARPS=4, num_warps=4, num_stages=3, FAKE=False, PREFETCH_GROUPS=16, PTX=True) for m in (8, 16, 32, 64)],
+        [dict(BLOCK_M=m, WARPS=4, num_warps=4, num_stages=3, PREFETCH_GROUPS=16, PTX=True) for m in (8, 16, 32, 64)],
         FORMAT=layout.FORMATS,
     ),
     keys=["FORMAT", "BLOCK_M"],

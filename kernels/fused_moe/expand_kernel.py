@@ -36,10 +36,10 @@ def expand(
     column = tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     stored = column < strips * STRIP
     record = column // STRIP * groups + group
-    words += record.to(tl.int64) * (words_per_group(FORMAT) * STRIP) + column % STRIP
+    words += layout.first_word(record, column % STRIP // 4, FORMAT) + column % 4
     packed = ()
     for i in tl.static_range(words_per_group(FORMAT)):
-        packed += (tl.load(words + i * STRIP, stored),)
+        packed += (tl.load(words + i * layout.WORD_STRIDE, stored),)
     tails += record * tail_words(FORMAT)
     if FORMAT == WINT2:
         scale = (tl.load(tails + column % STRIP // 8, stored) >> (column % 8 * 4)) & 15

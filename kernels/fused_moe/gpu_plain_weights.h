@@ -22,7 +22,8 @@ inline triton::TensorView<3> Matrices(const void* data, int count, const ExpertW
 
 class PlainWeightSource {
  public:
-  PlainWeightSource(const MoeInputs& in, const Plan& plan, const Device& device) : in_(in), plan_(plan), device_(device) {
+  PlainWeightSource(const MoeInputs& in, const Plan& plan, const Device& device)
+      : in_(in), plan_(plan), device_(device) {
     int64_t elements = 0;
     for (const ExpertWeights& w : {in.w1, in.w2}) {
       if (plan.Expands(w)) elements = std::max(elements, ExpandedExperts(in, w) * w.rows * w.columns);

@@ -9,7 +9,7 @@ namespace pmo::gpu {
 constexpr int kStepRows = 256;                         // STEP in staging.py
 constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks of tokens
 constexpr int64_t kExpandedBytes = 512 << 20;          // expanded experts held at once, unless one alone is larger
-constexpr int64_t kMostGradientPairs = 1 << 30;       // the gradient takes all tokens at once
+constexpr int64_t kMostGradientPairs = 1 << 30;        // the gradient takes all tokens at once
 
 struct Plan {
   int64_t chunk_tokens;

@@ -19,7 +19,11 @@ def expert_of(ids, pair, mask, wide_ids, experts):
 def read_tile(tiles, tile, ids, wide_ids, experts):
     """A tile's expert, first row and row count. With no sort (null `tiles`), each pair is a tile of one row."""
     if present(tiles):
-        expert, first_row, rows = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
+        expert, first_row, rows = (
+            tl.load(tiles + 4 * tile),
+            tl.load(tiles + 4 * tile + 1),
+            tl.load(tiles + 4 * tile + 2),
+        )
     else:
         expert = expert_of(ids, tile, tile >= 0, wide_ids, experts)
         first_row, rows = tile, (expert >= 0).to(tl.int32)

@@ -25,7 +25,9 @@ def product(
     first_tile, tile_count = grouped.tile_range(tile_starts, first_expert, end_expert, pairs)
     blocks = tl.cdiv(width, BLOCK_N)
     follow_previous_kernel(HOPPER)
-    for work in tl.range(tl.program_id(0), tile_count * blocks, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS):
+    for work in tl.range(
+        tl.program_id(0), tile_count * blocks, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS
+    ):
         tile, block = grouped.tile_and_block(work, tile_count, blocks, BAND)
         expert, first_row, rows = read_tile(tiles, first_tile + tile, ids, wide_ids, experts)
         expert, first_column = tl.maximum(expert, 0) - first_expert, block * BLOCK_N

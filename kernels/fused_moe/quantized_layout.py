@@ -7,7 +7,7 @@ WINT2, WINT2_5, WINT2_75 = map(tl.constexpr, (1, 2, 3))
 FORMATS = (WINT2.value, WINT2_5.value, WINT2_75.value)
 INTEGER_CODES, FLOAT_CODES, ANY_CODES = map(tl.constexpr, range(3))
 PERMUTED_FIELD, CODE_KIND_FIELD, HEADER_WORDS = map(tl.constexpr, (4, 5, 32))
-GROUP, STRIP = tl.constexpr(64), tl.constexpr(32)
+GROUP, STRIP, WORD_STRIDE = map(tl.constexpr, (64, 32, 128))
 
 
 @triton.constexpr_function
@@ -24,9 +24,17 @@ def tail_words(format):
 def sections(expert_words, strips, groups, FORMAT: tl.constexpr):
     """Pointers to one expert's words, tails and super scales."""
     words = expert_words + HEADER_WORDS
-    tails = words + (strips * groups).to(tl.int64) * (words_per_group(FORMAT) * STRIP)
-    columns = tails + tl.cdiv(strips * groups * tail_words(FORMAT), 32) * 32
+    records = (strips * groups + (-groups & 3) + 3) & -4
+    tails = words + records.to(tl.int64) * (words_per_group(FORMAT) * STRIP)
+    columns = tails + tl.cdiv(records * tail_words(FORMAT), 32) * 32
     return words, tails, columns.to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def first_word(record, column_set, FORMAT: tl.constexpr):
+    """Where the first word of four of a record's columns lies. Each next word is WORD_STRIDE further."""
+    bundle = (record >> 2).to(tl.int64) * (words_per_group(FORMAT) * WORD_STRIDE)
+    return bundle + (column_set * 4 + (record & 3)) * 4
 
 
 @triton.jit

@@ -10,9 +10,9 @@ namespace pmo::gpu {
 namespace {
 
 constexpr int kMaxWarps = 32;
-constexpr int kMaxCounters = 8192;     // warps * experts, in shared memory
-constexpr int kOneBlockRounds = 4;     // up to this many pairs a thread, a second launch costs more than it saves
-constexpr int kMaxBlocks = 64;         // every block reads every block's counts
+constexpr int kMaxCounters = 8192;  // warps * experts, in shared memory
+constexpr int kOneBlockRounds = 4;  // up to this many pairs a thread, a second launch costs more than it saves
+constexpr int kMaxBlocks = 64;      // every block reads every block's counts
 
 struct SortArgs {
   const void* ids;
@@ -151,7 +151,8 @@ SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts,
   const int busy = std::min(pairs, experts), max_tiles = busy + (pairs - busy) / tile_rows;
 
   SortArgs args{ids, wide_ids, pairs, experts, tile_rows, static_cast<int>(CeilDiv(rounds, blocks) * kWarpSize)};
-  int32_t* scratch = device.Scratch<int32_t>(4 * int64_t{max_tiles} + 2 * int64_t{pairs} + 2 * (experts + 1) + blocks * experts);
+  int32_t* scratch =
+      device.Scratch<int32_t>(4 * int64_t{max_tiles} + 2 * int64_t{pairs} + 2 * (experts + 1) + blocks * experts);
   args.out.max_tiles = max_tiles;
   args.out.tiles = reinterpret_cast<Tile*>(scratch);
   args.out.order = scratch + 4 * int64_t{max_tiles};

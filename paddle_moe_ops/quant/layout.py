@@ -10,7 +10,9 @@ from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, K_ORDERS, Form
 
 LAYOUT_VERSION = 1
 STRIP_COLUMNS = 32
+BUNDLE_RECORDS = 4
 HEADER_BYTES = 128
+_QUAD = np.dtype("V16")  # one word of four columns
 
 
 class CodeKind(IntEnum):
@@ -64,8 +66,10 @@ class Layout:
         self.unit = np.dtype(format.qweight_type)
         self.words_per_group, self.spare_bytes = divmod(format.qweight_rows * self.unit.itemsize, 4)
         self.tail_bytes = STRIP_COLUMNS // 2 if format.has_code_map else STRIP_COLUMNS * self.spare_bytes
-        self.tails_offset = HEADER_BYTES + self.groups * self.words_per_group * self.width * 4
-        self.columns_offset = self.tails_offset + -(-self.strips * self.groups * self.tail_bytes // 128) * 128
+        self.bundles = -(-(self.strips * self.groups + -self.groups % BUNDLE_RECORDS) // BUNDLE_RECORDS)
+        records = self.bundles * BUNDLE_RECORDS
+        self.tails_offset = HEADER_BYTES + records * self.words_per_group * STRIP_COLUMNS * 4
+        self.columns_offset = self.tails_offset + -(-records * self.tail_bytes // 128) * 128
         self.expert_bytes = self.columns_offset + len(format.column_names) * self.width * 4
 
     def read_header(self, stored: np.ndarray) -> Header:
@@ -93,8 +97,10 @@ class Layout:
             values[:] = packed[name]
 
         units = packed["qweight"].reshape(self.groups, -1, self.columns)
-        for strips, rows in self._qweight_parts(stored):
+        words = np.zeros(self.tails_offset - HEADER_BYTES, np.uint8)
+        for strips, rows in self._qweight_parts(words, stored):
             self._scatter(strips, units[:, rows])
+        self._bundled(stored)[:] = words.view(_QUAD).reshape(self.bundles, BUNDLE_RECORDS, -1)
         if self.format.has_code_map:
             scales = np.zeros((self.groups + 1, self.width), np.uint8)
             pairs = packed["local_scale"]
@@ -105,7 +111,8 @@ class Layout:
     def read(self, stored: np.ndarray) -> dict[str, np.ndarray]:
         """One expert's public arrays, without the E axis."""
         super_scale_type = FLOAT_TYPES[self.read_header(stored).super_scale_type]
-        units = np.concatenate([self._gather(strips) for strips, _ in self._qweight_parts(stored)], axis=1)
+        words = self._bundled(stored).ravel().view(np.uint8)
+        units = np.concatenate([self._gather(strips) for strips, _ in self._qweight_parts(words, stored)], axis=1)
         packed = {"qweight": units.reshape(-1, self.columns)}
         if self.format.has_code_map:
             nibbles = self._tails(stored).swapaxes(0, 1).reshape(self.groups, -1)
@@ -122,9 +129,17 @@ class Layout:
         size = self.strips * self.groups * self.tail_bytes
         return stored[self.tails_offset :][:size].reshape(self.strips, self.groups, self.tail_bytes)
 
-    def _qweight_parts(self, stored: np.ndarray) -> list[tuple[np.ndarray, slice]]:
-        """Views [strips, groups, words, 32, units a word], each with the rows of a group's qweight that it holds."""
-        words = stored[HEADER_BYTES : self.tails_offset].view(self.unit)
+    def _bundled(self, stored: np.ndarray) -> np.ndarray:
+        """The words as a view [bundles, records a bundle, quads a record]."""
+        quads = stored[HEADER_BYTES : self.tails_offset].view(_QUAD)
+        return quads.reshape(self.bundles, -1, BUNDLE_RECORDS).swapaxes(1, 2)
+
+    def _qweight_parts(self, words: np.ndarray, stored: np.ndarray) -> list[tuple[np.ndarray, slice]]:
+        """Views [strips, groups, words, 32, units a word], each with the rows of a group's qweight that it holds.
+
+        `words` holds the bytes of the words, record by record.
+        """
+        words = words[: self.groups * self.words_per_group * self.width * 4].view(self.unit)
         rows = self.words_per_group * 4 // self.unit.itemsize
         parts = [(words.reshape(self.strips, self.groups, self.words_per_group, STRIP_COLUMNS, -1), slice(rows))]
         if self.spare_bytes:

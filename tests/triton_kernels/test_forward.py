@@ -53,7 +53,9 @@ def test_decoding_in_registers(format, tokens, tile_rows, splits):
 
 
 @pytest.mark.parametrize("decode", [True, False])
-@pytest.mark.parametrize(("formats", "hidden", "intermediate"), [(("wint2.5", None), 64, 40), ((None, "wint2"), 40, 64)])
+@pytest.mark.parametrize(
+    ("formats", "hidden", "intermediate"), [(("wint2.5", None), 64, 40), ((None, "wint2"), 40, 64)]
+)
 def test_mixed_formats(formats, hidden, intermediate, decode):
     check(problem("float16", 14, hidden, intermediate, formats=formats), tile_rows=8 if decode else 16, decode=decode)
 

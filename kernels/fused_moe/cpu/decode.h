@@ -23,6 +23,23 @@ struct Windows {
   static constexpr float Unshift(int position) { return 1.f / (1 << Shift(position)); }
 };
 
+// One record's words of neighbouring columns: every fourth 16 bytes.
+PMO_INLINE Words LoadQuads(const uint8_t* first) {
+#ifdef __AVX2__
+  const auto quad = [&](int i) { return LoadAs<__m128i>(first + i * 16 * kBundleRecords); };
+#endif
+#if defined(__AVX512F__)
+  const __m512i half = _mm512_mask_broadcast_i32x4(_mm512_maskz_broadcast_i32x4(0xf, quad(0)), 0xf0, quad(1));
+  return BitCast<Words>(
+      _mm512_mask_broadcast_i32x4(_mm512_mask_broadcast_i32x4(half, 0xf00, quad(2)), 0xf000, quad(3)));
+#elif defined(__AVX2__)
+  return BitCast<Words>(_mm256_set_m128i(quad(1), quad(0)));
+#else
+  static_assert(kLanes == 4);
+  return LoadAs<Words>(first);
+#endif
+}
+
 // Reads kLanes neighbouring columns of one expert.
 template <Format kFormat, bool kIntegerCodes = false>
 class Decoder : public Windows<kFormat> {
@@ -31,7 +48,8 @@ class Decoder : public Windows<kFormat> {
     const QuantizedLayout layout(kFormat, rows, columns);
     const auto* bytes = static_cast<const uint8_t*>(expert);
     const int64_t first_group = column / kStripColumns * layout.groups, lane = column % kStripColumns;
-    words_ = bytes + layout.words_offset + first_group * kGroupBytes + lane * 4;
+    words_ = bytes + layout.words_offset + lane * 4 * kBundleRecords;
+    first_record_ = first_group;
     tails_ = bytes + layout.tails_offset + first_group * kTailBytes + lane * kTailBytes / kStripColumns;
     const float* scales = reinterpret_cast<const float*>(bytes + layout.columns_offset) + column;
     super_scale_ = Load(scales);
@@ -75,7 +93,8 @@ class Decoder : public Windows<kFormat> {
 
   // A strip's groups are followed by those of the next strip, so `group` may be past the last.
   PMO_INLINE void Prefetch(int64_t group) const {
-    for (int word = 0; word < kWords; ++word) __builtin_prefetch(words_ + group * kGroupBytes + word * kWordBytes);
+    const uint8_t* share = Bundle(group) + Member(group) * 4 * kLanes;
+    for (int word = 0; word < kWords; ++word) __builtin_prefetch(share + word * kBundleRecords * kWordBytes);
   }
 
  private:
@@ -89,9 +108,14 @@ class Decoder : public Windows<kFormat> {
     return BitCast<Halves>(words << 16 | (words & 0xffff));
   }
 
+  PMO_INLINE const uint8_t* Bundle(int64_t group) const {
+    return words_ + ((first_record_ + group) & -kBundleRecords) * kGroupBytes;
+  }
+  PMO_INLINE int Member(int64_t group) const { return (first_record_ + group) & (kBundleRecords - 1); }
+
   PMO_INLINE Words Word(int64_t group, int word) const {
     if (word == kWords) return Widen(LoadAs<HalfWords>(tails_ + group * kTailBytes));
-    return LoadAs<Words>(words_ + group * kGroupBytes + word * kWordBytes);
+    return LoadQuads(Bundle(group) + word * kBundleRecords * kWordBytes + Member(group) * 16);
   }
 
   // In the low bits; the others are left over.
@@ -110,6 +134,7 @@ class Decoder : public Windows<kFormat> {
   }
 
   const uint8_t *words_, *tails_;
+  int64_t first_record_;
   Floats super_scale_, code_scale_, code_zp_;
   Halves integer_scale_, integer_zp_;
 };
