@@ -93,7 +93,8 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
 def absent(like: paddle.Tensor) -> Any:
     """What to pass for an optional input that has a gradient: a graph that omits it cannot be differentiated."""
     if paddle.in_dynamic_mode():
-        return None
+        # Paddle 2 crashes on None under saved_tensors_hooks, which recompute uses.
+        return paddle.empty([0], like.dtype) if PADDLE_2 and paddle.is_grad_enabled() else None
     return _ABSENT if PADDLE_2 else paddle.empty([0], like.dtype)
 
 

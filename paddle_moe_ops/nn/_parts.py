@@ -92,7 +92,4 @@ def _add_shared(
         w1, w2 = w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape])
     shared = fused_moe(x, w1, w2, weights, ids, activation=activation)
     with no_auto_cast():
-        if paddle.in_dynamic_mode() and x.place.is_gpu_place():
-            return routed + shared
-        # The CPU has no 16-bit sum, and a graph may run there.
-        return (widened(routed) + widened(shared)).astype(routed.dtype)
+        return paddle.add_n([routed, shared])  # unlike add, it takes 16 bits on the CPU
