@@ -2,7 +2,11 @@
 
 from paddle_moe_ops import nn
 from paddle_moe_ops._library import cpu_threads
+from paddle_moe_ops.ops.combine import moe_combine
+from paddle_moe_ops.ops.dot_interaction import dot_interaction
 from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.ops.gate_dispatch import moe_gate_dispatch
+from paddle_moe_ops.ops.index_fill import index_fill, index_fill_
 from paddle_moe_ops.ops.losses import load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.quant import QuantizedWeight, quantize
@@ -10,8 +14,13 @@ from paddle_moe_ops.quant import QuantizedWeight, quantize
 __all__ = [
     "QuantizedWeight",
     "cpu_threads",
+    "dot_interaction",
     "fused_moe",
+    "index_fill",
+    "index_fill_",
     "load_balancing_loss",
+    "moe_combine",
+    "moe_gate_dispatch",
     "nn",
     "quantize",
     "route",

@@ -1,6 +1,7 @@
 """Loads the built library and calls its ops. The only module that tells Paddle's versions apart."""
 
 import ctypes
+import functools
 import traceback
 import warnings
 from collections.abc import Callable
@@ -50,6 +51,17 @@ def traced_whole(function: _Function) -> _Function:
     from paddle.jit.marker import unified
 
     return unified(function)
+
+
+def eager_under_sot(function: _Function) -> _Function:
+    """Make SOT break the graph and run a function eagerly. A full graph records it as one step."""
+    if not PADDLE_2:
+        from paddle.jit.marker import force_dynamic
+        from paddle.jit.sot.utils import no_eval_frame
+
+        # After the break, SOT would trace the function's own frame.
+        function = force_dynamic(functools.wraps(function)(no_eval_frame(function)))
+    return paddle.jit.not_to_static(function)
 
 
 def _with_gradient_slot(value: Any) -> paddle.Tensor:

@@ -16,6 +16,11 @@ constexpr int64_t RoundUp(int64_t count, int64_t unit) { return CeilDiv(count, u
 
 // Always inlined, so that a copy compiled for AVX-512 can never be linked into portable code.
 #define PMO_INLINE inline __attribute__((always_inline))
+#ifdef __CUDACC__
+#define PMO_HOST_DEVICE __host__ __device__ inline
+#else
+#define PMO_HOST_DEVICE PMO_INLINE
+#endif
 
 template <typename To, typename From>
 PMO_INLINE To BitCast(From value) {

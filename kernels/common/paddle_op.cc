@@ -3,6 +3,8 @@
 #define PADDLE_WITH_CUSTOM_KERNEL  // leaves out a part of that header which Paddle does not ship
 #include "kernels/common/paddle_op.h"
 
+#include "kernels/common/huge_pages.h"
+
 #if PMO_PADDLE_MAJOR == 2
 #include <algorithm>
 
@@ -20,7 +22,9 @@ Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place
     return output;
   }
 #endif
-  return paddle::empty(shape, dtype, place);
+  const Tensor output = paddle::empty(shape, dtype, place);
+  if (output.is_cpu()) ExpectToFill(Data(output), output.numel() * phi::SizeOf(dtype));
+  return output;
 }
 
 }  // namespace pmo

@@ -34,7 +34,6 @@ void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) 
   const Rows tokens = stages.Operand(in.hidden()), activation = stages.Operand(in.intermediate());
   const Rows sums = stages.Sums(std::max(in.w1.columns, in.hidden()));
   const Totals y(stages, RowsOf(out.y, in.dtype, in.hidden()), chunk);
-  if (out.preactivation) ExpectToFill(out.preactivation, in.pairs() * in.w1.columns * SizeOf(in.dtype));
   for (int64_t begin = 0; begin < in.tokens; begin += chunk) {
     const int64_t end = std::min(in.tokens, begin + chunk);
     const Rows totals = y.Open(begin, end);

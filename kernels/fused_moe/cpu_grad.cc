@@ -15,7 +15,6 @@ class WeightGradient {
       : stages_(stages), gradient_(RowsOf(gradient, in.dtype, weights.columns)), rows_(weights.rows) {
     if (!gradient) return;
     const int64_t expert_bytes = rows_ * weights.columns * SizeOf(in.dtype);
-    ExpectToFill(gradient, in.experts * expert_bytes);
     std::vector<int64_t> counts(in.experts + 1);
     for (int64_t pair = 0; pair < in.pairs(); ++pair) ++counts[ExpertOf(in, pair) + 1];
     ParallelFor(in.experts, [&](int64_t expert, int) {

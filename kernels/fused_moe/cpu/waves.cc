@@ -1,10 +1,9 @@
 #include "kernels/fused_moe/cpu/waves.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/common/huge_pages.h"
 #include "kernels/common/threads.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 
@@ -57,15 +56,6 @@ Matrix MatrixOf(const ExpertWeights& weights, DType dtype, int64_t expert, bool 
 void ForEachRowRange(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& body) {
   const int64_t step = CeilDiv(kElementsPerTask, width);
   ParallelFor(CeilDiv(rows, step), [&](int64_t task, int) { body(task * step, std::min(rows, (task + 1) * step)); });
-}
-
-void ExpectToFill([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(data);
-  const int64_t begin = RoundUp(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
 
 Stages::Stages(const MoeInputs& in, const Device& device)

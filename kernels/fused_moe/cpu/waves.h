@@ -37,10 +37,6 @@ inline Rows RowsOf(const void* tensor, DType dtype, int64_t width) { return {con
 // Calls body(begin, end) on ranges that cover [0, rows), on all threads if rows of this width make that worth it.
 void ForEachRowRange(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& body);
 
-// Asks for huge pages under a large buffer that is about to be filled: faulting small ones in can take longer than
-// the arithmetic.
-void ExpectToFill(void* data, int64_t bytes);
-
 class Stages {
  public:
   Stages(const MoeInputs& in, const Device& device);

@@ -1,0 +1,106 @@
+"""moe_gate_dispatch, moe_combine, index_fill and dot_interaction, and each one's gradient by itself.
+
+On the CPU: float32, beside Paddle's own operators on as many threads. On a GPU: bfloat16, beside PyTorch and the time
+of a copy of as many bytes. Every result must agree with its peers' before it is timed.
+"""
+
+import importlib.util
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+import paddle_moe_ops as pmo
+from benchmarks import small_peers_paddle
+from benchmarks.small_jobs import Job, backward_pass, jobs
+
+Row = dict[str, Any]
+
+
+def _best_us(call: Callable[[], object], seconds: float = 0.5) -> float:
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times) * 1e6
+
+
+def _cpu_row(case: str, ours: Callable[[], Any], peer: Callable[[], Any]) -> Row:
+    pairs = [(found.numpy(), expected.numpy()) for found, expected in zip(ours(), peer(), strict=True)]
+    error = float(np.max([np.linalg.norm(found - expected) / np.linalg.norm(expected) for found, expected in pairs]))
+    if not error < 1e-5:
+        raise AssertionError(f"{case} differs from Paddle's operators by {error:.2g}")
+    return {"case": case, "device": "cpu", "us": _best_us(ours), "peers": {"Paddle": _best_us(peer)}, "error": error}
+
+
+def cpu_rows(tokens: int = 1024, width: int = 1024) -> Iterator[Row]:
+    paddle.base.core.set_num_threads(pmo.cpu_threads())
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> paddle.Tensor:
+        return paddle.to_tensor(rng.standard_normal(shape, np.float32))
+
+    for job in jobs(normal, tokens, width):
+        calls = [job.ours, partial(getattr(small_peers_paddle, job.operator), *job.inputs, *job.constants)]
+        yield _cpu_row(job.name, *calls)
+        gradients = [normal(*output.shape) for output in job.ours()]
+        yield _cpu_row(f"{job.name}, gradient", *(backward_pass(job, call(), gradients) for call in calls))
+
+
+def _gpu_rows_of(job: Job) -> Iterator[Row]:
+    import torch
+    import torch._functorch.config
+
+    from benchmarks import gpu_tools, small_peers_torch
+
+    def row(case: str, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], moved_bytes: int) -> Row:
+        error = max(
+            gpu_tools.checked(f"{case}, against {name},", gpu_tools.to_torch(found), expected.detach())
+            for name, peer in peers.items()
+            for found, expected in zip(ours(), peer(), strict=True)
+        )
+        us, limit_us = gpu_tools.time_us(ours), moved_bytes / gpu_tools.copy_bytes_per_us()
+        times = {name: gpu_tools.time_us(peer) for name, peer in peers.items()}
+        measured = {"us": us, "limit_us": limit_us, "peers": times, "share_of_copy_rate": limit_us / us}
+        return {"case": case, "device": "gpu", **measured, "error": error}
+
+    torch._functorch.config.donated_buffer = False  # or a compiled backward pass could run only once
+    inputs = [gpu_tools.to_torch(tensor.detach()) for tensor in job.inputs]
+    trained = [tensor.requires_grad_() for tensor in inputs[: job.gradients]]
+    eager = getattr(small_peers_torch, job.operator)
+    functions = {"PyTorch": eager, "torch.compile": torch.compile(eager, dynamic=False)}
+    peers = {name: partial(function, *inputs, *job.constants) for name, function in functions.items()}
+    outputs = job.ours()
+    yield row(job.name, job.ours, peers, job.moved_bytes(outputs, gradient=False))
+
+    gradients = [torch.randn_like(output) for output in peers["PyTorch"]()]
+    yield row(
+        f"{job.name}, gradient",
+        backward_pass(job, outputs, [*map(gpu_tools.to_paddle, gradients)]),
+        {name: partial(torch.autograd.grad, peer(), trained, gradients, True) for name, peer in peers.items()},
+        job.moved_bytes(outputs, gradient=True),
+    )
+
+
+def gpu_rows(tokens: int = 8192, width: int = 8192) -> Iterator[Row]:
+    import torch
+
+    from benchmarks.gpu_tools import to_paddle
+
+    def normal(*shape: int) -> paddle.Tensor:
+        return to_paddle(torch.randn(shape, dtype=torch.bfloat16, device="cuda"))
+
+    for job in jobs(normal, tokens, width):
+        yield from _gpu_rows_of(job)
+
+
+def run() -> Iterator[Row]:
+    paddle.set_device("cpu")
+    yield from cpu_rows()
+    if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() and importlib.util.find_spec("torch"):
+        paddle.set_device("gpu")
+        yield from gpu_rows()

@@ -1,0 +1,231 @@
+// float16 and bfloat16. A warp computes one tile, and reads x from memory straight into the operands of mma.m16n8k16.
+// In those operands a lane is (group, quarter) = (lane / 4, lane % 4), and a word holds two elements.
+#include "kernels/common/pack.cuh"
+#include "kernels/dot_interaction/tiles.cuh"
+
+namespace pmo::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kGradColumns = 64;
+using Eight = Pack<uint32_t, 4>;  // eight neighbouring elements of a row
+
+enum class Layout {
+  kOneTile,  // at most kTile features, rows aligned to a pack
+  kAligned,
+  kAny,
+};
+
+template <typename T>
+__device__ void Mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+#define PMO_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    PMO_MMA("f16");
+  } else {
+    PMO_MMA("bf16");
+  }
+#undef PMO_MMA
+}
+
+template <typename T>
+__device__ uint32_t RoundToWord(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+// Zeros outside the sample.
+template <Layout kLayout>
+__device__ Eight LoadEight(const Features& in, const uint16_t* x, int row, int column) {
+  const uint16_t* from = x + int64_t{row} * in.width + column;
+  const int left = row < in.count ? in.width - column : 0;
+  if constexpr (kLayout != Layout::kAny) return LoadPackIf(left > 0, reinterpret_cast<const Eight*>(from));
+  Eight eight = {};
+#pragma unroll
+  for (int e = 0; e < 8; ++e) eight.values[e / 2] |= uint32_t{e < left ? from[e] : uint16_t{0}} << (e % 2 * 16);
+  return eight;
+}
+
+template <Layout kLayout>
+__device__ void StoreEight(const Features& in, uint16_t* x, int row, int column, const Eight& eight) {
+  uint16_t* to = x + int64_t{row} * in.width + column;
+  const int left = row < in.count ? in.width - column : 0;
+  if constexpr (kLayout != Layout::kAny) {
+    if (left > 0) StorePack(reinterpret_cast<Eight*>(to), eight);
+  } else {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (e < left) to[e] = eight.values[e / 2] >> (e % 2 * 16);
+    }
+  }
+}
+
+// The order of a dot product's terms is free, so a lane can take eight neighbours for both operands.
+template <typename T, Layout kLayout>
+__global__ void __launch_bounds__(32 * kWarps, 4) Interact(Features in, InteractionOut to) {
+  constexpr bool kOneTile = kLayout == Layout::kOneTile;
+  constexpr int kRuns = kOneTile ? 4 : kLayout == Layout::kAligned ? 2 : 1;  // of 32 columns, loaded together
+  __shared__ uint32_t tiles[kWarps][kTile][kTile / 2 + 4];                   // padded against bank conflicts
+  FollowPreviousKernel();
+  const int lane = threadIdx.x % 32, group = lane / 4, quarter = lane % 4;
+  const Corner at = kOneTile ? Corner{ThreadInGrid() / 32, 0, 0} : LowerTile(in, ThreadInGrid() / 32);
+  if (at.sample >= in.batch) return;
+  const uint16_t* x = static_cast<const uint16_t*>(in.x) + at.sample * in.SampleSize();
+  const uint16_t* lead = Lead<uint16_t>(in, to, at.sample);
+  uint16_t* out = static_cast<uint16_t*>(to.out) + at.sample * in.Outputs();
+
+  float sums[2][4][4] = {};  // [16 rows][8 columns]
+#pragma unroll 1
+  for (int start = 0; start < in.width; start += 32 * kRuns) {
+    Eight rows[kRuns][4], columns[kRuns][4];
+    uint16_t leading[kRuns];
+#pragma unroll
+    for (int i = 0; i < 4 * kRuns; ++i) {
+      const int run = i % kRuns, r = i / kRuns, column = start + 32 * run + 8 * quarter;
+      rows[run][r] = LoadEight<kLayout>(in, x, at.row + 8 * r + group, column);
+      columns[run][r] = kOneTile ? rows[run][r] : LoadEight<kLayout>(in, x, at.column + 8 * r + group, column);
+    }
+    const int leads_left = at.row == 0 ? in.width - start - lane : 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) leading[run] = 32 * run < leads_left ? lead[start + 32 * run + lane] : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns * 8; ++i) {
+      const int run = i / 16, word = i / 8 % 2 * 2, half = i / 4 % 2, n = i % 4;
+      if (kOneTile && half == 0 && n >= 2) continue;  // above the diagonal
+      const uint32_t *top = rows[run][2 * half].values + word, *bottom = rows[run][2 * half + 1].values + word;
+      Mma<T>(sums[half][n], top[0], bottom[0], top[1], bottom[1], columns[run][n].values[word],
+             columns[run][n].values[word + 1]);
+    }
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (32 * run < leads_left) out[start + 32 * run + lane] = leading[run];
+    }
+  }
+
+  // Through shared memory, so that each store to the triangle is one contiguous run.
+  auto& tile = tiles[threadIdx.x / 32];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int r = i / 4, n = i % 4;
+    const float* pair = sums[r / 2][n] + r % 2 * 2;
+    tile[8 * r + group][4 * n + quarter] = RoundToWord<T>(pair[0], pair[1]);
+  }
+  __syncwarp();
+  uint16_t* target = out + in.Position(at.row, at.column + lane);
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) {
+    const int row = at.row + r;
+    const uint16_t product = tile[r][lane / 2] >> (lane % 2 * 16);
+    if (row < in.count && at.column + lane < row) *target = product;
+    target += row;
+  }
+}
+
+// The symmetric matrix is the left operand, gathered into registers. The right operand needs two rows of x in a
+// word, so product number c takes element c of each lane's eights. That leaves a lane eight neighbours of the result.
+template <typename T, Layout kLayout>
+__global__ void __launch_bounds__(32 * kWarps, kLayout == Layout::kOneTile ? 4 : 2)
+    InteractGrad(Features in, InteractionGrads grads) {
+  constexpr bool kOneTile = kLayout == Layout::kOneTile;
+  FollowPreviousKernel();
+  const int lane = threadIdx.x % 32, group = lane / 4, quarter = lane % 4;
+  Corner at = GradTile(in, kGradColumns, ThreadInGrid() / 32);
+  if (kOneTile) at.row = 0;
+  if (at.sample >= in.batch) return;
+  const uint16_t* x = static_cast<const uint16_t*>(in.x) + at.sample * in.SampleSize();
+  const uint16_t* out_grad = static_cast<const uint16_t*>(grads.out) + at.sample * in.Outputs();
+
+  // The gradient of the first outputs, for the tile's columns lane and lane + 32.
+  const int leads_left = at.row == 0 ? in.width - at.column - lane : 0;
+  uint16_t leading[2];
+#pragma unroll
+  for (int side = 0; side < 2; ++side)
+    leading[side] = 32 * side < leads_left ? out_grad[at.column + 32 * side + lane] : 0;
+
+  float sums[2][8][4] = {};  // [16 rows][c]
+#pragma unroll 1
+  for (int start = 0; start < (kOneTile ? 1 : in.count); start += kTile) {
+    Eight features[4][2];   // rows start + 8 * i + 2 * quarter, and the next
+    uint32_t matrix[4][4];  // [8 rows][8 terms]
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      features[i / 2][i % 2] = LoadEight<kLayout>(in, x, start + i / 2 * 8 + 2 * quarter + i % 2,
+                                                  at.column + group % 2 * 32 + group / 2 * 8);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int row = at.row + i / 4 * 8 + group, term = start + i % 4 * 8 + 2 * quarter;
+      matrix[i / 4][i % 4] = Symmetric(in, out_grad, row, term) | uint32_t{Symmetric(in, out_grad, row, term + 1)}
+                                                                      << 16;
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int half = i / 16, k = i / 8 % 2 * 2, c = i % 8;
+      const auto word = [&](const Eight(&two)[2]) {
+        return __byte_perm(two[0].values[c / 2], two[1].values[c / 2], c % 2 ? 0x7632 : 0x5410);
+      };
+      Mma<T>(sums[half][c], matrix[2 * half][k], matrix[2 * half + 1][k], matrix[2 * half][k + 1],
+             matrix[2 * half + 1][k + 1], word(features[k]), word(features[k + 1]));
+    }
+  }
+
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    if (grads.bottom && 32 * side < leads_left) {
+      static_cast<uint16_t*>(grads.bottom)[at.sample * in.width + at.column + 32 * side + lane] = leading[side];
+    }
+    T lead;
+    memcpy(&lead, &leading[side], sizeof(lead));
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      const float passed = __shfl_sync(0xffffffff, static_cast<float>(lead), 8 * quarter + c);
+      if (group == 0 && !grads.bottom) sums[0][c][side] += passed;
+    }
+  }
+  uint16_t* x_grad = static_cast<uint16_t*>(grads.x) + at.sample * in.SampleSize();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const auto& half = sums[i / 4];
+    Eight eight;
+#pragma unroll
+    for (int w = 0; w < 4; ++w) eight.values[w] = RoundToWord<T>(half[2 * w][i % 4], half[2 * w + 1][i % 4]);
+    StoreEight<kLayout>(in, x_grad, at.row + i / 2 * 8 + group, at.column + i % 2 * 32 + 8 * quarter, eight);
+  }
+}
+
+// Calls body(T{}, the layout as a constant).
+template <typename Body>
+void VisitVariant(const Features& in, int alignment, Body&& body) {
+  const auto with = [&](auto layout) {
+    in.dtype == DType::kFloat16 ? body(__half{}, layout) : body(__nv_bfloat16{}, layout);
+  };
+  if (alignment < kPackBytes) return with(std::integral_constant<Layout, Layout::kAny>{});
+  if (in.count > kTile) return with(std::integral_constant<Layout, Layout::kAligned>{});
+  with(std::integral_constant<Layout, Layout::kOneTile>{});
+}
+
+}  // namespace
+
+void DotInteractionOnTensorCores(const Features& in, const InteractionOut& to, const Device& device) {
+  VisitVariant(in, CommonAlignment(int64_t{2} * in.width, in.x), [&](auto element, auto layout) {
+    Launch(Interact<decltype(element), decltype(layout)::value>, CeilDiv(in.batch * LowerTiles(in), kWarps),
+           32 * kWarps, 0, device, in, to);
+  });
+}
+
+void DotInteractionGradOnTensorCores(const Features& in, const InteractionGrads& grads, const Device& device) {
+  VisitVariant(in, CommonAlignment(int64_t{2} * in.width, in.x, grads.x), [&](auto element, auto layout) {
+    Launch(InteractGrad<decltype(element), decltype(layout)::value>,
+           CeilDiv(in.batch * GradTiles(in, kGradColumns), kWarps), 32 * kWarps, 0, device, in, grads);
+  });
+}
+
+}  // namespace pmo::gpu
