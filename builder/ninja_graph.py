@@ -61,7 +61,8 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: P
     compile_cxx = f"{cxx} {_words(*common, *host, *system)} $isa -MD -MF $out.d -c $in -o $out"
     # With -z now, a symbol that this Paddle lacks is an error at import, not a crash at the first call.
     link = f"{cxx} -shared -pthread -s -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
-    return [*rules, "rule cxx", f"  command = {compile_cxx}", *compiled, "rule link", f"  command = {link}"]
+    rules += ["rule cxx", f"  command = {compile_cxx}", *compiled]
+    return [*rules, "rule link", f"  command = {link}", "  description = linking $out"]
 
 
 def render(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: Path, library: Path) -> str:
