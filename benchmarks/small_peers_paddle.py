@@ -12,10 +12,10 @@ def dispatch(x: Tensor, scores: Tensor, k: int, capacity: int) -> list[Tensor]:
     starts = paddle.searchsorted(paddle.gather(queue, order), paddle.arange(experts + 1))
     kept = paddle.scatter(pairs, order, pairs) - paddle.gather(starts, queue) < capacity
     places = starts[:-1].unsqueeze(1) + paddle.arange(capacity)
-    source = paddle.gather(order, places.clip(max=len(pairs) - 1).flatten()) % tokens
-    source = paddle.where((places < starts[1:].unsqueeze(1)).flatten(), source, paddle.full_like(source, tokens))
+    source = paddle.gather(order, places.clip(max=len(pairs) - 1).flatten()).reshape(places.shape) % tokens
+    source = paddle.where(places < starts[1:].unsqueeze(1), source, paddle.full_like(source, tokens)).flatten()
     rows = paddle.nn.functional.embedding(source, paddle.concat([x, paddle.zeros([1, x.shape[1]])]))
-    return [rows, weights * kept.reshape([k, tokens]).T.astype("float32")]
+    return [rows, weights * kept.astype("float32").reshape([k, tokens]).T]
 
 
 def combine(x: Tensor, weights: Tensor, index: Tensor) -> list[Tensor]:
@@ -30,4 +30,4 @@ def dot_interaction(x: Tensor) -> list[Tensor]:
     count = x.shape[1]
     rows, columns = paddle.tril_indices(count, count, -1)
     products = paddle.matmul(x, x, transpose_y=True).flatten(1)
-    return [paddle.concat([x[:, 0], paddle.gather(products, rows * count + columns, axis=1)], axis=1)]
+    return [paddle.concat([x[:, 0], products.index_select(rows * count + columns, axis=1)], axis=1)]

@@ -4,10 +4,15 @@ import tempfile
 
 import numpy as np
 import paddle
+import pytest
 
+from paddle_moe_ops._library import PADDLE_2
 from tests.tensors import to_numpy, to_tensor
 
-MODES = ("eager", "full_graph", "sot", "loaded")
+STATIC_MODES = ("full_graph", "sot", "loaded")
+# Not even for its own Linear layer.
+FINE_TUNES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 gives a loaded layer no gradients")
+MODES = ("eager", "full_graph", "sot", pytest.param("loaded", marks=FINE_TUNES))
 ALL_FLOATS = ("float32", "float16", "bfloat16", "float64")
 # The relative error that one rounding of the result, or a sum in its own precision, stays under.
 TOLERANCE = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3, "float64": 1e-14}
@@ -51,7 +56,8 @@ def in_mode(mode, operator, tensors, *constants):
     with tempfile.TemporaryDirectory() as folder:
         paddle.jit.save(layer, f"{folder}/model", specs)
         loaded = paddle.jit.load(f"{folder}/model")
-    loaded.train()
+    if not all(tensor.stop_gradient for tensor in tensors):
+        loaded.train()
     return loaded
 
 

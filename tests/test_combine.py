@@ -4,7 +4,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from tests.differentiate import ALL_FLOATS, MODES, TOLERANCE, differentiate, finite_differences, misaligned
+from tests.differentiate import ALL_FLOATS, MODES, TOLERANCE, differentiate, finite_differences, in_mode, misaligned
 from tests.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 
 
@@ -87,6 +87,12 @@ def test_one_input_frozen(device, mode, wanted):
     *arrays, out_grad = sample(12, 8, 7, 2)
     _, (gradient,) = differentiate(pmo.moe_combine, arrays, [out_grad], wanted=[wanted], mode=mode)
     assert relative_error(gradient, reference.moe_combine_grad(*arrays, out_grad)[wanted]) < TOLERANCE["float32"]
+
+
+def test_export_takes_any_number_of_tokens(device):
+    function = in_mode("loaded", pmo.moe_combine, list(map(to_tensor, sample(12, 8, 7, 2)[:3])))
+    arrays = sample(30, 8, 13, 2)[:3]
+    assert relative_error(to_numpy(function(*map(to_tensor, arrays))), reference.moe_combine(*arrays)) < 1e-6
 
 
 def test_finite_differences(device):

@@ -4,7 +4,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from tests.differentiate import ALL_FLOATS, MODES, TOLERANCE, differentiate, finite_differences, misaligned
+from tests.differentiate import ALL_FLOATS, MODES, TOLERANCE, differentiate, finite_differences, in_mode, misaligned
 from tests.tensors import relative_error, rounded, to_numpy, to_tensor
 
 with_and_without_bottom = pytest.mark.parametrize("with_bottom", [False, True])
@@ -67,6 +67,13 @@ def test_nan_stays_in_its_sample(device, dtype):
 @pytest.mark.parametrize("mode", MODES)
 def test_modes(device, mode, with_bottom):
     check(*sample(3, 5, 8, with_bottom), mode)
+
+
+@with_and_without_bottom
+def test_export_takes_any_batch(device, with_bottom):
+    function = in_mode("loaded", pmo.dot_interaction, list(map(to_tensor, sample(3, 5, 8, with_bottom)[0])))
+    arrays, _ = sample(11, 5, 8, with_bottom)
+    assert relative_error(to_numpy(function(*map(to_tensor, arrays))), reference.dot_interaction(*arrays)) < 1e-6
 
 
 @with_and_without_bottom

@@ -4,7 +4,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from tests.differentiate import ALL_FLOATS, MODES, differentiate, finite_differences, in_mode, misaligned
+from tests.differentiate import ALL_FLOATS, MODES, STATIC_MODES, differentiate, finite_differences, in_mode, misaligned
 from tests.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", *ALL_FLOATS, "complex64", "complex128")
@@ -90,9 +90,9 @@ def test_values_arrive_exactly(device, dtype, value, expected):
     assert_same_bits(to_numpy(out), rounded([expected], dtype))
 
 
-@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("mode", STATIC_MODES)
 @pytest.mark.parametrize(("dtype", "value"), [("int64", 2**53 + 1), ("float64", 0.1)])
-def test_values_survive_static_graphs(device, mode, dtype, value):
+def test_values_survive_static_graphs(mode, dtype, value):
     tensors = [to_tensor(np.zeros(2, dtype)), to_tensor([1])]
     assert to_numpy(in_mode(mode, pmo.index_fill, tensors, 0, value)(*tensors)).tolist() == [0, value]
 
@@ -165,13 +165,23 @@ def fill_a_result_in_place(x, index, transposed):
     return doubled
 
 
-@pytest.mark.parametrize(("mode", "transposed"), [*((mode, False) for mode in MODES), ("eager", True), ("sot", True)])
-def test_gradient_in_place(device, mode, transposed):
+def check_gradient_in_place(mode, transposed):
     x, out_grad = sample((5, 5)), sample((5, 5), seed=1)
     turn = np.transpose if transposed else np.asarray
     (out,), (x_grad,) = differentiate(fill_a_result_in_place, [x, INDEX], [out_grad], transposed, mode=mode)
     np.testing.assert_array_equal(out, reference.index_fill(turn(x * 2), INDEX, 0, 77))
     np.testing.assert_array_equal(x_grad, turn(2 * reference.index_fill(out_grad, INDEX, 0, 0)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gradient_in_place(device, transposed):
+    check_gradient_in_place("eager", transposed)
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gradient_in_place_in_a_static_graph(mode, transposed):
+    check_gradient_in_place(mode, transposed)
 
 
 def test_in_place_on_a_leaf_is_refused_and_changes_nothing(device):

@@ -26,12 +26,16 @@ def tiled(pattern, rows):
     return tensor
 
 
+def rows_of(tensor, start, stop):
+    return to_numpy(tensor._slice(start, stop).cpu())  # numpy() alone would fetch the whole allocation
+
+
 def assert_tiled(tensor, pattern):
     """Compare the first and last rows, which lie on either side of 2^31 elements."""
     assert np.prod(tensor.shape) > 2**31
     for start in (0, tensor.shape[0] - 16):
         expected = pattern[np.arange(start, start + 16) % len(pattern)]
-        np.testing.assert_array_equal(to_numpy(tensor._slice(start, start + 16)), expected)
+        np.testing.assert_array_equal(rows_of(tensor, start, start + 16), expected)
 
 
 @pytest.mark.parametrize("use_pad", [True, False])
@@ -39,7 +43,7 @@ def test_dispatch_past_2_to_the_31(gpu, use_pad):
     pattern = whole_numbers(7, WIDTH)
     x, scores = tiled(pattern, ROWS), to_tensor(np.ones((ROWS, 1), "float32"))
     y = pmo.moe_gate_dispatch(x, scores, None, 1, ROWS + 16 if use_pad else ROWS - 16, use_pad)[0]
-    assert not to_numpy(y._slice(y.shape[0] - 16, y.shape[0])).any()
+    assert not rows_of(y, y.shape[0] - 16, y.shape[0]).any()
     kept = y.shape[0] - 16
     assert_tiled(y._slice(0, kept), pattern)
     (x_grad,) = paddle.grad([y], [x], [y.detach()])
@@ -53,7 +57,7 @@ def test_combine_past_2_to_the_31(gpu):
     assert_tiled(out, 2 * pattern)
     x_grad, weights_grad = paddle.grad([out], [x, weights], [out.detach()])
     assert_tiled(x_grad._slice(0, ROWS), 4 * pattern)
-    assert not to_numpy(x_grad._slice(ROWS, ROWS + 16)).any()
+    assert not rows_of(x_grad, ROWS, ROWS + 16).any()
     dots = 2 * (pattern.astype("float32") ** 2).sum(1)
     np.testing.assert_array_equal(to_numpy(weights_grad)[:, 0], dots[np.arange(ROWS) % 7])
 
@@ -77,7 +81,7 @@ def test_dot_interaction_past_2_to_the_31(gpu, dtype):
     x = tiled(pattern, ROWS)
     out = pmo.dot_interaction(x)
     expected = reference.dot_interaction(pattern)[np.arange(ROWS - 16, ROWS) % 7].astype(dtype)
-    np.testing.assert_array_equal(to_numpy(out._slice(ROWS - 16, ROWS)), expected)
+    np.testing.assert_array_equal(rows_of(out, ROWS - 16, ROWS), expected)
     (x_grad,) = paddle.grad([out], [x], [tiled(grad_pattern, ROWS).detach()])
     assert_tiled(x_grad, reference.dot_interaction_grad(pattern, None, grad_pattern)[0])
 

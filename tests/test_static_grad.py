@@ -8,6 +8,7 @@ from paddle.static import InputSpec
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._library import PADDLE_2
+from tests.differentiate import FINE_TUNES
 from tests.gradient_problems import TOLERANCE, Problem
 from tests.tensors import relative_error, to_numpy, to_tensor
 
@@ -40,8 +41,7 @@ def specs(dtype):
     return [InputSpec([None, HIDDEN], dtype), InputSpec([None, EXPERTS], "float32")]
 
 
-# Paddle 2 fails these two with its own Linear layer as well.
-FINE_TUNES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 gives a loaded layer no gradients")
+# Paddle 2 fails this with its own Linear layer as well.
 RETRACES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 cannot train a graph that it first ran under no_grad")
 
 

@@ -115,7 +115,7 @@ std::vector<Type> InferDtype(const Type& x, const Type&, const paddle::optional<
 // Written without PD_INFER_SHAPE, which takes a vector attribute for an input's shape.
 std::vector<Shape> InferGradShape(const std::vector<Shape>& inputs, const std::vector<std::vector<Shape>>&,
                                   const std::vector<paddle::any>& attributes) {
-  const Bits* bits = paddle::any_cast<Bits>(&attributes[1]);
+  const Bits* bits = paddle::any_cast<Bits>(&attributes.back());  // null in Paddle 2, which leaves it out
   return {inputs[1], bits ? ValueShape(*bits) : Shape{}};
 }
 

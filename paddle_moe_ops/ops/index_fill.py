@@ -89,7 +89,9 @@ def index_fill_(
     if eager and recording and x.is_leaf and not x.stop_gradient:
         raise ValueError("x is a leaf that needs a gradient, so it cannot change in place; use index_fill or no_grad")
     gains_history = recording and x.stop_gradient and not getattr(value, "stop_gradient", True)
-    if not eager or gains_history or not x.is_contiguous():
+    if 0 in x.shape:
+        call("pmo_index_fill", x, *arguments)  # for its checks: Paddle 2 refuses an in-place op with no memory
+    elif not eager or gains_history or not x.is_contiguous():
         # Paddle lets no in-place op start a tensor's history, and would hand the op a mere copy of a view.
         x[...] = call("pmo_index_fill", x, *arguments)[0]
     elif recording and not x.stop_gradient:
