@@ -5,8 +5,8 @@ of a copy of as many bytes. Every result must agree with its peers' before it is
 """
 
 import importlib.util
-import time
-from collections.abc import Callable, Iterator
+import timeit
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,10 @@ from benchmarks.small_jobs import Job, backward_pass, jobs
 Row = dict[str, Any]
 
 
-def _best_us(call: Callable[[], object], seconds: float = 0.5) -> float:
-    times: list[float] = []
-    while len(times) < 5 or sum(times) < seconds:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times) * 1e6
+def _best_us(*calls: Callable[[], object], turns: int = 5, repeats: int = 3) -> list[float]:
+    """The calls take turns, so that a busy spell of the machine falls on all of them."""
+    seconds = [[min(timeit.repeat(call, number=1, repeat=repeats)) for call in calls] for _ in range(turns)]
+    return [1e6 * min(times) for times in zip(*seconds, strict=True)]
 
 
 def _cpu_row(case: str, ours: Callable[[], Any], peer: Callable[[], Any]) -> Row:
@@ -34,7 +31,8 @@ def _cpu_row(case: str, ours: Callable[[], Any], peer: Callable[[], Any]) -> Row
     error = float(np.max([np.linalg.norm(found - expected) / np.linalg.norm(expected) for found, expected in pairs]))
     if not error < 1e-5:
         raise AssertionError(f"{case} differs from Paddle's operators by {error:.2g}")
-    return {"case": case, "device": "cpu", "us": _best_us(ours), "peers": {"Paddle": _best_us(peer)}, "error": error}
+    us, peer_us = _best_us(ours, peer)
+    return {"case": case, "device": "cpu", "us": us, "peers": {"Paddle": peer_us}, "error": error}
 
 
 def cpu_rows(tokens: int = 1024, width: int = 1024) -> Iterator[Row]:
@@ -45,10 +43,10 @@ def cpu_rows(tokens: int = 1024, width: int = 1024) -> Iterator[Row]:
         return paddle.to_tensor(rng.standard_normal(shape, np.float32))
 
     for job in jobs(normal, tokens, width):
-        calls = [job.ours, partial(getattr(small_peers_paddle, job.operator), *job.inputs, *job.constants)]
-        yield _cpu_row(job.name, *calls)
+        peer = partial(getattr(small_peers_paddle, job.operator), *job.inputs, *job.constants)
+        yield _cpu_row(job.name, job.ours, peer)
         gradients = [normal(*output.shape) for output in job.ours()]
-        yield _cpu_row(f"{job.name}, gradient", *(backward_pass(job, call(), gradients) for call in calls))
+        yield _cpu_row(f"{job.name}, gradient", *(backward_pass(job, out, gradients) for out in (job.ours(), peer())))
 
 
 def _gpu_rows_of(job: Job) -> Iterator[Row]:
@@ -57,7 +55,7 @@ def _gpu_rows_of(job: Job) -> Iterator[Row]:
 
     from benchmarks import gpu_tools, small_peers_torch
 
-    def row(case: str, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], moved_bytes: int) -> Row:
+    def row(case: str, ours: Callable[[], Any], peers: Mapping[str, Callable[[], Any]], moved_bytes: int) -> Row:
         error = max(
             gpu_tools.checked(f"{case}, against {name},", gpu_tools.to_torch(found), expected.detach())
             for name, peer in peers.items()

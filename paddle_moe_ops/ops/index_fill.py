@@ -18,9 +18,9 @@ def _bits(value: Any, dtype: str) -> list[int]:
     """The bytes of the value as one element, in two words. A float attribute would keep only 32 bits."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, numbers.Complex):
+    if not issubclass(type(value), numbers.Complex):
         raise TypeError(f"value is {value!r} but must be a number or a 0-D tensor")
-    if not isinstance(value, numbers.Real) and not dtype.startswith("complex"):
+    if not issubclass(type(value), numbers.Real) and not dtype.startswith("complex"):
         raise TypeError(f"value is {value!r} but must be real, since x is {dtype}")
     if dtype in _INTEGERS:
         if not isinstance(value, int) and not np.isfinite(value):
@@ -31,6 +31,10 @@ def _bits(value: Any, dtype: str) -> list[int]:
     with np.errstate(over="ignore"):
         element = np.asarray(value).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
     return np.frombuffer(element.tobytes().ljust(16, b"\0"), np.int64).tolist()
+
+
+def _cast(value: paddle.Tensor, dtype: Any) -> paddle.Tensor:
+    return value if value.dtype == dtype else value.astype(dtype)
 
 
 def _arguments(x: paddle.Tensor, index: Any, axis: Any, value: Any) -> tuple[Any, ...]:
@@ -45,7 +49,7 @@ def _arguments(x: paddle.Tensor, index: Any, axis: Any, value: Any) -> tuple[Any
         raise ValueError("x has shape [] but must have an axis")
     axis = integer("axis", axis, -rank, rank - 1)
     if isinstance(value, TENSOR_TYPES):
-        return constant(index), value if value.dtype == x.dtype else value.astype(x.dtype), axis, [], []
+        return constant(index), _cast(value, x.dtype), axis, [], []
     return constant(index), absent(x), axis, _bits(value, dtype), []
 
 
