@@ -6,10 +6,7 @@ Both settings are read once, so each takes a process of its own.
 import hashlib
 import multiprocessing
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -19,6 +16,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from tests.gradient_problems import Problem
+from tests.processes import run_with
 from tests.tensors import FLOATS, assert_same_bits, to_numpy, to_tensor
 
 # Tokens, H, I, E and k.
@@ -61,20 +59,12 @@ def print_digests():
         print(hashlib.sha256(result.tobytes()).hexdigest())
 
 
-def run_with(script, **settings):
-    environment = os.environ | {f"PADDLE_MOE_OPS_{name.upper()}": str(value) for name, value in settings.items()}
-    command, root = [sys.executable, "-c", f"from {__name__} import *\n{script}"], Path(__file__).parents[1]
-    result = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
-
-
 @pytest.mark.parametrize(("isa", "thread_counts"), [("portable", [3]), ("avx2", [4]), ("avx512", [2, 7])])
 def test_results_are_right_and_threads_change_no_bit(isa, thread_counts):
-    alone = run_with("print_digests()", isa=isa, num_threads=1)
+    alone = run_with(print_digests, isa=isa, num_threads=1)
     assert len(alone) > 100
     for threads in thread_counts:
-        assert run_with("print_digests()", isa=isa, num_threads=threads) == alone
+        assert run_with(print_digests, isa=isa, num_threads=threads) == alone
 
 
 def solve_several_blocks():
@@ -93,7 +83,7 @@ def fork_after_using_threads():
 
 
 def test_a_forked_child_gives_the_same_bits():
-    run_with("fork_after_using_threads()", num_threads=3)
+    run_with(fork_after_using_threads, num_threads=3)
 
 
 def test_callers_on_several_threads_do_not_disturb_each_other():
@@ -127,4 +117,4 @@ def correct_bad_settings():
 
 
 def test_a_bad_setting_is_named_and_can_be_corrected():
-    run_with("correct_bad_settings()")
+    run_with(correct_bad_settings)

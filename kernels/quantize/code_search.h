@@ -5,26 +5,29 @@
 #pragma once
 
 #include "kernels/common/quantized_layout.h"
-#include "kernels/common/simd.h"
+#include "kernels/quantize/lanes.h"
 
 namespace pmo::PMO_ISA {
 
+// wint2's two maps cover a normal distribution best among those of integers with codes in [0, 32767]. Such maps decode
+// fastest, and alike whether or not a kernel fuses the multiply and the add.
+PMO_LANES Ints CodeScale(Ints map) { return map == 0 ? 120 : 121; }
+PMO_LANES Ints CodeZp(Ints map) { return map == 0 ? 1036 : 898; }
+
+PMO_LANES Floats Wint2Level(Ints code, int row) { return ToFloats((code >> (9 - 3 * row) & 63) - 32); }
+
+#ifndef __CUDACC__
 // wint2 reaches only 256 of its 2^15 codes, and they have no structure to use: all are tried.
 class ByteSearch {
  public:
   static constexpr int kBits = 6, kMaps = 2;
-
-  // The two maps cover a normal distribution best among those of integers with codes in [0, 32767]. Such maps decode
-  // fastest, and alike whether or not a kernel fuses the multiply and the add.
-  static PMO_INLINE Ints CodeScale(Ints map) { return map == 0 ? 120 : 121; }
-  static PMO_INLINE Ints CodeZp(Ints map) { return map == 0 ? 1036 : 898; }
 
   explicit ByteSearch(Ints map) {
     for (int byte = 0; byte < 256; ++byte) {
       const Ints code = byte * CodeScale(map) + CodeZp(map);
       squares_[byte] = Floats{};
       for (int row = 0; row < 4; ++row) {
-        const Floats level = ToFloats((code >> (9 - 3 * row) & 63) - 32);
+        const Floats level = Wint2Level(code, row);
         slopes_[byte][row] = -2 * level;
         squares_[byte] += level * level;
       }
@@ -59,6 +62,7 @@ class ByteSearch {
  private:
   Floats slopes_[256][4], squares_[256];  // |x - level|^2 - |x|^2 = squares + <slopes, x>
 };
+#endif
 
 // A word's windows overlap, so they form a trellis whose state is the shared bits; Viterbi's search is exact.
 template <int kWindowBits, int... kShifts>
@@ -66,10 +70,10 @@ class TrellisSearch {
  public:
   static constexpr int kBits = kWindowBits, kMaps = 1;
 
-  explicit TrellisSearch(Ints) {}
+  PMO_LANES explicit TrellisSearch(Ints) {}
 
   template <bool kKeepWords>
-  Floats Search(const Floats* values, Ints* words) const {
+  PMO_LANES Floats Search(const Floats* values, Ints* words) const {
     constexpr int kRows = sizeof...(kShifts), kFullWords = kGroupRows / kRows;
     Floats total{};
     for (int word = 0; word < kFullWords; ++word) {
@@ -78,23 +82,23 @@ class TrellisSearch {
     return total + SearchWord<kKeepWords, kGroupRows % kRows>(values + kFullWords * kRows, words + kFullWords);
   }
 
- private:
-  template <bool kKeepWords, int kRows>
-  static PMO_INLINE Floats SearchWord(const Floats* values, Ints* word) {
+  // The word with the least sum of importance(row) * (target(row, the path before it) - level)^2.
+  template <int kRows, typename Target, typename Importance>
+  static PMO_LANES_INLINE Ints BestPath(Target target, Importance importance, Floats& least) {
     constexpr int kShift[] = {kShifts...}, kMostStates = 4;
     Floats distances[kMostStates] = {};
     Ints codes[kMostStates] = {};
-#pragma GCC unroll 8
+    PMO_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const int new_bits = row == 0 ? kBits : kShift[row - 1] - kShift[row];
       const int states = row + 1 == kRows ? 1 : 1 << (kBits - (kShift[row] - kShift[row + 1]));
       Floats next_distances[kMostStates] = {};
       Ints next_codes[kMostStates] = {};
-#pragma GCC unroll 16
+      PMO_UNROLL
       for (int window = 0; window < 1 << kBits; ++window) {
         const int from = window >> new_bits, to = window % states;
-        const Floats miss = values[row] - static_cast<float>(window - (1 << (kBits - 1)));
-        const Floats distance = distances[from] + miss * miss;
+        const Floats miss = target(row, codes[from]) - static_cast<float>(window - (1 << (kBits - 1)));
+        const Floats distance = distances[from] + importance(row) * miss * miss;
         const Ints code = codes[from] | window << kShift[row];
         next_codes[to] = window < states ? code : distance < next_distances[to] ? code : next_codes[to];
         next_distances[to] = window < states ? distance : Min(next_distances[to], distance);
@@ -104,9 +108,21 @@ class TrellisSearch {
         codes[state] = next_codes[state];
       }
     }
-    if (kKeepWords) *word = codes[0];
-    return distances[0];
+    least = distances[0];
+    return codes[0];
+  }
+
+ private:
+  template <bool kKeepWords, int kRows>
+  static PMO_LANES_INLINE Floats SearchWord(const Floats* values, Ints* word) {
+    Floats distance;
+    const Ints code = BestPath<kRows>([=](int row, Ints) { return values[row]; }, [](int) { return 1.f; }, distance);
+    if (kKeepWords) *word = code;
+    return distance;
   }
 };
+
+using Wint2_5Search = TrellisSearch<3, 13, 11, 9, 6, 4, 2, 0>;
+using Wint2_75Search = TrellisSearch<4, 4, 2, 0>;
 
 }  // namespace pmo::PMO_ISA

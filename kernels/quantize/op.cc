@@ -5,7 +5,8 @@
 namespace pmo {
 namespace {
 
-std::vector<Tensor> Forward(const Tensor& w, int format_id, const Options& options) {
+std::vector<Tensor> Forward(const Tensor& w, const OptionalTensor& given_metric, int format_id,
+                            const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
     const Format format = static_cast<Format>(format_id);
     RequireUnused(!options.empty(), "options of quantize");
@@ -16,18 +17,27 @@ std::vector<Tensor> Forward(const Tensor& w, int format_id, const Options& optio
     Require(w.is_cpu(), "w is on ", w.place(), " but must be on the CPU");
 
     const int64_t groups = shape[0] / kGroupRows, columns = shape[1];
+    const Tensor metric = OrAbsent(given_metric);
+    if (Present(metric)) {
+      RequireShape(metric, "metric", {groups, shape[0], kGroupRows}, "that is [K / 64, K, 64]");
+      Require(metric.dtype() == paddle::DataType::FLOAT32, "metric is ", metric.dtype(), " but must be float32");
+      RequireSamePlace(metric, "metric", w, "w");
+    }
     const Tensor words = paddle::empty({groups, CodeWords(format), columns}, paddle::DataType::INT32, w.place());
     const Tensor group_scales = paddle::empty({groups, columns}, paddle::DataType::INT32, w.place());
     const Tensor column_values = paddle::empty({3, columns}, paddle::DataType::FLOAT32, w.place());
-    cpu::Quantize({format, dtype, shape[0], columns, Data(w), Data<int32_t>(words), Data<int32_t>(group_scales),
-                   Data<float>(column_values)});
+    cpu::Quantize({format, dtype, shape[0], columns, Data(w), Data<float>(metric), Data<int32_t>(words),
+                   Data<int32_t>(group_scales), Data<float>(column_values)},
+                  DeviceOf(w, "w"));
     return {words, group_scales, column_values};
   });
 }
 
-std::vector<Shape> InferShape(const Shape&) { return {{-1, -1, -1}, {-1, -1}, {3, -1}}; }
+std::vector<Shape> InferShape(const Shape&, const paddle::optional<Shape>&) {
+  return {{-1, -1, -1}, {-1, -1}, {3, -1}};
+}
 
-std::vector<paddle::DataType> InferDtype(const paddle::DataType&) {
+std::vector<paddle::DataType> InferDtype(const paddle::DataType&, const paddle::optional<paddle::DataType>&) {
   return {paddle::DataType::INT32, paddle::DataType::INT32, paddle::DataType::FLOAT32};
 }
 
@@ -35,7 +45,7 @@ std::vector<paddle::DataType> InferDtype(const paddle::DataType&) {
 }  // namespace pmo
 
 PD_BUILD_OP(pmo_quantize)
-    .Inputs({"W"})
+    .Inputs({"W", paddle::Optional("Metric")})
     .Outputs({"Words", "GroupScales", "ColumnValues"})
     .Attrs({"format: int", "options: std::vector<int64_t>"})
     .SetKernelFn(PD_KERNEL(pmo::Forward))

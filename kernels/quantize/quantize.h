@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/common/device.h"
 #include "kernels/common/dtype.h"
 #include "kernels/common/isa.h"
 #include "kernels/common/quantized_layout.h"
@@ -16,17 +17,27 @@ struct QuantizeArgs {
   Format format;
   DType dtype;
   int64_t rows, columns;
-  const void* weights;    // [K, N], finite
+  const void* weights;  // [K, N], finite
+  // Null, or the metric of the error e = weights - decoded as [K / 64, K, 64], where [g, i, j] is F[i, 64 * g + j]:
+  //   error = sum over j of F[j, j] * (e[j] + sum over i < j of F[i, j] * e[i])^2
+  const float* metric;
   int32_t* words;         // [K / 64, CodeWords, N]; where L belongs in the last word, those bits are 0
   int32_t* group_scales;  // [K / 64, N]: L
   float* column_values;   // [3, N]: super_scale, which is exact in bfloat16; wint2's code_scale and code_zp
 };
 
 // Encodes the columns from `first` on that fill one vector.
-PMO_DECLARE_FOR_EACH_ISA(void EncodeColumns(const QuantizeArgs& args, int64_t first); int EncoderColumns();)
+// clang-format off
+PMO_DECLARE_FOR_EACH_ISA(
+  int EncoderColumns();
+  void EncodeColumns(const QuantizeArgs& args, int64_t first);
+  // In args.metric. `scratch` holds 2K aligned vectors.
+  void EncodeColumnsWithFeedback(const QuantizeArgs& args, int64_t first, void* scratch);
+)
+// clang-format on
 
 namespace cpu {
-void Quantize(const QuantizeArgs& args);
+void Quantize(const QuantizeArgs& args, const Device& device);
 }
 
 }  // namespace pmo

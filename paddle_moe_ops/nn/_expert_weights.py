@@ -1,7 +1,7 @@
 """The routed experts' weights of a layer, which are parameters when plain and uint8 buffers when quantised."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -9,12 +9,11 @@ import paddle
 from paddle_moe_ops.nn._base import ExactBufferLayer
 from paddle_moe_ops.nn._parts import Router, create_matrix
 from paddle_moe_ops.ops._arguments import dtype_name
-from paddle_moe_ops.quant import QuantizedWeight, host, quantize
-from paddle_moe_ops.quant.formats import FORMATS, find_format
+from paddle_moe_ops.quant import QuantizedWeight, host
+from paddle_moe_ops.quant.formats import FORMATS
 
 _EXPERT_WEIGHTS = ("w1", "w2")
 _Weight: TypeAlias = paddle.Tensor | QuantizedWeight
-_Self = TypeVar("_Self", bound="ExpertWeightsLayer")
 
 
 class ExpertWeightsLayer(ExactBufferLayer):
@@ -30,15 +29,6 @@ class ExpertWeightsLayer(ExactBufferLayer):
         self._op_attributes: dict[str, list[int]] = {"w1": [], "w2": []}
         self.w1 = create_matrix(self, "w1", w1_shape, attr, dtype)
         self.w2 = create_matrix(self, "w2", w2_shape, attr, dtype)
-
-    def quantize(self: _Self, format: str) -> _Self:
-        """Quantise the routed experts in place, and return the layer. If that fails, the layer is unchanged."""
-        for name in _EXPERT_WEIGHTS:
-            if self._formats[name]:
-                raise ValueError(f"{name} is already {self._formats[name]}; quantise the original weights instead")
-            find_format(format).check_shape(self._shapes[name], name)
-        self.set_expert_weights(quantize(self.w1, format), quantize(self.w2, format))
-        return self
 
     def expert_weights(self) -> tuple[_Weight, _Weight]:
         """w1 and w2 as `fused_moe` takes them. They share the layer's memory."""

@@ -7,6 +7,7 @@ import paddle
 
 from paddle_moe_ops.nn._expert_weights import ExpertWeightsLayer
 from paddle_moe_ops.nn._parts import Router, SharedExpert
+from paddle_moe_ops.nn._quantize import quantize_experts
 from paddle_moe_ops.ops._arguments import FLOATS, choice, finite, flag, integer
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
 from paddle_moe_ops.ops.losses import count_pairs
@@ -98,7 +99,26 @@ class MoE(ExpertWeightsLayer):
 
     def forward(self, x: paddle.Tensor, return_routing: bool = False) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
         logits = self.router(x)
-        weights, ids = route(
+        weights, ids = self._route(logits)
+        w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
+        y = call_fused_moe(x, self.w1, self.w2, weights, ids, self.b1, self.b2, self.activation, w1_format, w2_format)
+        if self.shared is not None:
+            y = self.shared(x, y)
+        if return_routing:
+            return y, Routing(logits, weights, ids, count_pairs(ids, self.num_experts))
+        return y
+
+    def quantize(self, format: str, calibration: paddle.Tensor | np.ndarray | None = None) -> "MoE":
+        """Quantise the routed experts in place, and return the layer. If that fails, the layer is unchanged.
+
+        `calibration` holds inputs of this layer, [..., H]. With them the error of the output is kept small, not that
+        of the weights.
+        """
+        self.set_expert_weights(**quantize_experts(self, {"w1": format, "w2": format}, calibration))
+        return self
+
+    def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        return route(
             logits,
             self.top_k,
             scoring=self.scoring,
@@ -108,13 +128,6 @@ class MoE(ExpertWeightsLayer):
             top_groups=self.top_groups,
             scale=self.scale,
         )
-        w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
-        y = call_fused_moe(x, self.w1, self.w2, weights, ids, self.b1, self.b2, self.activation, w1_format, w2_format)
-        if self.shared is not None:
-            y = self.shared(x, y)
-        if return_routing:
-            return y, Routing(logits, weights, ids, count_pairs(ids, self.num_experts))
-        return y
 
     def extra_repr(self) -> str:
         names = ("hidden_size", "intermediate_size", "num_experts", "top_k", "activation")

@@ -94,11 +94,13 @@ class QuantizedWeight:
         if element not in (*FLOAT_TYPES, np.float64):
             raise TypeError(f"dtype is {dtype!r} but must be float32, float16, bfloat16 or float64")
         tensor, values = host.zeros(self._shape, element)
-        k_order = self.k_order
         for expert in range(self._shape[0]):
-            packed = self._layout.read(host.expert_array(self.data, expert))
-            values[expert] = wintx.decode(self.format, k_order=k_order, **packed)
+            values[expert] = self._decode(expert)
         return host.moved(tensor, self.data.place)
+
+    def _decode(self, expert: int) -> np.ndarray:
+        stored = host.expert_array(self.data, expert)
+        return wintx.decode(self.format, k_order=self._layout.read_header(stored).k_order, **self._layout.read(stored))
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(format={self.format!r}, shape={self._shape})"

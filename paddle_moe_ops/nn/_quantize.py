@@ -1,0 +1,97 @@
+"""Quantises a layer's routed experts, plainly or to suit a sample of its inputs."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from paddle_moe_ops._library import call
+from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
+from paddle_moe_ops.quant import QuantizedWeight, host, quantize
+from paddle_moe_ops.quant.calibration import Covariance, Sample
+from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
+from paddle_moe_ops.quant.formats import find_format
+from paddle_moe_ops.quant.metric import Array, finite_floats, metric_of
+
+if TYPE_CHECKING:
+    from paddle_moe_ops.nn.moe import MoE
+
+_Weight: TypeAlias = paddle.Tensor | QuantizedWeight
+ROUTED_AT_ONCE = 8192  # tokens
+
+
+def quantize_experts(
+    layer: "MoE", formats: Mapping[str, str], calibration: Array | None = None, k_order: str = "natural"
+) -> dict[str, QuantizedWeight]:
+    """Those of "w1" and "w2" that `formats` names, quantised; the layer is not changed. `k_order` is wint2's."""
+    weights = dict(zip(("w1", "w2"), layer.expert_weights(), strict=True))
+    orders = {}
+    for name, format in formats.items():
+        weight, found = weights[name], find_format(format)
+        if isinstance(weight, QuantizedWeight):
+            raise ValueError(f"{name} is already {weight.format}; quantise the original weights instead")
+        found.check_shape(weight.shape, name)
+        orders[name] = found.check_k_order(k_order if found.has_code_map else "natural")
+    if calibration is None:
+        return {name: quantize(weights[name], format, k_order=orders[name]) for name, format in formats.items()}
+
+    for name, weight in weights.items():
+        if isinstance(weight, paddle.Tensor):
+            require_finite(weight, name)
+    sample = _sample(layer, calibration)
+    results: dict[str, QuantizedWeight] = {}
+
+    def w1_hessian(expert: int) -> np.ndarray:
+        tokens, importance = sample.tokens(expert)
+        return Covariance(tokens * importance).hessian()
+
+    def w2_problem(expert: int) -> Problem:
+        tokens, importance = sample.tokens(expert)
+        original = host.expert_array(weights["w2"], expert)
+        covariance = Covariance(_activations(layer, results.get("w1", weights["w1"]), expert, tokens) * importance)
+        matrix = original
+        if "w1" in results:
+            exact = _activations(layer, weights["w1"], expert, tokens) * importance
+            largest = float(ml_dtypes.finfo(original.dtype).max)
+            matrix = covariance.refit(original.astype(np.float32), exact).clip(-largest, largest).astype(original.dtype)
+        return matrix, metric_of(covariance.hessian(), "hessian", row_order(len(matrix), orders["w2"]))
+
+    if "w1" in formats:
+        results["w1"] = quantize(weights["w1"], formats["w1"], k_order=orders["w1"], hessian=w1_hessian)
+    if "w2" in formats:
+        place, shape = host.place_of(weights["w2"]), weights["w2"].shape
+        results["w2"] = encode_experts(find_format(formats["w2"]), shape, orders["w2"], place, w2_problem)
+    return results
+
+
+def _sample(layer: "MoE", calibration: Array) -> Sample:
+    host.require_array(calibration, "calibration")
+    shape = list(calibration.shape)
+    if shape[-1:] != [layer.hidden_size] or 0 in shape:
+        raise ValueError(f"calibration has shape {shape} but must have shape [..., {layer.hidden_size}], with a token")
+    states = finite_floats(calibration, "calibration").reshape(-1, layer.hidden_size)
+    routings = []
+    with paddle.no_grad():
+        for first in range(0, len(states), ROUTED_AT_ONCE):
+            tokens = host.as_tensor(
+                states[first : first + ROUTED_AT_ONCE].astype(np.float32), layer.router.weight.place
+            )
+            routings.append([*map(host.as_array, layer._route(layer.router(tokens)))])
+    weights, ids = map(np.concatenate, zip(*routings, strict=True))
+    if not np.isfinite(weights).all():
+        raise ValueError("calibration gives routing weights that are not finite; check it and the router's weights")
+    return Sample(states, weights, ids, layer.num_experts)
+
+
+def _activations(layer: "MoE", w1: _Weight, expert: int, tokens: np.ndarray) -> np.ndarray:
+    matrix = w1._decode(expert) if isinstance(w1, QuantizedWeight) else host.expert_array(w1, expert)
+    preactivation = tokens @ matrix.astype(np.float32, copy=False)
+    if layer.b1 is not None:
+        preactivation += host.expert_array(layer.b1, expert).astype(np.float32)
+    tensor = host.as_tensor(preactivation, paddle.CPUPlace())
+    activations = host.as_array(call("pmo_activate", tensor, ACTIVATIONS.index(layer.activation), layer.gated)[0])
+    if not np.isfinite(activations).all():
+        raise ValueError(f"calibration gives expert {expert} activations that are not finite; check it and b1")
+    return activations

@@ -1,0 +1,65 @@
+"""What a sample of a layer's inputs says about each expert: which errors matter, and how w2 can make up for w1's."""
+
+import numpy as np
+
+SHARED_SHARE = 0.2  # of an average expert's routing weight, given to tokens drawn from all: rare experts lean on them
+LEAST_SHARED_TOKENS = 1024
+SAMPLE_DAMPING = 0.25  # times sqrt(K / tokens), which is how far a sample's covariance strays from the true one
+MOST_SHRINKAGE = 0.95
+REFIT_DAMPING = 2.5  # times the covariance's own
+
+
+class Sample:
+    """Hidden states [N, H] with their routing weights and ids [N, k]."""
+
+    def __init__(self, states: np.ndarray, weights: np.ndarray, ids: np.ndarray, experts: int) -> None:
+        self._states, self._ids = states, ids
+        self._weights = weights / (np.abs(weights).max() or 1)
+        count = max(LEAST_SHARED_TOKENS, states.shape[1])
+        self._shared = np.sort(np.random.default_rng(0).permutation(len(states))[:count])
+        average = np.square(self._weights, dtype=np.float64).sum() / experts
+        self._shared_square = SHARED_SHARE * average / len(self._shared)
+
+    def tokens(self, expert: int) -> tuple[np.ndarray, np.ndarray]:
+        """The float32 tokens [n, H] that stand for an expert's inputs, and how much each one's error counts [n, 1]."""
+        rows, slots = np.nonzero(self._ids == expert)
+        squares = np.zeros(len(self._states))
+        squares[rows] = np.square(self._weights[rows, slots])
+        squares[self._shared] += self._shared_square
+        rows = np.flatnonzero(squares) if squares.any() else self._shared
+        return self._states[rows].astype(np.float32, copy=False), np.sqrt(squares[rows, None]).astype(np.float32)
+
+
+class Covariance:
+    """Of the inputs of one matrix, given as weighted rows [n, K]."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self._scale = max(rows.max(), -rows.min()) or np.float32(1)
+        self._rows = rows / self._scale
+        self._matrix = self._rows.T @ self._rows
+        self._damping = self._doubt() * self._matrix.diagonal().mean() if self._matrix.any() else 0.0
+
+    def hessian(self) -> np.ndarray:
+        """Drawn towards the identity, which is plain quantisation, as far as the sample is in doubt."""
+        return self._damped(1)
+
+    def refit(self, matrix: np.ndarray, exact_rows: np.ndarray) -> np.ndarray:
+        """The matrix that takes our rows nearest to where `matrix` takes `exact_rows`, by ridge regression."""
+        if not self._damping:
+            return matrix
+        drift = self._rows.T @ (exact_rows / self._scale - self._rows)
+        return matrix + np.linalg.solve(self._damped(REFIT_DAMPING), drift) @ matrix
+
+    def _damped(self, times: float) -> np.ndarray:
+        matrix = self._matrix.copy()
+        matrix.flat[:: len(matrix) + 1] += times * self._damping
+        return matrix
+
+    def _doubt(self) -> float:
+        width, energies = len(self._matrix), np.einsum("ij,ij->i", self._rows, self._rows).astype(np.float64)
+        total, noise = energies.sum(), np.square(energies).sum()
+        effective_tokens = total**2 / noise
+        # Ledoit and Wolf's shrinkage: the share of the matrix's distance from a multiple of the identity that is noise.
+        distance = np.square(self._matrix).sum(dtype=np.float64) - total**2 / width
+        shrinkage = noise / max(distance, noise / MOST_SHRINKAGE)
+        return float(SAMPLE_DAMPING * np.sqrt(width / effective_tokens) + shrinkage / (1 - shrinkage))

@@ -1,0 +1,60 @@
+"""Turns the covariance of a matrix's inputs into the metric that the encoder's error feedback reads."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from paddle_moe_ops.quant import host
+from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS
+
+Array: TypeAlias = paddle.Tensor | np.ndarray
+Hessian: TypeAlias = Array | Callable[[int], Array]
+DAMPING = 0.05  # of the mean diagonal: keeps the feedback from piling error into directions that the inputs lack
+ASYMMETRY = 0.02  # of the largest entry: room for sums made in 16 bits
+
+
+def metric_of(hessian: Array, name: str, row_at: np.ndarray) -> paddle.Tensor | None:
+    """`metric` of kernels/quantize/quantize.h, where position p holds the row `row_at[p]`. None for all zeros."""
+    rows = len(row_at)
+    matrix = _checked(hessian, name, rows)
+    if not matrix.any():
+        return None
+    matrix.flat[:: rows + 1] += DAMPING * matrix.diagonal().mean()
+    backwards = row_at[::-1]
+    try:  # Cholesky's factor of the reversed matrix, reversed, is the upper triangular R with R @ R.T == matrix
+        factor = np.linalg.cholesky(matrix.take(backwards, 0).take(backwards, 1)).astype(np.float32)[::-1, ::-1]
+    except np.linalg.LinAlgError:
+        raise ValueError(f"{name} has a negative eigenvalue but must be a covariance, such as x.T @ x") from None
+    diagonal = factor.diagonal()
+    metric = factor / diagonal
+    np.fill_diagonal(metric, diagonal**2)
+    return host.as_tensor(metric.reshape(rows, -1, GROUP_ROWS).swapaxes(0, 1), paddle.CPUPlace())
+
+
+def finite_floats(value: Array, name: str) -> np.ndarray:
+    array = host.as_array(value)
+    array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+    if array.dtype not in (*FLOAT_TYPES, np.float64):
+        raise TypeError(f"{name} is {array.dtype} but must be float64, float32, float16 or bfloat16")
+    if not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"{name}{index} is {array[tuple(index)]} but must be finite")
+    return array
+
+
+def _checked(hessian: Array, name: str, rows: int) -> np.ndarray:
+    """A symmetric float32 copy whose largest entry is 1, or zeros."""
+    host.require_array(hessian, name)
+    if list(hessian.shape) != [rows, rows]:
+        raise ValueError(f"{name} has shape {list(hessian.shape)} but must have shape {[rows, rows]}, that is [K, K]")
+    matrix = finite_floats(hessian, name)
+    matrix = matrix if matrix.itemsize > 2 else matrix.astype(np.float32)
+    largest = max(matrix.max(), -matrix.min())
+    matrix = (matrix / (largest or 1)).astype(np.float32, copy=False)
+    skew = matrix.T - matrix
+    if skew.max() > ASYMMETRY:
+        raise ValueError(f"{name} is not symmetric but must be a covariance, such as x.T @ x")
+    return matrix + skew / 2
