@@ -4,6 +4,10 @@
 //   y[token] = sum over slots of topk_weights[pair] * (activate(x[token] @ w1[e] + b1[e]) @ w2[e] + b2[e])
 //
 // A pair whose id is outside [0, experts) adds nothing, whatever its weight.
+//
+// Before a product with eight_bit() weights, each row v is quantised in float32: s = max|v| / 127 (fp8: 448), and
+// q = v / s rounded to nearest even. A zero row has s = 0 and q = 0; one with NaN or Inf makes its token's result NaN.
+// The second product's v is the activation rounded to `dtype`, times smooth_scale. Gradients pass straight through q.
 #pragma once
 
 #include "kernels/common/device.h"
@@ -22,6 +26,7 @@ struct ExpertWeights {
   int64_t rows, columns;
 
   bool quantized() const { return format != Format::kPlain; }
+  bool eight_bit() const { return IsEightBit(format); }
   QuantizedLayout layout() const { return {format, rows, columns}; }
 };
 
@@ -29,6 +34,8 @@ struct ExpertWeights {
 struct MoeInputs {
   DType dtype;                // of x, y, the biases and plain weights
   const void* x;              // [tokens, hidden]
+  const float* x_scale;       // [tokens], or null. If given, x is already quantised, to the 8-bit type of w1.
+  const float* smooth_scale;  // [experts, intermediate], or null. Only with an eight_bit() w2.
   ExpertWeights w1, w2;       // [hidden, intermediate or twice that, gate first], [intermediate, hidden]
   const void *b1, *b2;        // [experts, w1.columns], [experts, hidden]; each may be null
   const float* topk_weights;  // [tokens, top_k]

@@ -1,5 +1,6 @@
 """The public formats: the arrays that each one is made of, and their types and shapes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Format:
     qweight_type: str
     qweight_rows: int  # for each group
     has_code_map: bool = False  # bytes become codes through code_scale and code_zp, and L is in local_scale
+    group_sizes: tuple[int | None, ...] = (None, GROUP_ROWS)  # what quantize takes
 
     @property
     def column_names(self) -> tuple[str, ...]:
@@ -66,9 +68,10 @@ class Format:
                     f"{name} has shape {list(arrays[name].shape)} but must be {list(expected)}, "
                     f"as qweight holds a {self.name} weight of shape {list(shape)}"
                 )
-        return shape, {name: self._typed(name, arrays[name]) for name in names}
+        return shape, {name: self.typed(name, arrays[name]) for name in names}
 
-    def _typed(self, name: str, array: np.ndarray) -> np.ndarray:
+    def typed(self, name: str, array: np.ndarray) -> np.ndarray:
+        """One of the format's arrays, viewed as its documented type."""
         if name == "super_scale":
             return as_floats(array, name)
         wanted = np.dtype({"qweight": self.qweight_type, "local_scale": "uint8"}.get(name, "float32"))
@@ -79,12 +82,98 @@ class Format:
         return array.view(wanted)
 
 
+@dataclass(frozen=True)
+class ScaledFormat(Format):
+    """Levels times a `scale`, which is [E, N] or, where groups are allowed, [E, groups, N]."""
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return ("scale",)
+
+    def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        """Those that one expert's qweight may have; the first is the one that we give."""
+        raise NotImplementedError
+
+    def scale_shape(self, rows: int, columns: int, group_size: int | None) -> tuple[int, ...]:
+        return (-(-rows // group_size), columns) if group_size else (columns,)
+
+    def packed_shapes(self, shape: Sequence[int], group_size: int | None = None) -> dict[str, tuple[int, ...]]:
+        experts, rows, columns = shape
+        return {
+            "qweight": (experts, *self.qweight_shapes(rows, columns)[0]),
+            "scale": (experts, *self.scale_shape(rows, columns, group_size)),
+        }
+
+    def check_packed(self, arrays: Mapping[str, np.ndarray]) -> tuple[tuple[int, int, int], dict[str, np.ndarray]]:
+        if set(arrays) != {"qweight", "scale"}:
+            raise TypeError(f"{self.name} is made of qweight, scale, but got {', '.join(arrays) or 'no tensor'}")
+        qweight, scale = (self.typed(name, arrays[name]) for name in ("qweight", "scale"))
+        if scale.ndim not in (2, 3) or not scale.size:
+            raise ValueError(
+                f"scale has shape {list(scale.shape)} but must be [E, N] or [E, groups, N], none of them 0"
+            )
+        experts, columns = len(scale), scale.shape[-1]
+        rows = qweight.size // (experts * math.prod(self.qweight_shapes(GROUP_ROWS, columns)[0])) * GROUP_ROWS
+        allowed = [(experts, *shape) for shape in self.qweight_shapes(rows, columns)]
+        if not rows or qweight.shape not in allowed:
+            sizes = ", ".join("K" if size < 0 else str(size) for size in self.qweight_shapes(-1, columns)[0])
+            raise ValueError(
+                f"qweight has shape {list(qweight.shape)} but must be [{experts}, {sizes}] for {self.name}, with K a "
+                f"multiple of {GROUP_ROWS}, as scale has shape {list(scale.shape)}"
+            )
+        shapes = [(experts, *self.scale_shape(rows, columns, size)) for size in self.group_sizes]
+        if scale.shape not in shapes and scale.shape != (experts, 1, columns):
+            raise ValueError(
+                f"scale has shape {list(scale.shape)} but must be {' or '.join(str(list(s)) for s in shapes)}, "
+                f"as qweight holds a {self.name} weight of shape {[experts, rows, columns]}"
+            )
+        scale = scale if scale.shape in shapes else scale[:, 0]
+        return (experts, rows, columns), {"qweight": qweight.reshape(allowed[0]), "scale": scale}
+
+    def typed(self, name: str, array: np.ndarray) -> np.ndarray:
+        if name == "scale":
+            return as_floats(array, name)
+        allowed = dict.fromkeys([self.qweight_type, "int8", "uint8"])
+        if array.dtype.name not in allowed:
+            raise TypeError(f"{name} is {array.dtype} but must be {' or '.join(allowed)} for {self.name}")
+        return array.view(self.qweight_type)
+
+
+@dataclass(frozen=True)
+class WeightOnlyFormat(ScaledFormat):
+    """wint4 and wint8, as paddle.nn.quant.weight_quantize packs them. `id` is that with a scale per column."""
+
+    group_sizes: tuple[int | None, ...] = (None, 64, 128)
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.qweight_rows // GROUP_ROWS
+
+    def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        width = 2 * -(-columns * self.bits // 16)  # Paddle interleaves as many columns as fill two bytes
+        return [(width, rows), (rows, width)]  # its fused_moe and FastDeploy reshape the same bytes to the second
+
+
+@dataclass(frozen=True)
+class EightBitFormat(ScaledFormat):
+    """w8a8 and fp8, whose products quantise their other operand too."""
+
+    group_sizes: tuple[int | None, ...] = (None,)
+
+    def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        return [(rows, columns)]
+
+
 FORMATS = {
     format.name: format
     for format in (
         Format("wint2", 1, "uint8", 16, has_code_map=True),
         Format("wint2.5", 2, "int16", 10),
         Format("wint2.75", 3, "int8", 22),
+        WeightOnlyFormat("wint4", 4, "int8", 32),
+        WeightOnlyFormat("wint8", 7, "int8", 64),
+        EightBitFormat("w8a8", 10, "int8", 64),
+        EightBitFormat("fp8", 11, "float8_e4m3fn", 64),
     )
 }
 

@@ -51,6 +51,10 @@ def expert_array(value: paddle.Tensor | np.ndarray, expert: int) -> np.ndarray:
 
 
 def as_tensor(array: np.ndarray, place: Place) -> paddle.Tensor:
+    """Where Paddle has no 8-bit floats, the result holds their bits as uint8."""
+    if array.dtype == ml_dtypes.float8_e4m3fn:
+        tensor = as_tensor(array.view(np.uint8), place)
+        return tensor.view("float8_e4m3fn") if hasattr(paddle, "float8_e4m3fn") else tensor
     bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
     return paddle.to_tensor(np.ascontiguousarray(bits), place=place)
 
@@ -58,7 +62,7 @@ def as_tensor(array: np.ndarray, place: Place) -> paddle.Tensor:
 def zeros(shape: Sequence[int], dtype: np.dtype) -> tuple[paddle.Tensor, np.ndarray]:
     """A CPU tensor, and the array through which to fill it."""
     tensor = as_tensor(np.zeros(shape, dtype), paddle.CPUPlace())  # NumPy's zeros take no memory until written
-    return tensor, as_array(tensor)
+    return tensor, as_array(tensor).view(dtype)
 
 
 def place_of(*values: object) -> Place:

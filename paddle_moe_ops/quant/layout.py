@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, K_ORDERS, Format, pack_local_scale
+from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, K_ORDERS, EightBitFormat, Format, pack_local_scale
+from paddle_moe_ops.reference import wintx
 
 LAYOUT_VERSION = 1
 STRIP_COLUMNS = 32
@@ -29,10 +30,17 @@ class Header(NamedTuple):
     permuted: int
     code_kind: int
     super_scale_type: int
+    group_size: int = 0
 
     @property
     def k_order(self) -> str:
         return K_ORDERS[self.permuted]
+
+
+def require_finite(array: np.ndarray, name: str, expert: int) -> None:
+    if not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"{name}{[expert, *index]} is {array[tuple(index)]} but must be finite")
 
 
 def code_kind(code_scale: np.ndarray, code_zp: np.ndarray, expert: int) -> CodeKind:
@@ -57,42 +65,45 @@ def code_kind(code_scale: np.ndarray, code_zp: np.ndarray, expert: int) -> CodeK
 
 
 class Layout:
-    """Where each part of a [K, N] matrix lies. `stored` is always one expert's bytes."""
+    """Where each part of a [K, N] matrix lies. `stored` is always one expert's bytes.
 
-    def __init__(self, format: Format, rows: int, columns: int) -> None:
+    This class reads and writes the wint2 family; scaled_layouts.py has the others.
+    """
+
+    def __init__(self, format: Format, rows: int, columns: int, scale_bytes: int = 0) -> None:
+        """`scale_bytes` is the size of a scale that wint4 or wint8 has for each group, or 0."""
         self.format, self.rows, self.columns = format, rows, columns
+        self.id = format.id + scale_bytes // 2
         self.strips, self.groups = -(-columns // STRIP_COLUMNS), rows // GROUP_ROWS
         self.width = self.strips * STRIP_COLUMNS
         self.unit = np.dtype(format.qweight_type)
         self.words_per_group, self.spare_bytes = divmod(format.qweight_rows * self.unit.itemsize, 4)
-        self.tail_bytes = STRIP_COLUMNS // 2 if format.has_code_map else STRIP_COLUMNS * self.spare_bytes
+        self.tail_bytes = (
+            STRIP_COLUMNS // 2 if format.has_code_map else STRIP_COLUMNS * (self.spare_bytes + scale_bytes)
+        )
         self.bundles = -(-(self.strips * self.groups + -self.groups % BUNDLE_RECORDS) // BUNDLE_RECORDS)
-        records = self.bundles * BUNDLE_RECORDS
+        records = self.strips * self.groups if isinstance(format, EightBitFormat) else self.bundles * BUNDLE_RECORDS
         self.tails_offset = HEADER_BYTES + records * self.words_per_group * STRIP_COLUMNS * 4
         self.columns_offset = self.tails_offset + -(-records * self.tail_bytes // 128) * 128
         self.expert_bytes = self.columns_offset + len(format.column_names) * self.width * 4
 
     def read_header(self, stored: np.ndarray) -> Header:
         header = Header(*stored[: 4 * len(Header._fields)].view(np.int32).tolist())
-        expected = (LAYOUT_VERSION, self.format.id, self.rows, self.columns)
+        expected = (LAYOUT_VERSION, self.id, self.rows, self.columns)
         known = header.permuted in (0, 1) and 0 <= header.super_scale_type < len(FLOAT_TYPES)
-        if header[:4] != expected or not known:
+        if header[:4] != expected or not known or header.group_size not in (0, *self.format.group_sizes):
             raise ValueError(
                 f"data starts with {header} but must hold layout {LAYOUT_VERSION} of a {self.format.name} "
-                f"(format {self.format.id}) weight of {self.rows} rows and {self.columns} columns"
+                f"(format {self.id}) weight of {self.rows} rows and {self.columns} columns"
             )
         return header
 
     def write(self, stored: np.ndarray, packed: Mapping[str, np.ndarray], k_order: str, expert: int) -> None:
         """Fill `stored`, which must be zeros, from `packed`: one expert's arrays, without the E axis."""
         super_scale = packed["super_scale"]
-        if not np.isfinite(super_scale).all():
-            column = np.argmin(np.isfinite(super_scale))
-            raise ValueError(f"super_scale[{expert}, {column}] is {super_scale[column]} but must be finite")
+        require_finite(super_scale, "super_scale", expert)
         kind = code_kind(packed["code_scale"], packed["code_zp"], expert) if self.format.has_code_map else 0
-        options = (K_ORDERS.index(k_order), kind, FLOAT_TYPES.index(super_scale.dtype))
-        header = Header(LAYOUT_VERSION, self.format.id, self.rows, self.columns, *options)
-        stored[: 4 * len(header)].view(np.int32)[:] = header
+        self._write_header(stored, K_ORDERS.index(k_order), kind, FLOAT_TYPES.index(super_scale.dtype))
         for name, values in self._column_arrays(stored).items():
             values[:] = packed[name]
 
@@ -120,6 +131,14 @@ class Layout:
             packed["local_scale"] = pack_local_scale(scales[:, : self.columns])
         packed |= self._column_arrays(stored)
         return packed | {"super_scale": packed["super_scale"].astype(super_scale_type)}
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        """One expert's float32 [K, N] values."""
+        return wintx.decode(self.format.name, k_order=self.read_header(stored).k_order, **self.read(stored))
+
+    def _write_header(self, stored: np.ndarray, *options: int) -> None:
+        header = Header(LAYOUT_VERSION, self.id, self.rows, self.columns, *options)
+        stored[: 4 * len(header)].view(np.int32)[:] = header
 
     def _column_arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
         arrays = stored[self.columns_offset :].view(np.float32).reshape(-1, self.width)[:, : self.columns]

@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops.quant import host
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, Format, find_format
-from paddle_moe_ops.quant.layout import LAYOUT_VERSION, Layout
-from paddle_moe_ops.reference import wintx
+from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, Format, ScaledFormat, find_format
+from paddle_moe_ops.quant.layout import LAYOUT_VERSION
+from paddle_moe_ops.quant.scaled_layouts import layout_for, layouts_of
 
 
 class QuantizedWeight:
@@ -22,10 +22,12 @@ class QuantizedWeight:
         self._format = find_format(format)
         self._format.check_shape(shape, "the weight")
         self._shape = [int(size) for size in shape]
-        self._layout = Layout(self._format, self._shape[1], self._shape[2])
-        expected = [self._shape[0], self._layout.expert_bytes]
-        if list(data.shape) != expected:
-            raise ValueError(f"data has shape {list(data.shape)} but must be {expected} for {self!r}")
+        layouts = layouts_of(self._format, self._shape[1], self._shape[2])
+        shapes = [[self._shape[0], layout.expert_bytes] for layout in layouts]
+        if list(data.shape) not in shapes:
+            wanted = " or ".join(map(str, shapes))
+            raise ValueError(f"data has shape {list(data.shape)} but must be {wanted} for {self!r}")
+        self._layout = layouts[shapes.index(list(data.shape))]
         if not str(data.dtype).lower().endswith("uint8"):
             raise TypeError(f"data is {data.dtype} but must be uint8")
         self.data = data
@@ -65,9 +67,16 @@ class QuantizedWeight:
         return self._layout.read_header(host.expert_array(self.data, 0)).k_order
 
     @property
+    def group_size(self) -> int | None:
+        """The rows that share a scale, or None if a whole column does. Read from the data, so it waits for a GPU."""
+        if not isinstance(self._format, ScaledFormat):
+            return GROUP_ROWS
+        return self._layout.read_header(host.expert_array(self.data, 0)).group_size or None
+
+    @property
     def op_attribute(self) -> list[int]:
         """What an op must know about `data` before reading it: format, layout, K and N."""
-        return [self._format.id, LAYOUT_VERSION, self._shape[1], self._shape[2]]
+        return [self._layout.id, LAYOUT_VERSION, self._shape[1], self._shape[2]]
 
     def to(self, device: host.Place) -> "QuantizedWeight":
         """The same weight on `device`: a place, or a name such as "cpu" or "gpu:1"."""
@@ -75,12 +84,11 @@ class QuantizedWeight:
 
     def to_packed(self) -> dict[str, Any]:
         """The keywords with which `from_packed` makes this weight again; the tensors are on this weight's device."""
-        shapes = self._format.packed_shapes(self._shape)
         outputs: dict[str, tuple[paddle.Tensor, np.ndarray]] = {}
         for expert in range(self._shape[0]):
             for name, array in self._layout.read(host.expert_array(self.data, expert)).items():
                 if name not in outputs:
-                    outputs[name] = host.zeros(shapes[name], array.dtype)
+                    outputs[name] = host.zeros([self._shape[0], *array.shape], array.dtype)
                 outputs[name][1][expert] = array
         packed = {name: host.moved(tensor, self.data.place) for name, (tensor, _) in outputs.items()}
         return packed | ({"k_order": self.k_order} if self._format.has_code_map else {})
@@ -99,8 +107,7 @@ class QuantizedWeight:
         return host.moved(tensor, self.data.place)
 
     def _decode(self, expert: int) -> np.ndarray:
-        stored = host.expert_array(self.data, expert)
-        return wintx.decode(self.format, k_order=self._layout.read_header(stored).k_order, **self._layout.read(stored))
+        return self._layout.decode(host.expert_array(self.data, expert))
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(format={self.format!r}, shape={self._shape})"
@@ -114,8 +121,9 @@ def assemble(
     packed_expert: Callable[[int], Mapping[str, np.ndarray]],
 ) -> QuantizedWeight:
     """Build a weight from the public arrays of one expert at a time."""
-    layout = Layout(format, shape[1], shape[2])
+    first = packed_expert(0)
+    layout = layout_for(format, shape[1], shape[2], first)
     data, stored = host.zeros([shape[0], layout.expert_bytes], np.dtype(np.uint8))
     for expert in range(shape[0]):
-        layout.write(stored[expert], packed_expert(expert), k_order, expert)
+        layout.write(stored[expert], packed_expert(expert) if expert else first, k_order, expert)
     return QuantizedWeight(format.name, shape, host.moved(data, place))

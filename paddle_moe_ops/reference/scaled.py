@@ -1,0 +1,44 @@
+"""The formats made of levels and scales: what their public arrays stand for, and how they quantise activations."""
+
+import ml_dtypes
+import numpy as np
+
+_ROWS = np.arange(64)
+# The columns that share a tile, and where each row lies among its column's 64 elements.
+_TILES = {
+    "wint4": (4, 32 * (_ROWS // 32) + 8 * (_ROWS % 8 // 2) + 4 * (_ROWS % 2) + _ROWS % 32 // 8),
+    "wint8": (2, 16 * (_ROWS // 16) + 4 * (_ROWS % 8 // 2) + 2 * (_ROWS % 2) + _ROWS % 16 // 8),
+}
+LEVEL_TYPES = {"w8a8": np.dtype(np.int8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn)}
+LARGEST_LEVEL = {"wint4": 7, "wint8": 127, "w8a8": 127, "fp8": 448}
+
+
+def levels(format: str, qweight: np.ndarray) -> np.ndarray:
+    """One expert's [K, N]; for wint4 and wint8, with the columns that pad the last tile."""
+    if format in LEVEL_TYPES:
+        return qweight.view(LEVEL_TYPES[format])
+    together, position = _TILES[format]
+    elements, rows = qweight.view(np.uint8), qweight.shape[1]
+    if format == "wint4":
+        elements = np.stack([elements & 15, elements >> 4], axis=-1)
+    tiles = elements.reshape(-1, rows // 64, together, 64).take(position, axis=-1)
+    return (tiles - np.uint8(8 if format == "wint4" else 128)).view(np.int8).transpose(1, 3, 0, 2).reshape(rows, -1)
+
+
+def decode(format: str, *, qweight: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """One expert's [K, N]. The formats define their values in float32, so this result is exact."""
+    values = levels(format, qweight)[:, : scale.shape[-1]].astype(np.float32)
+    groups, steps = values.reshape(len(values) // 64, 64, -1), scale.astype(np.float32)
+    if steps.ndim == 2:
+        steps = (steps if len(steps) == len(groups) else steps.repeat(2, axis=0)[: len(groups)])[:, None]
+    return (groups * steps).reshape(values.shape)
+
+
+def quantize_rows(values: np.ndarray, format: str) -> tuple[np.ndarray, np.ndarray]:
+    """The levels [..., K] of "w8a8" or "fp8", and their float32 scales [..., 1]: NaN for a row that is not finite."""
+    values, largest = values.astype(np.float32), np.float32(LARGEST_LEVEL[format])
+    with np.errstate(all="ignore"):
+        scale = np.abs(values).max(axis=-1, keepdims=True) / largest
+        scale[~np.isfinite(scale)] = np.nan
+        ratios = np.where(scale > 0, values / scale, 0).clip(-largest, largest)
+    return (np.rint(ratios) if format == "w8a8" else ratios).astype(LEVEL_TYPES[format]), scale
