@@ -141,10 +141,7 @@ def test_in_a_static_graph(change, message):
         ({"activation": 9}, "uses an activation, which needs a newer version"),
         ({"out_dtype": 1}, "uses out_dtype, which needs a newer version"),
         ({"options": [1]}, "uses options of fused_moe, which needs a newer version"),
-        *[
-            ({name: zeros(1)}, f"uses {name}, which")
-            for name in ("expert_mask", "num_tokens", "x_scale", "smooth_scale")
-        ],
+        *[({name: zeros(1)}, f"uses {name}, which") for name in ("x_scale", "smooth_scale")],
     ],
 )
 def test_a_graph_from_elsewhere(change, message):

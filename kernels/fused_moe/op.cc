@@ -25,19 +25,19 @@ std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2,
                             const WeightFormat& w1_format, const WeightFormat& w2_format, int out_dtype,
                             int wanted_gradients, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    RequireUnused(Present(OrAbsent(expert_mask)), "expert_mask");
-    RequireUnused(Present(OrAbsent(num_tokens)), "num_tokens");
     RequireUnused(Present(OrAbsent(x_scale)), "x_scale");
     RequireUnused(Present(OrAbsent(smooth_scale)), "smooth_scale");
     RequireUnused(out_dtype != 0, "out_dtype");
     RequireUnused(!options.empty(), "options of fused_moe");
     const Tensor bias1 = OrAbsent(b1), bias2 = OrAbsent(b2);
-    const MoeInputs in =
+    MoeInputs in =
         CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2, activation);
+    const Device device = in.tokens > 0 ? DeviceOf(x, "x") : Device{};
+    in = Filtered(in, OrAbsent(expert_mask), OrAbsent(num_tokens), x, device);
 
     const Tensor y = NewOutput(x.shape(), x.dtype(), x.place());
     const Tensor preactivation = NewOutput({wanted_gradients ? in.pairs() : 0, in.w1.columns}, x.dtype(), x.place());
-    if (in.tokens > 0) PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));
+    if (in.tokens > 0) PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, device));
     return {y, preactivation};
   });
 }
@@ -63,12 +63,13 @@ std::vector<paddle::DataType> InferDtype(const paddle::DataType& x, const paddle
 
 std::vector<Tensor> Backward(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
                              const Tensor& topk_ids, const OptionalTensor& b1, const OptionalTensor& b2,
+                             const OptionalTensor& expert_mask, const OptionalTensor& num_tokens,
                              const Tensor& kept_preactivation, const Tensor& y_grad, int activation,
                              const WeightFormat& w1_format, const WeightFormat& w2_format, int, int wanted_gradients,
                              const Options&) {
   return Guarded([&] {
     const Tensor bias1 = OrAbsent(b1), bias2 = OrAbsent(b2);
-    const MoeInputs in =
+    MoeInputs in =
         CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2, activation);
     const bool flows = Present(y_grad);
     std::vector<Tensor> grads;
@@ -81,15 +82,17 @@ std::vector<Tensor> Backward(const Tensor& x, const Tensor& w1, const Tensor& w2
     if (!flows) return grads;
 
     RequireGradientOf(y_grad, x.shape(), x.dtype(), x, "fused_moe");
+    const Device device = DeviceOf(x, "x");
+    in = Filtered(in, OrAbsent(expert_mask), OrAbsent(num_tokens), x, device);
     Tensor preactivation = kept_preactivation;
     if (!wanted_gradients) {
       const Tensor y = NewOutput(x.shape(), x.dtype(), x.place());
       preactivation = NewOutput({in.pairs(), in.w1.columns}, x.dtype(), x.place());
-      PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));
+      PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));  // whose scratch goes first
     }
     const MoeGradients gradients{Data(y_grad),   Data(preactivation), Data(grads[0]), Data(grads[1]),
                                  Data(grads[2]), Data(grads[4]),      Data(grads[5]), Data<float>(grads[3])};
-    PMO_ON_DEVICE_OF(x, FusedMoeGrad(in, gradients, DeviceOf(x, "x")));
+    PMO_ON_DEVICE_OF(x, FusedMoeGrad(in, gradients, device));
     return grads;
   });
 }
@@ -108,8 +111,8 @@ PD_BUILD_OP(pmo_fused_moe)
     .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferDtype));
 
 PD_BUILD_GRAD_OP(pmo_fused_moe)
-    .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"), "Preactivation",
-             paddle::Grad("Y")})
+    .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"),
+             paddle::Optional("ExpertMask"), paddle::Optional("NumTokens"), "Preactivation", paddle::Grad("Y")})
     .Outputs({paddle::Grad("X"), paddle::Grad("W1"), paddle::Grad("W2"), paddle::Grad("TopkWeights"),
               paddle::Grad(paddle::Optional("B1")), paddle::Grad(paddle::Optional("B2"))})
     .Attrs(pmo::Attributes())

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <limits>
 
-#include "kernels/routing/route.h"
+#include "kernels/routing/op_filter.h"
 
 namespace pmo {
 namespace {
@@ -112,7 +112,7 @@ MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2
   Require(experts <= kMaxExperts, "w1 has ", experts, " experts but must have at most ", kMaxExperts);
   Require(w2.tensor.shape()[0] == experts, "w2 has ", w2.tensor.shape()[0], " experts but must have ", experts,
           ", like w1");
-  in.experts = experts;
+  in.experts = in.all_experts = experts;
   in.b1 = CheckedBias(b1, "b1", {experts, in.w1.columns}, x);
   in.b2 = CheckedBias(b2, "b2", {experts, in.hidden()}, x);
 
@@ -128,6 +128,21 @@ MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2
   RequireSamePlace(topk_ids, "topk_ids", x, "x");
   RequireSamePlace(b1, "b1", x, "x");
   RequireSamePlace(b2, "b2", x, "x");
+  return in;
+}
+
+MoeInputs Filtered(MoeInputs in, const Tensor& expert_mask, const Tensor& num_tokens, const Tensor& x,
+                   const Device& device) {
+  const PairFilter filter = CheckedFilter(expert_mask, num_tokens, in.experts, x, "x");
+  if (filter.keeps_all() || in.tokens == 0) return in;
+  const int pairs = in.pairs();
+  const LocalIdsArgs args{
+      in.topk_ids, in.wide_ids, pairs, in.top_k, in.experts, filter, device.Scratch<int32_t>(pairs)};
+  PMO_ON_DEVICE_OF(x, LocalIds(args, device));
+  in.topk_ids = args.local_ids;
+  in.wide_ids = false;
+  in.all_experts = filter.all_experts;
+  in.num_tokens = filter.num_tokens;
   return in;
 }
 

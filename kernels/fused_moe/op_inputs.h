@@ -16,4 +16,8 @@ struct WeightArgument {
 MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2, const Tensor& topk_weights,
                            const Tensor& topk_ids, const Tensor& b1, const Tensor& b2, int activation);
 
+// Applies expert_mask and num_tokens, if present: the ids then point to local ones in the device's scratch.
+MoeInputs Filtered(MoeInputs in, const Tensor& expert_mask, const Tensor& num_tokens, const Tensor& x,
+                   const Device& device);
+
 }  // namespace pmo

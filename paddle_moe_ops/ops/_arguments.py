@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES
+from paddle_moe_ops._library import TENSOR_TYPES, absent
 
 FLOATS = ("float32", "float16", "bfloat16")
 _INT32_MAX = 2**31 - 1
@@ -68,3 +68,13 @@ def widened(tensor: paddle.Tensor) -> paddle.Tensor:
 def constant(tensor: paddle.Tensor) -> paddle.Tensor:
     """For an input that gets no gradient. Left attached, it would silently stop its producers' backward."""
     return tensor if tensor.stop_gradient else tensor.detach()
+
+
+def optional_constant(name: str, tensor: paddle.Tensor | None, like: paddle.Tensor) -> Any:
+    """For an optional input that gets no gradient. The op would take an empty one for none."""
+    if tensor is None:
+        return absent(like) if paddle.in_dynamic_mode() else None
+    require_tensors(**{name: tensor})
+    if 0 in tensor.shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)} but must not be empty")
+    return constant(tensor)

@@ -4,7 +4,7 @@ import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole, wanted_gradients
 from paddle_moe_ops.ops._amp import auto_cast
-from paddle_moe_ops.ops._arguments import choice, constant, integer, require_tensors, widened
+from paddle_moe_ops.ops._arguments import choice, constant, integer, optional_constant, require_tensors, widened
 from paddle_moe_ops.quant import QuantizedWeight
 
 # In the order of Activation in kernels/fused_moe/fused_moe.h.
@@ -21,6 +21,8 @@ def fused_moe(
     activation: str = "silu",
     b1: paddle.Tensor | None = None,
     b2: paddle.Tensor | None = None,
+    expert_mask: paddle.Tensor | None = None,
+    num_tokens: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """Run each token through its experts and sum their weighted results. No token is dropped.
 
@@ -35,13 +37,18 @@ def fused_moe(
         activation: "silu", "gelu", "gelu_tanh", "relu" or "swiglu_clamped".
         b1: [E, 2I] or [E, I], in x's dtype.
         b2: [E, H], in x's dtype.
+        expert_mask: [all experts] in bool, int32 or int64. The ids then number all experts, while the weights and
+            biases hold the marked ones alone, in order. Other experts add nothing.
+        num_tokens: [1] in int32, read on the device. Later tokens give zeros, whatever their rows hold.
 
     Returns:
         A tensor of x's shape and dtype. Under auto_cast, x, plain weights and biases are first cast as for matmul.
     """
     w1_data, w1_format = _unpack("w1", w1)
     w2_data, w2_format = _unpack("w2", w2)
-    return call_fused_moe(x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format)
+    return call_fused_moe(
+        x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format, expert_mask, num_tokens
+    )
 
 
 def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.Tensor, list[int]]:
@@ -64,10 +71,12 @@ def call_fused_moe(
     activation: str,
     w1_format: list[int],
     w2_format: list[int],
+    expert_mask: paddle.Tensor | None = None,
+    num_tokens: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """`fused_moe` on plain values alone: a weight's format is its `op_attribute`, or empty if it is not quantised."""
     require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
-    expert_mask = num_tokens = x_scale = smooth_scale = None
+    x_scale = smooth_scale = None
     out_dtype = 0
     w1, w2 = constant(w1) if w1_format else w1, constant(w2) if w2_format else w2
     require_tensors(**{name: bias for name, bias in (("b1", b1), ("b2", b2)) if bias is not None})
@@ -82,8 +91,8 @@ def call_fused_moe(
         constant(topk_ids),
         b1,
         b2,
-        expert_mask,
-        num_tokens,
+        optional_constant("expert_mask", expert_mask, x),
+        optional_constant("num_tokens", num_tokens, x),
         x_scale,
         smooth_scale,
         choice("activation", activation, ACTIVATIONS),
