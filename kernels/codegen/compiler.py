@@ -6,6 +6,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from kernels.codegen.declaration import COMPILER_OPTIONS, Kernel, Variant
 
@@ -26,17 +27,19 @@ class Cubin:
 
 
 def _source(kernel: Kernel, variant: Variant) -> ASTSource:
-    arguments = {argument.name: argument for argument in kernel.parsed_arguments}
+    function, arguments = variant["function"], {argument.name: argument for argument in kernel.parsed_arguments}
+    taken = [name for name in function.arg_names if name in arguments]
+    if taken != [name for name in arguments if name in taken]:
+        raise ValueError(f"{function.__name__} must take its arguments in the order in which they are declared")
     signature, constants, hints = {}, {}, {}
-    for position, name in enumerate(kernel.function.arg_names):
-        argument = arguments.get(name)
-        if argument is None or (argument.block and not variant.get("TMA")):
-            signature[name], constants[name] = "constexpr", None if argument else variant[name]
-        else:
-            signature[name] = argument.triton_type(variant)
-            if (multiple := argument.promised_multiple(variant)) > 1:
+    for position, name in enumerate(function.arg_names):
+        if name in arguments:
+            signature[name] = arguments[name].triton_type(variant)
+            if (multiple := arguments[name].promised_multiple(variant)) > 1:
                 hints[(position,)] = [["tt.divisibility", multiple]]
-    return ASTSource(kernel.function, signature, constants, hints)
+        else:
+            signature[name], constants[name] = "constexpr", variant[name]
+    return (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
 
 
 def compile_variant(kernel: Kernel, variant: Variant, arch: int) -> Cubin:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Constant = bool | int | str
-Variant = Mapping[str, Constant]
+Variant = Mapping[str, Any]
 COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
@@ -23,7 +23,7 @@ class Argument:
 
     `*` makes a pointer. An element in capitals is the variant's constant of that name. `%16` promises a multiple of
     16 (bytes, for a pointer), which vector loads need; with `?` only variants whose ALIGNED is true promise it.
-    A block shape, in expressions of the variant's constants, makes a tensor descriptor, which exists only where TMA is true.
+    A block shape, in expressions of the variant's constants, makes a Gluon tensor descriptor, swizzled by 128 bytes.
     """
 
     name: str
@@ -46,7 +46,8 @@ class Argument:
     def triton_type(self, constants: Variant) -> str:
         element = constants.get(self.element, self.element)
         if self.block:
-            return f"tensordesc<{element}{[eval(size, dict(constants)) for size in self.block]}>"
+            block, bits = [eval(size, dict(constants)) for size in self.block], re.findall(r"\d+", element)[0]
+            return f"tensordesc<{element}{block},NVMMASharedLayout(128, {bits}, rank={len(block)})>"
         return f"{'*' * self.pointer}{element}"
 
     def promised_multiple(self, constants: Variant) -> int:
@@ -57,9 +58,10 @@ class Argument:
 class Kernel:
     """One Triton kernel. Its launcher is the C++ struct named after the function: `my_kernel` gives `MyKernel`.
 
-    arguments: the type of each run-time parameter, see Argument.
+    arguments: the type of each run-time parameter, see Argument. A function takes any of them, in this order.
     variants: the constexpr parameters and compiler options of each cubin. One with `min_arch` is built only from
-        that architecture on, and there replaces any later variant with the same keys. HOPPER is supplied.
+        that architecture on, and there replaces any later variant with the same keys. One with `function` runs
+        that Triton or Gluon function instead. HOPPER is supplied.
     keys: the constants by which C++ picks a variant.
     grid: up to three C++ expressions of the arguments, the variant's integer constants, `launch_arguments`
         (integers that the kernel does not get) and `multiprocessors`.
@@ -79,10 +81,7 @@ class Kernel:
 
     @property
     def parsed_arguments(self) -> list[Argument]:
-        """In the order of the function's parameters, which is the order of the launch."""
-        return [
-            Argument.parse(name, self.arguments[name]) for name in self.function.arg_names if name in self.arguments
-        ]
+        return [Argument.parse(name, text) for name, text in self.arguments.items()]
 
     def key_of(self, variant: Variant) -> tuple[Constant, ...]:
         return tuple(variant[key] for key in self.keys)
@@ -91,5 +90,5 @@ class Kernel:
         chosen: dict[tuple[Constant, ...], Variant] = {}
         for variant in self.variants:
             if arch >= int(variant.get("min_arch", 0)):
-                chosen.setdefault(self.key_of(variant), {**variant, "HOPPER": arch >= 90})
+                chosen.setdefault(self.key_of(variant), {"function": self.function, **variant, "HOPPER": arch >= 90})
         return list(chosen.values())

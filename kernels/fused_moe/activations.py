@@ -18,12 +18,22 @@ def sigmoid(z):
 
 
 @triton.jit
+def _normal_distribution(z):
+    """Its value and its slope, by the fit in cpu/activation.h: half the instructions of tl.erf, and no branch."""
+    bell, root = tl.exp2(z * z * -0.7213475204444817), tl.rsqrt(1.0 + 0.3 * tl.abs(z))
+    t = root * root
+    fit = ((0.0364374295 * t - 0.160266578) * t + 0.211428985) * t - 0.0581639856
+    tail = bell * t * ((((fit * t + 0.13082996) * t + 0.0992567092) * t + 0.120854452) * t + 0.119623035)
+    return tl.where(z < 0, tail, 1.0 - tail), bell * 0.3989422804014327
+
+
+@triton.jit
 def activate(kind, gate, up):
     """`up` is 1.0 where there is no gating."""
     if kind == SILU:
         result = gate * sigmoid(gate) * up
     elif kind == GELU:
-        result = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476)) * up
+        result = gate * _normal_distribution(gate)[0] * up
     elif kind == GELU_TANH:
         result = gate * sigmoid(gate * (TANH_LINEAR + TANH_CUBIC * gate * gate)) * up
     elif kind == RELU:
@@ -39,8 +49,8 @@ def activate_with_slopes(kind, gate, up):
     """`activate`, and its derivatives by the gate and by `up`."""
     up_slope = tl.full(up.shape, 1.0, tl.float32)
     if kind == GELU:
-        share = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
-        value, slope = gate * share, share + gate * tl.exp(-0.5 * gate * gate) * 0.3989422804014327
+        share, density = _normal_distribution(gate)
+        value, slope = gate * share, share + gate * density
     elif kind == RELU:
         value, slope = tl.maximum(gate, 0.0, KEEP_NAN), (gate > 0).to(tl.float32)
     elif kind == SILU:

@@ -159,6 +159,9 @@ struct Chunk {
                 .depth = in.hidden(),
                 .width = in.intermediate(),
                 .activation = static_cast<int>(in.activation),
+                .next_weights = in.w2.data,
+                .next_expert_bytes = in.w2.rows * in.w2.columns * SizeOf(in.dtype),
+                .ahead = plan.ahead,
                 .max_tiles = sorted.max_tiles});
   }
 

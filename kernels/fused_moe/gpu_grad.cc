@@ -109,7 +109,6 @@ struct Backward {
                         .row_starts = sorted.row_starts,
                         .height = w.rows,
                         .width = w.columns,
-                        .run = WeightGradRun(in, w, Use(device)),
                         .experts = in.experts});
   }
 

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kMaxSplits = 8;        // MAX_SPLITS in activate_kernel.py
 constexpr int kDecodeColumns = 128;  // of one program in decode_product_kernel.py
+constexpr int64_t kPrefetchBytes = 12 << 20;
 constexpr double kMostRowsToDecode = 256;
 
 struct {
@@ -46,7 +47,7 @@ int PlainBlockM(const MoeInputs& in, bool aligned, double rows) {
 int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
   const int steps = CeilDiv(w.rows, kStepRows);
   const double programs = tiles * CeilDiv(w.columns, kDecodeColumns);
-  const int filling = std::lround(4.0 * gpu.multiprocessors / programs);
+  const int filling = std::lround(7.0 * gpu.multiprocessors / programs);
   return std::clamp(wanted ? wanted : filling, 1, std::min(steps, kMaxSplits));
 }
 
@@ -72,18 +73,16 @@ Plan ChoosePlan(const MoeInputs& in, const Properties& gpu) {
   const double tiles = std::max(busy_experts, mean_rows * in.experts / plan.tile_rows);
   plan.splits[0] = plan.Decodes(in.w1) ? Splits(in.w1, tiles, gpu, forced.splits[0]) : 1;
   plan.splits[1] = plan.Decodes(in.w2) ? Splits(in.w2, tiles, gpu, forced.splits[1]) : 1;
+  const int64_t second_bytes = in.w2.rows * in.w2.columns * SizeOf(in.dtype);
+  const bool brief = plan.aligned && !in.w2.quantized() && in.pairs() <= 32;
+  plan.ahead = brief ? std::min(kPrefetchBytes / in.pairs(), second_bytes) : 0;
   return plan;
 }
 
 Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients) {
   const bool aligned = IsAligned(in, gradients.y_grad);
   const int tile_rows = PlainBlockM(in, aligned, RowsToFit(in, in.tokens));
-  return {in.tokens, aligned, /*decode=*/false, /*sorted=*/true, tile_rows, tile_rows, {1, 1}};
-}
-
-int WeightGradRun(const MoeInputs& in, const ExpertWeights& w, const Properties& gpu) {
-  const int64_t tiles = in.experts * CeilDiv(w.rows, 128) * CeilDiv(w.columns, 256);
-  return std::clamp<int64_t>(tiles / (8 * gpu.multiprocessors), 1, 4);
+  return {in.tokens, aligned, /*decode=*/false, /*sorted=*/true, tile_rows, tile_rows, {1, 1}, /*ahead=*/0};
 }
 
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w) {

@@ -19,6 +19,7 @@ struct Plan {
   int tile_rows;      // the most pairs in a tile
   int plain_block_m;  // the variant for plain or expanded weights; at least tile_rows
   int splits[2];      // along K, for each product that decodes
+  int64_t ahead;      // bytes of each chosen expert's w2 that the first product brings into L2
 
   bool Decodes(const ExpertWeights& w) const { return w.quantized() && decode; }
   bool Expands(const ExpertWeights& w) const { return w.quantized() && !decode; }
@@ -26,9 +27,6 @@ struct Plan {
 
 Plan ChoosePlan(const MoeInputs& in, const Properties& gpu);
 Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients);
-
-// How many tiles of w's gradient one program takes.
-int WeightGradRun(const MoeInputs& in, const ExpertWeights& w, const Properties& gpu);
 
 // How many experts of w to expand at a time.
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w);

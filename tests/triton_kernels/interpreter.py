@@ -5,7 +5,7 @@ from triton.runtime import interpreter
 
 from kernels.codegen.declaration import COMPILER_OPTIONS
 
-_DTYPES = {"fp32": "float32", "fp16": "float16", "i32": "int32"}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "i32": "int32", "i8": "int8"}
 _patch_tensor = interpreter._patch_lang_tensor
 
 
@@ -37,8 +37,8 @@ def launch(kernel, keys, grid, **arguments):
     """Run the sm_80 variant with these keys. `grid` gives the grid from the variant's constants."""
     variant = next(v for v in kernel.variants_for(80) if all(v[key] == value for key, value in keys.items()))
     values = {name: value for name, value in variant.items() if name not in COMPILER_OPTIONS} | {"PTX": False}
-    for argument in kernel.parsed_arguments:
-        value = None if argument.block else arguments.pop(argument.name)
+    for argument in (argument for argument in kernel.parsed_arguments if not argument.block):
+        value = arguments.pop(argument.name)
         if argument.pointer:
             assert value is None or value.flags.c_contiguous
             value = Pointer(value, _DTYPES[argument.triton_type(variant)[1:]])

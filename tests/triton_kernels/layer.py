@@ -17,7 +17,7 @@ from paddle_moe_ops import QuantizedWeight
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from tests.triton_kernels.interpreter import cdiv, launch, poisoned, sort
 
-STEP, PROGRAMS = 256, 3
+STEP = 256
 
 
 def triton_dtype(dtype):
@@ -69,7 +69,8 @@ class Layer:
         else:
             for chunk in self.plain_chunks(self.w1):
                 launch(
-                    up_kernel.KERNEL, self.plain_keys | dict(GATED=self.gated), lambda _: (PROGRAMS,), x=self.x,
+                    up_kernel.KERNEL, self.plain_keys | dict(GATED=self.gated), self._grid(self.w1.shape[2]), x=self.x,
+                    next_weights=None, next_expert_bytes=0, ahead=0,
                     bias=self.b1, preactivation=self.preactivation, hidden=hidden, top_k=self.top_k,
                     order=self.sorted["order"],
                     depth=self.hidden, width=self.intermediate, activation=ACTIVATIONS.index(self.activation), **chunk,
@@ -92,7 +93,7 @@ class Layer:
         out = poisoned((self.pairs, w.shape[1 if transposed else 2]), self.x.dtype)
         for chunk in self.plain_chunks(w):
             launch(
-                product_kernel.KERNEL, self.plain_keys | dict(TRANSPOSED=transposed), lambda _: (PROGRAMS,),
+                product_kernel.KERNEL, self.plain_keys | dict(TRANSPOSED=transposed), self._grid(out.shape[1]),
                 source=rows, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
             )  # fmt: skip
         return out
@@ -106,6 +107,10 @@ class Layer:
             width=self.hidden, **self.routing,
         )  # fmt: skip
         return y
+
+    def _grid(self, columns):
+        tiles = self.pairs if self.sorted["tiles"] is None else len(self.sorted["tiles"])
+        return lambda v: (tiles * cdiv(columns, v["BLOCK_N"]),)
 
     def _decodes(self, w):
         return self.decode and isinstance(w, QuantizedWeight)

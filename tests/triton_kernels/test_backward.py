@@ -11,8 +11,6 @@ from tests.triton_kernels.interpreter import cdiv, launch, poisoned
 from tests.triton_kernels.layer import Layer
 from tests.triton_kernels.problems import TOLERANCE, problem, values_of
 
-RUN = 2
-
 
 def spread(layer, source):
     out = poisoned((layer.pairs, layer.hidden), source.dtype)
@@ -28,8 +26,8 @@ def weight_grad(layer, left, right):
     out = poisoned((layer.experts, height, width), left.dtype)
     launch(
         weight_grad_kernel.KERNEL, layer.keys,
-        lambda v: (cdiv(cdiv(height, v["BLOCK_M"]) * cdiv(width, v["BLOCK_N"]), RUN), layer.experts),
-        left=left, right=right, out=out, row_starts=layer.sorted["row_starts"], height=height, width=width, run=RUN,
+        lambda v: (layer.experts * cdiv(height, v["BLOCK_M"]) * cdiv(width, v["BLOCK_N"]),),
+        left=left, right=right, out=out, row_starts=layer.sorted["row_starts"], height=height, width=width,
     )  # fmt: skip
     return out
 
@@ -86,7 +84,7 @@ def test_each_activation(activation):
 
 @pytest.mark.parametrize(
     ("dtype", "tokens", "hidden", "intermediate", "tile_rows", "gated"),
-    [("float16", 90, 136, 136, 64, True), ("float16", 7, 520, 520, 16, False), ("float32", 40, 35, 67, 32, True)],
+    [("float16", 70, 136, 72, 64, True), ("float16", 5, 16, 520, 16, False), ("float32", 40, 35, 67, 32, True)],
 )
 def test_tiles(dtype, tokens, hidden, intermediate, tile_rows, gated):
     check(problem(dtype, tokens, hidden, intermediate, gated=gated, biases=True), tile_rows)

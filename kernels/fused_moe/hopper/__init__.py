@@ -1,0 +1,1 @@
+"""The large products on sm_90, in Gluon: Triton cannot give warps different jobs there."""
