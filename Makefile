@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 NATIVE := $(shell find kernels -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh')
 BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -not -name '*.pyc')
 
-.PHONY: demo test lint format clean
+.PHONY: demo test test-paddleformers lint format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/built
@@ -17,6 +17,13 @@ demo: $(VENV)/built
 
 test: lint
 	$(BIN)/python -m pytest
+
+# PaddleFormers pins an old NumPy and much else, so it stays out of the environment. 0.4.1 borrows 1.2.0's dependencies.
+FORMERS := $(VENV)/paddleformers
+test-paddleformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
+test-paddleformers: $(VENV)/tools $(FORMERS)/installed
+	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_ernie.py
+	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_qwen3.py
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .
@@ -46,3 +53,9 @@ $(VENV)/built: $(VENV)/paddle $(BUILD_INPUTS)
 $(VENV)/tools: $(VENV)/paddle $(BUILD_INPUTS)
 	$(PIP) --editable '.[dev]'
 	@touch $(VENV)/built $@
+
+$(FORMERS)/installed: $(VENV)/paddle
+	rm -rf $(FORMERS)
+	$(PIP) --no-compile --no-warn-conflicts --target $(FORMERS)/1.2.0 paddleformers==1.2.0
+	$(PIP) --no-compile --no-deps --target $(FORMERS)/0.4.1 paddleformers==0.4.1
+	@touch $@

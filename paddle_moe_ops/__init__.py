@@ -2,6 +2,7 @@
 
 from paddle_moe_ops import nn
 from paddle_moe_ops._library import cpu_threads
+from paddle_moe_ops.integrations.paddleformers import patch
 from paddle_moe_ops.ops.combine import moe_combine
 from paddle_moe_ops.ops.dot_interaction import dot_interaction
 from paddle_moe_ops.ops.fused_moe import fused_moe
@@ -22,6 +23,7 @@ __all__ = [
     "moe_combine",
     "moe_gate_dispatch",
     "nn",
+    "patch",
     "quantize",
     "route",
     "router_z_loss",

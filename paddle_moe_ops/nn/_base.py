@@ -48,7 +48,7 @@ class ExactBufferLayer(paddle.nn.Layer):
         *arguments: Any,
         **keywords: Any,
     ) -> Any:
-        state, structured = _state_being_loaded()
+        state, structured = state_being_loaded()
         if state is not None:
             self._before_loading(
                 lambda name: state.get(structured_name_prefix + name if structured else getattr(self, name).name)
@@ -56,7 +56,7 @@ class ExactBufferLayer(paddle.nn.Layer):
         return super()._state_dict_impl(destination, include_sublayers, structured_name_prefix, *arguments, **keywords)
 
 
-def _state_being_loaded() -> tuple[Mapping[str, Any] | None, bool]:
+def state_being_loaded() -> tuple[Mapping[str, Any] | None, bool]:
     """The arguments of the set_state_dict that is collecting tensors, if one is: it does not pass them down."""
     frame = inspect.currentframe()
     frame = frame and frame.f_back

@@ -1,0 +1,60 @@
+"""What PaddleFormers' MoE blocks compute, on stacked experts. A block keeps its class, gate and shared experts."""
+
+import paddle
+
+from paddle_moe_ops.integrations.paddleformers_experts import require
+from paddle_moe_ops.ops._amp import no_auto_cast
+from paddle_moe_ops.ops._arguments import widened
+from paddle_moe_ops.ops.losses import count_pairs, load_balancing_loss, router_z_loss
+from paddle_moe_ops.ops.route import route
+
+
+def check_qwen3(block: paddle.nn.Layer) -> None:
+    require(not block.sequence_parallel, "it uses sequence parallelism")
+
+
+def qwen3_forward(self: paddle.nn.Layer, hidden_states: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    tokens = hidden_states.reshape([-1, hidden_states.shape[-1]])
+    logits = self.gate(tokens.astype(self.gate.weight.dtype))
+    weights, ids = route(logits, self.top_k, renormalize=bool(self.norm_topk_prob))
+    return self.experts(tokens, ids, weights).reshape(hidden_states.shape), logits
+
+
+def check_ernie(block: paddle.nn.Layer) -> None:
+    require(block.world_size == 1, "its experts are spread over several ranks")
+    require(not block.config.sequence_parallel, "it uses sequence parallelism")
+    require(not block.gate.use_multimodel_experts and not block.gate.use_token_type_bias, "it routes by token type")
+    require(not block.group_experts, "it takes one expert from each group (moe_group_experts)")
+    require(not block.all_to_all_dropout, "it skips routing at random (moe_all_to_all_dropout)")
+
+
+def ernie_forward(
+    self: paddle.nn.Layer, input: paddle.Tensor
+) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor | None, paddle.Tensor]:
+    tokens = input.reshape([-1, input.shape[-1]])
+    with no_auto_cast():
+        logits = paddle.matmul(widened(tokens), widened(self.gate.weight))
+        bias = self.moe_statics.e_score_correction_bias[0] if self.use_correction_bias else None
+        rule = {"scoring": self.config.scoring_func, "renormalize": bool(self.gate.norm_gate_logits)}
+        weights, ids = route(logits, self.k, bias=bias, **rule)
+        loss = _ernie_router_loss(self, logits) if self.training else None
+        if self.training and self.use_correction_bias:
+            self.moe_statics.expert_usage[0] += count_pairs(ids, logits.shape[-1]).astype("int64")
+    y = self.experts(tokens, ids, weights)
+    if self.shared_experts is not None:
+        y = y + self.shared_experts(tokens)
+    return y.reshape(input.shape), weights, loss, logits
+
+
+def _ernie_router_loss(block: paddle.nn.Layer, logits: paddle.Tensor) -> paddle.Tensor:
+    config, loss = block.config, paddle.zeros([1], "float32")
+    loss.stop_gradient = False  # the decoder layer gives it a gradient even if the router is frozen
+    if config.router_aux_loss_coef:
+        _, unbiased = route(logits.detach(), block.k)
+        balance = load_balancing_loss(logits, unbiased, scoring=config.scoring_func)
+        loss = loss + config.router_aux_loss_coef * block.k * balance
+    if config.moe_orthogonal_loss_lambda:
+        loss = loss + config.moe_orthogonal_loss_lambda * block.gate._cal_orthogonal_loss(0, False)
+    if config.router_z_loss_coef:
+        loss = loss + config.router_z_loss_coef * router_z_loss(logits)
+    return loss
