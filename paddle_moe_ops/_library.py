@@ -138,6 +138,18 @@ def too_empty(tensor: paddle.Tensor) -> bool:
     return PADDLE_2 and 0 in tensor.shape
 
 
+def library_path() -> Path:
+    return _LIBRARY
+
+
+def cpu_instructions() -> str:
+    """The instruction set that the CPU kernels use: the processor's best, capped by PADDLE_MOE_OPS_ISA."""
+    number: int = ctypes.CDLL(str(_LIBRARY)).pmo_best_isa()
+    if number < 0:
+        raise ValueError("PADDLE_MOE_OPS_ISA must be portable, avx2 or avx512")
+    return ("portable", "AVX2", "AVX-512")[number]  # in the order of Isa in kernels/common/isa.h
+
+
 def cpu_threads() -> int:
     """How many threads the CPU kernels use: PADDLE_MOE_OPS_NUM_THREADS, else every core that the process may use."""
     count: int = ctypes.CDLL(str(_LIBRARY)).pmo_thread_count()

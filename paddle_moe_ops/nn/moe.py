@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer."""
 
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +67,7 @@ class MoE(ExpertWeightsLayer):
         weight_attr: Any = None,
         dtype: Any = None,
     ) -> None:
-        dtype, attr = _checked_dtype(dtype), _checked_attr(weight_attr)
+        dtype, attr = checked_dtype(dtype), _checked_attr(weight_attr)
         super().__init__(dtype=dtype)
         self.hidden_size = hidden = integer("hidden_size", hidden_size)
         self.intermediate_size = intermediate = integer("intermediate_size", intermediate_size)
@@ -77,7 +78,7 @@ class MoE(ExpertWeightsLayer):
         shared = integer("shared_intermediate_size", shared_intermediate_size, 0)
         if flag("shared_gate", shared_gate) and not shared:
             raise ValueError("shared_gate is True but there is no shared expert; set shared_intermediate_size")
-        self.top_k, self.num_groups, self.top_groups = _checked_choice(experts, top_k, num_groups, top_groups)
+        self.top_k, self.num_groups, self.top_groups = checked_choice(experts, top_k, num_groups, top_groups)
         self.scoring = SCORINGS[choice("scoring", scoring, SCORINGS)]
         self.renormalize, self.scale = flag("renormalize", renormalize), finite("scale", scale)
 
@@ -96,6 +97,25 @@ class MoE(ExpertWeightsLayer):
             self.shared = SharedExpert(
                 [hidden, halves * shared], [shared, hidden], activation, shared_gate, attr, dtype
             )
+
+    @classmethod
+    def from_pretrained(
+        cls, checkpoint: str | os.PathLike[str], layer: int, *, dtype: Any = None, k_order: str | None = None
+    ) -> "MoE":
+        """Load one MoE block of a safetensors checkpoint onto the current device. Needs the `models` extra.
+
+        Args:
+            checkpoint: a folder, or a name on the Hugging Face hub, from which only the needed shards are fetched.
+            layer: the decoder layer's number, as in the tensors' names.
+            dtype: float32, float16 or bfloat16. The checkpoint's own by default.
+            k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.
+        """
+        # Imported here because they build on this module, and need optional packages.
+        from paddle_moe_ops.checkpoint.load import load_layer
+        from paddle_moe_ops.checkpoint.reader import Checkpoint
+        from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
+
+        return load_layer(cls, StoredLayer(Checkpoint(checkpoint), layer), dtype, k_order)
 
     def forward(self, x: paddle.Tensor, return_routing: bool = False) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
         logits = self.router(x)
@@ -135,7 +155,7 @@ class MoE(ExpertWeightsLayer):
         return ", ".join(f"{name}={value}" for name, value in settings.items() if value)
 
 
-def _checked_dtype(dtype: Any) -> str:
+def checked_dtype(dtype: Any) -> str:
     try:
         name = host.numpy_type(paddle.get_default_dtype() if dtype is None else dtype).name
     except TypeError:
@@ -153,7 +173,7 @@ def _checked_attr(weight_attr: Any) -> paddle.ParamAttr:
     return weight_attr
 
 
-def _checked_choice(experts: int, top_k: int, num_groups: int, top_groups: int) -> tuple[int, int, int]:
+def checked_choice(experts: int, top_k: int, num_groups: int, top_groups: int) -> tuple[int, int, int]:
     num_groups = integer("num_groups", num_groups, 1, experts)
     if experts % num_groups:
         raise ValueError(f"num_groups is {num_groups} but must divide num_experts, which is {experts}")

@@ -70,6 +70,18 @@ class Format:
                 )
         return shape, {name: self.typed(name, arrays[name]) for name in names}
 
+    def cut(self, packed: Mapping[str, np.ndarray], rows: range, columns: Sequence[range]) -> dict[str, np.ndarray]:
+        """Of one expert's arrays, those of some whole groups of rows, and of runs of columns put side by side."""
+        if rows.start % GROUP_ROWS or rows.stop % GROUP_ROWS:
+            raise ValueError(f"rows is {rows} but {self.name} can be cut only at multiples of {GROUP_ROWS}")
+        first, last = rows.start // GROUP_ROWS, rows.stop // GROUP_ROWS
+        kept = {**packed, "qweight": packed["qweight"][first * self.qweight_rows : last * self.qweight_rows]}
+        if self.has_code_map:
+            pairs = packed["local_scale"]
+            scales = np.stack([pairs >> 4, pairs & 15], axis=1).reshape(-1, pairs.shape[1])
+            kept["local_scale"] = pack_local_scale(scales[first:last])
+        return {name: np.hstack([array[..., run.start : run.stop] for run in columns]) for name, array in kept.items()}
+
     def typed(self, name: str, array: np.ndarray) -> np.ndarray:
         """One of the format's arrays, viewed as its documented type."""
         if name == "super_scale":

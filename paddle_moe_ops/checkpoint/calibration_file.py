@@ -1,0 +1,28 @@
+"""A file of calibration states: the tensor `layers.{n}`, [tokens, H], holds inputs of layer n's MoE block."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from paddle_moe_ops.checkpoint.matrices import float_type
+from paddle_moe_ops.checkpoint.tensor_file import TensorFile
+
+
+class CalibrationFile:
+    def __init__(self, path: Path, layers: Iterable[int], hidden_size: int) -> None:
+        file = TensorFile(path)
+        self._entries = {layer: file.entry(f"layers.{layer}") for layer in layers}
+        self.digests: dict[int | None, str] = {}
+        for layer, entry in self._entries.items():
+            if len(entry.shape) != 2 or not entry.shape[0] or entry.shape[1] != hidden_size:
+                raise entry.fault(f"has shape {list(entry.shape)} but must be [tokens, {hidden_size}], with a token")
+            states = self.states(layer)
+            if not np.isfinite(states).all():
+                raise entry.fault("holds NaN or infinity")
+            self.digests[layer] = hashlib.sha256(states.view(np.uint8).data).hexdigest()
+
+    def states(self, layer: int) -> np.ndarray:
+        entry = self._entries[layer]
+        return entry.array().view(float_type(entry))

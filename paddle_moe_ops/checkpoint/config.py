@@ -1,0 +1,80 @@
+"""JSON files, and checked access to their values."""
+
+import json
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+
+CONFIG = "config.json"
+Keys = str | tuple[str, ...]  # a key, or its spellings in order of preference
+
+
+class Config:
+    """A JSON object. A key that is absent or null takes the default, and is an error where there is none."""
+
+    def __init__(self, path: Path, values: dict[str, Any], parent: str = "") -> None:
+        self.path, self.values, self._parent = path, values, parent
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        try:
+            values = json.loads(path.read_bytes())  # from bytes, json takes a BOM and UTF-16 in its stride
+        except OSError as error:
+            raise CheckpointError(path, error.strerror or str(error)) from error
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(path, f"is not valid JSON ({error})") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(path, "must hold a JSON object")
+        return cls(path, values)
+
+    def integer(self, keys: Keys, default: int | None = None, lowest: int = 1) -> int:
+        key, value = self._find(keys, default)
+        if type(value) is not int or value < lowest:
+            raise self.fault(key, f"a whole number, {lowest} or more")
+        return value
+
+    def integers(self, key: str) -> list[int]:
+        _, value = self._find(key, [])
+        if not isinstance(value, list) or any(type(item) is not int for item in value):
+            raise self.fault(key, "a list of whole numbers")
+        return value
+
+    def number(self, key: str, default: float) -> float:
+        _, value = self._find(key, default)
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise self.fault(key, "a finite number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        _, value = self._find(key, default)
+        if value not in (True, False):
+            raise self.fault(key, "true or false")
+        return bool(value)
+
+    def text(self, keys: Keys, default: str | None = None, among: Collection[str] = ()) -> str:
+        key, value = self._find(keys, default)
+        if not isinstance(value, str) or (among and value not in among):
+            raise self.fault(key, f"one of {', '.join(among)}" if among else "a string")
+        return value
+
+    def section(self, key: str) -> "Config":
+        _, value = self._find(key, {})
+        if not isinstance(value, dict):
+            raise self.fault(key, "an object")
+        return Config(self.path, value, f"{self._parent}{key}.")
+
+    def fault(self, key: str, wanted: str) -> CheckpointError:
+        found = json.dumps(self.values.get(key))[:100]
+        return CheckpointError(self.path, f"{self._parent}{key} is {found} but must be {wanted}")
+
+    def _find(self, keys: Keys, default: object) -> tuple[str, Any]:
+        keys = (keys,) if isinstance(keys, str) else keys
+        for key in keys:
+            if self.values.get(key) is not None:
+                return key, self.values[key]
+        if default is None:
+            raise CheckpointError(self.path, f"{self._parent}{keys[0]} is missing")
+        return keys[0], default

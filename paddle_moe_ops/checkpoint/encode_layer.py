@@ -1,0 +1,65 @@
+"""Quantises one layer of a checkpoint, and measures what that does to its output."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.load import load_layer
+from paddle_moe_ops.checkpoint.projections import packed_name
+from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
+from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.quant import QuantizedWeight, host, quantize
+from paddle_moe_ops.quant.formats import FORMATS
+
+PROBE_TOKENS = 128
+
+
+@paddle.no_grad()
+def encode_layer(
+    stored: StoredLayer, formats: Mapping[str, str], k_order: str, states: np.ndarray | None
+) -> tuple[dict[str, np.ndarray], float]:
+    """The packed tensors of the weights that `formats` names, and the relative error of the routed experts' output."""
+    layer = load_layer(MoE, stored)
+    layer.shared = None
+    weights = dict(zip(stored.projections, layer.expert_weights(), strict=True))
+    tensors: dict[str, np.ndarray] = {}
+    for name, format in formats.items():
+        try:
+            order = k_order if FORMATS[format].has_code_map else "natural"
+            weights[name] = quantize(weights[name], format, k_order=order)
+        except ValueError as error:
+            first = stored.projections[name].entries[0]
+            raise CheckpointError(
+                first.file.path, f"cannot quantise {name} of layer {stored.number}: {error}"
+            ) from error
+        tensors |= _packed_tensors(weights[name], stored.packed_stem(name))
+    return tensors, _output_error(layer, weights, _probe(layer, states, stored.dtype))
+
+
+def _packed_tensors(weight: QuantizedWeight, stem: str) -> dict[str, np.ndarray]:
+    packed = weight.to(paddle.CPUPlace()).to_packed()
+    return {
+        packed_name(stem, expert, name): values
+        for name, tensor in packed.items()
+        if isinstance(tensor, paddle.Tensor)
+        for expert, values in enumerate(host.as_array(tensor))
+    }
+
+
+def _probe(layer: MoE, states: np.ndarray | None, dtype: str) -> paddle.Tensor:
+    """Tokens from all over the calibration states, or else random ones."""
+    if states is None:
+        states = np.random.default_rng(0).standard_normal((PROBE_TOKENS, layer.hidden_size), np.float32)
+    rows = np.unique(np.linspace(0, len(states) - 1, PROBE_TOKENS + 2).astype(int)[1:-1])
+    return host.as_tensor(states[rows].astype(host.numpy_type(dtype)), paddle.get_device())
+
+
+def _output_error(layer: MoE, weights: Mapping[str, paddle.Tensor | QuantizedWeight], x: paddle.Tensor) -> float:
+    original, routing = layer(x, return_routing=True)
+    w1, w2 = weights.values()
+    changed = fused_moe(x, w1, w2, routing.weights, routing.ids, activation=layer.activation, b1=layer.b1, b2=layer.b2)
+    original, changed = (host.as_array(y).astype(np.float64) for y in (original, changed))
+    return float(np.linalg.norm(changed - original) / (np.linalg.norm(original) or 1))

@@ -1,0 +1,86 @@
+"""config.json's quantization_config, as the converter, FastDeploy and transformers write it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from paddle_moe_ops.checkpoint.config import Config
+from paddle_moe_ops.checkpoint.namings import NAMINGS
+from paddle_moe_ops.ops._arguments import FLOATS
+from paddle_moe_ops.quant.formats import K_ORDERS
+
+KEY = "quantization_config"
+METHOD = "paddle_moe_ops"
+FORMAT_VERSION = 1
+PROJECTIONS = {"w1": "up_gate_proj", "w2": "down_proj"}  # FastDeploy's names
+Formats = Mapping[tuple[int, str], str]  # by layer and "w1" or "w2"; one that is not packed is absent
+
+
+@dataclass(frozen=True)
+class Quantization:
+    formats: Formats = field(default_factory=dict)
+    fp8_block: tuple[int, ...] = ()
+    # Only a converted checkpoint states these.
+    k_order: str | None = None
+    naming: str | None = None
+    dtype: str | None = None
+    calibrated: bool = False
+
+
+def read_quantization(config: Config, layers: int) -> Quantization:
+    section = config.section(KEY)
+    if "moe_quant_config" in section.values:
+        return Quantization(_fastdeploy_formats(section.section("moe_quant_config"), layers))
+    if section.values.get("quant_method") != METHOD:
+        return _expanded_at_load(section)
+    if section.integer("format_version") != FORMAT_VERSION:
+        raise section.fault("format_version", f"{FORMAT_VERSION}; a newer paddle_moe_ops may read it")
+    listed = section.section("formats")
+    formats = {
+        (layer, weight): listed.section(str(layer)).text(name, "")
+        for layer in range(layers)
+        for weight, name in PROJECTIONS.items()
+    }
+    return replace(
+        _expanded_at_load(section.section("source")),
+        formats={key: format for key, format in formats.items() if format},
+        k_order=section.text("k_order", among=K_ORDERS),
+        naming=section.text("naming", among=NAMINGS),
+        dtype=section.text("dtype", among=FLOATS),
+        calibrated=section.flag("calibrated", False),
+    )
+
+
+def converted_config(source: Config, quantization: Quantization) -> dict[str, Any]:
+    formats: dict[str, dict[str, str]] = {}
+    for (layer, weight), format in sorted(quantization.formats.items()):
+        formats.setdefault(str(layer), {})[PROJECTIONS[weight]] = format
+    section = {
+        "quant_method": METHOD,
+        "format_version": FORMAT_VERSION,
+        "k_order": quantization.k_order,
+        "naming": quantization.naming,
+        "dtype": quantization.dtype,
+        "calibrated": quantization.calibrated,
+        "formats": formats,
+        "source": source.section(KEY).values,  # which still describes the tensors that were copied
+    }
+    return source.values | {"is_quantized": True, KEY: section}
+
+
+def _expanded_at_load(section: Config) -> Quantization:
+    if section.values:
+        section.text("quant_method", among=("fp8", "mxfp4", METHOD))
+    block = section.integers("weight_block_size")
+    if block and (len(block) != 2 or min(block) < 1):
+        raise section.fault("weight_block_size", "two positive numbers")
+    return Quantization(fp8_block=tuple(block))
+
+
+def _fastdeploy_formats(ranges: Config, layers: int) -> Formats:
+    formats: dict[tuple[int, str], str] = {}
+    for member in map(ranges.section, ranges.values):
+        first, last = (member.integer(f"quant_{end}_layer", lowest=0) for end in ("start", "end"))
+        for layer in range(first, min(last + 1, layers)):
+            formats |= {(layer, weight): member.text("quant_type") for weight in PROJECTIONS}
+    return formats

@@ -1,0 +1,87 @@
+"""A checkpoint: its family, its MoE layers and how it names their tensors."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+
+from paddle_moe_ops.checkpoint.config import CONFIG, Config
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.families import find_family
+from paddle_moe_ops.checkpoint.namings import NAMINGS
+from paddle_moe_ops.checkpoint.quantization import read_quantization
+from paddle_moe_ops.checkpoint.shards import Shards
+from paddle_moe_ops.checkpoint.source import Source
+from paddle_moe_ops.nn.moe import checked_choice
+from paddle_moe_ops.ops._arguments import integer
+from paddle_moe_ops.ops.route import MAX_EXPERTS
+
+_MOST_LAYERS = 2**12
+_ROOTS = ("model.", "ernie.", "")  # the last is a model saved without its head
+
+
+class Checkpoint:
+    def __init__(self, name: str | os.PathLike[str], download: bool = True) -> None:
+        self.source = Source(name, download)
+        self.config = Config.read(self.source.folder / CONFIG)
+        self.family = find_family(self.config)
+        self.settings = self.family.settings(self.config)
+        self._check_routing()
+        self.shards = Shards(self.source)
+        names = self.shards.names
+        self.num_layers = self.config.integer("num_hidden_layers")
+        if self.num_layers > _MOST_LAYERS:
+            raise self.config.fault("num_hidden_layers", f"at most {_MOST_LAYERS}")
+        self.quantization = read_quantization(self.config, self.num_layers)
+        self.moe_layers = [layer for layer in range(self.num_layers) if self.family.has_experts(self.config, layer)]
+        if not self.moe_layers:
+            raise CheckpointError(self.config.path, "describes no layer with experts")
+        self.root = next((root for root in _ROOTS if any(n.startswith(f"{root}layers.") for n in names)), _ROOTS[0])
+        self.naming = self.quantization.naming or self._naming_in_use(names)
+
+    @property
+    def num_experts(self) -> int:
+        return self.settings["num_experts"]
+
+    @property
+    def expert_shapes(self) -> dict[str, tuple[int, int, int]]:
+        hidden, width = self.settings["hidden_size"], self.settings["intermediate_size"]
+        return {"w1": (self.num_experts, hidden, 2 * width), "w2": (self.num_experts, width, hidden)}
+
+    @property
+    def weights_per_layer(self) -> int:
+        """Of the routed experts."""
+        return sum(map(math.prod, self.expert_shapes.values()))
+
+    def require_moe_layer(self, number: int) -> int:
+        if integer("layer", number, 0) not in self.moe_layers:
+            kind = "is dense" if number < self.num_layers else "does not exist"
+            raise CheckpointError(
+                self.config.path, f"layer {number} {kind}; the MoE layers are {runs(self.moe_layers)}"
+            )
+        return int(number)
+
+    def _check_routing(self) -> None:
+        settings = self.settings
+        try:
+            experts = integer("num_experts", self.num_experts, 1, MAX_EXPERTS)
+            checked_choice(experts, settings["top_k"], settings.get("num_groups", 1), settings.get("top_groups", 1))
+        except ValueError as error:
+            raise CheckpointError(self.config.path, f"describes a layer whose {error}") from error
+
+    def _naming_in_use(self, names: list[str]) -> str:
+        for key in self.family.namings:
+            naming = NAMINGS[key]
+            stem = re.escape(f".{naming.block}.{naming.w1[0].removesuffix('weight')}").replace(r"\{e\}", r"\d+")
+            if any(map(re.compile(stem).search, names)):
+                return key
+        return self.family.namings[0]
+
+
+def runs(numbers: Sequence[int]) -> str:
+    """Such as "0-3, 7", for rising numbers."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(
+        f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
+    )

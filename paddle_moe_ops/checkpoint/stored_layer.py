@@ -1,0 +1,174 @@
+"""The tensors of one MoE layer in a checkpoint. None is read until it is asked for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.checkpoint.config import CONFIG
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.matrices import Matrices, find_matrices, float_type
+from paddle_moe_ops.checkpoint.namings import NAMINGS
+from paddle_moe_ops.checkpoint.projections import FloatProjection, PackedProjection, Selection
+from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
+from paddle_moe_ops.checkpoint.reader import Checkpoint
+from paddle_moe_ops.checkpoint.tensor_file import Entry
+from paddle_moe_ops.ops._arguments import FLOATS, choice
+from paddle_moe_ops.quant import QuantizedWeight, host
+from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS, find_format
+
+
+class Share(NamedTuple):
+    """The part of the routed experts to read: all of them, and all their intermediate channels, by default."""
+
+    experts: Sequence[int] | None = None
+    channels: range | None = None
+
+
+WHOLE = Share()
+
+
+class StoredLayer:
+    """Making one checks the name, type and shape of each of the layer's tensors."""
+
+    def __init__(self, checkpoint: Checkpoint, number: int) -> None:
+        number = checkpoint.require_moe_layer(number)
+        self.checkpoint, self.number = checkpoint, number
+        self._naming = naming = NAMINGS[checkpoint.naming]
+        self._prefix = f"{checkpoint.root}layers.{number}.{naming.block}."
+        settings, family = checkpoint.settings, checkpoint.family
+        experts, width, hidden = checkpoint.expert_shapes["w2"]
+
+        # Each is under its key in the layer's state_dict.
+        self._matrices = {"router.weight": self._dense((naming.router,), hidden, experts)}
+        self._vectors: dict[str, Entry] = {}
+        self.projections = {"w1": self._experts("w1", naming.w1), "w2": self._experts("w2", (naming.w2,))}
+        if shared := settings.get("shared_intermediate_size"):
+            halves = [f"{family.shared}.{name}" for name in naming.shared_w1]
+            self._matrices["shared.w1"] = self._dense(halves, hidden, 2 * shared)
+            self._matrices["shared.w2"] = self._dense([f"{family.shared}.{naming.shared_w2}"], shared, hidden)
+        if settings.get("shared_gate"):
+            self._matrices["shared.gate"] = self._dense([f"{family.shared}_gate.weight"], hidden, 1)
+        if settings.get("selection_bias"):
+            present = [name for name in family.selection_bias if self._prefix + name in checkpoint.shards]
+            self._vectors["selection_bias"] = self._vector(
+                (present or family.selection_bias)[0], (experts,), (1, experts)
+            )
+        if settings.get("router_bias"):
+            self._vectors["router.bias"] = self._vector(naming.router.replace("weight", "bias"), (experts,))
+        if settings.get("expert_bias"):
+            self._vectors["b1"] = self._vector(f"{naming.w1[0]}_bias", (experts, 2 * width))
+            self._vectors["b2"] = self._vector(f"{naming.w2}_bias", (experts, hidden))
+        if not shared:
+            self._refuse(f"{family.shared}.{naming.shared_w2}", "a shared expert")
+
+    @property
+    def encodings(self) -> tuple[str, ...]:
+        """How w1 and w2 are stored: a format, a float type, "fp8_block" or "mxfp4"."""
+        return tuple(projection.encoding for projection in self.projections.values())
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(entry.nbytes for projection in self.projections.values() for entry in projection.entries)
+
+    @property
+    def dtype(self) -> str:
+        """That of the experts if they are floats, or else the one that the config states."""
+        stated = [self.checkpoint.config.values.get(key) for key in ("dtype", "torch_dtype")]
+        candidates = [self.checkpoint.quantization.dtype, *self.encodings, *stated, "bfloat16"]
+        return next(str(dtype) for dtype in candidates if dtype in FLOATS)
+
+    def packed_stem(self, weight: str) -> str:
+        return f"{self._prefix}experts.{{e}}.{PROJECTIONS[weight]}"
+
+    def read_experts(
+        self, weight: str, dtype: str, k_order: str | None = None, share: Share = WHOLE
+    ) -> paddle.Tensor | QuantizedWeight:
+        """The weight "w1" or "w2", on the current device."""
+        if k_order is not None:
+            choice("k_order", k_order, K_ORDERS)
+        projection, selection = self.projections[weight], self._select(weight, share)
+        if isinstance(projection, PackedProjection):
+            return projection.read(selection, self._k_order(projection, k_order))
+        return host.moved(projection.read(selection, dtype), paddle.get_device())
+
+    def read_rest(self, dtype: str, share: Share = WHOLE) -> dict[str, paddle.Tensor]:
+        """Every other tensor, by its key in the state_dict, on the current device. `share` cuts b1 and b2."""
+        arrays = {}
+        for key, (projection, rows, columns) in self._matrices.items():
+            arrays[key] = host.as_array(projection.read(Selection([0], range(rows), [range(columns)]), dtype))[0]
+        for key, entry in self._vectors.items():
+            values = entry.array().view(float_type(entry))
+            if key == "b1" and self._naming.interleaved:
+                values = np.concatenate([values[:, 0::2], values[:, 1::2]], axis=1)
+            if key in ("b1", "b2"):
+                selection = self._select(key.replace("b", "w"), share)
+                values = values[list(selection.experts)][:, np.concatenate(selection.columns)]
+            else:
+                values = values.reshape(-1)
+            arrays[key] = values.astype(np.float32 if key == "selection_bias" else host.numpy_type(dtype))
+        return {key: host.as_tensor(array, paddle.get_device()) for key, array in arrays.items()}
+
+    def _select(self, weight: str, share: Share) -> Selection:
+        experts, width, hidden = self.checkpoint.expert_shapes["w2"]
+        chosen = range(experts) if share.experts is None else share.experts
+        channels = range(width) if share.channels is None else share.channels
+        if not len(chosen) or min(chosen) < 0 or max(chosen) >= experts:
+            raise ValueError(f"experts is {chosen} but must be one or more numbers from 0 to {experts - 1}")
+        if channels.step != 1 or not 0 <= channels.start < channels.stop <= width:
+            raise ValueError(f"channels is {channels} but must be a run within range({width})")
+        if weight == "w2":
+            return Selection(chosen, channels, [range(hidden)])
+        return Selection(chosen, range(hidden), [channels, range(width + channels.start, width + channels.stop)])
+
+    def _k_order(self, projection: PackedProjection, asked: str | None) -> str | None:
+        config, stated = self.checkpoint.config, self.checkpoint.quantization.k_order
+        if not FORMATS[projection.encoding].has_code_map:
+            return None
+        if stated and asked not in (None, stated):
+            raise CheckpointError(config.path, f"states the row order {stated!r}, but k_order is {asked!r}")
+        if not (stated or asked):
+            raise CheckpointError(
+                config.path,
+                f"does not state the row order of its {projection.encoding} weights, and the wrong one gives wrong "
+                "results; set k_order to 'permuted' if it runs on FastDeploy's CUTLASS kernel, or else to 'natural'",
+            )
+        return stated or asked
+
+    def _experts(self, weight: str, names: Sequence[str]) -> FloatProjection | PackedProjection:
+        checkpoint, shape = self.checkpoint, self.checkpoint.expert_shapes[weight]
+        experts, rows, columns = shape
+        if format := checkpoint.quantization.formats.get((self.number, weight)):
+            try:
+                find_format(format).check_shape(shape, weight)
+            except ValueError as error:
+                raise CheckpointError(checkpoint.config.path, f"cannot read layer {self.number}: {error}") from error
+            return PackedProjection(checkpoint.shards, self.packed_stem(weight), FORMATS[format], shape)
+        out_first, part = self._naming.experts_out_first, (rows, columns // len(names))
+        if "{e}" in names[0]:
+            parts = [[(self._find(name.format(e=e), part, out_first), ()) for name in names] for e in range(experts)]
+        else:
+            stacks = [self._find(name, (experts, *part), out_first) for name in names]
+            parts = [[(stack, (expert,)) for stack in stacks] for expert in range(experts)]  # type: ignore[misc]
+        return FloatProjection(parts, self._naming.interleaved and weight == "w1")
+
+    def _dense(self, names: Sequence[str], rows: int, columns: int) -> tuple[FloatProjection, int, int]:
+        parts = [(self._find(name, (rows, columns // len(names)), self._naming.dense_out_first), ()) for name in names]
+        return FloatProjection([parts], interleaved=False), rows, columns
+
+    def _find(self, name: str, shape: tuple[int, ...], out_first: bool) -> Matrices:
+        checkpoint = self.checkpoint
+        return find_matrices(
+            checkpoint.shards, self._prefix + name, shape, out_first, checkpoint.quantization.fp8_block
+        )
+
+    def _vector(self, name: str, *shapes: tuple[int, ...]) -> Entry:
+        entry = self.checkpoint.shards.entry(self._prefix + name, *shapes)
+        float_type(entry)
+        return entry
+
+    def _refuse(self, name: str, what: str) -> None:
+        """Ignoring a part of the block would give wrong results without a word."""
+        if self._prefix + name in self.checkpoint.shards:
+            raise self.checkpoint.shards.entry(self._prefix + name).fault(f"belongs to {what}, but {CONFIG} has none")

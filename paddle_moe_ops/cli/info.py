@@ -1,0 +1,79 @@
+"""Report the build and the devices, and check and describe a checkpoint."""
+
+import argparse
+import platform
+from collections import defaultdict
+from importlib import metadata
+
+import paddle
+
+from paddle_moe_ops._library import cpu_instructions, cpu_threads, library_path
+from paddle_moe_ops.cli.device import gpu_count
+from paddle_moe_ops.cli.tables import print_table, size
+from paddle_moe_ops.quant.formats import FORMATS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", help="a folder, or the hub name of a model that has been downloaded")
+
+
+def run(options: argparse.Namespace) -> None:
+    facts = _installation()
+    rows: list[list[str]] = []
+    if options.checkpoint is not None:
+        more, rows = _checkpoint(options.checkpoint)
+        facts |= more
+    for name, value in facts.items():
+        print(f"{name:<16}{value}")
+    if rows:
+        print()
+        print_table(["layers", "up", "down", "experts' size", "bits"], rows, text_columns=3)
+
+
+def _installation() -> dict[str, str]:
+    try:
+        version = metadata.version("paddle_moe_ops")
+    except metadata.PackageNotFoundError:
+        version = "from a source tree"
+    facts = {
+        "paddle_moe_ops": f"{version}, {library_path()}",
+        "Paddle": f"{paddle.__version__}, {'CUDA' if paddle.is_compiled_with_cuda() else 'CPU'} build",
+        "formats": ", ".join(FORMATS),
+        "cpu": f"{platform.machine()}, {cpu_instructions()} kernels, {cpu_threads()} threads",
+    }
+    for number in range(gpu_count()):
+        gpu = paddle.device.cuda.get_device_properties(number)
+        facts[f"gpu:{number}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size(gpu.total_memory)}"
+    return facts
+
+
+def _checkpoint(name: str) -> tuple[dict[str, str], list[list[str]]]:
+    from paddle_moe_ops.checkpoint.reader import Checkpoint, runs
+    from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
+
+    checkpoint = Checkpoint(name, download=False)
+    settings, quantization = checkpoint.settings, checkpoint.quantization
+    layers = [StoredLayer(checkpoint, number) for number in checkpoint.moe_layers]
+    total, routed = checkpoint.shards.nbytes, sum(layer.expert_bytes for layer in layers)
+    shared = settings.get("shared_intermediate_size")
+    facts = {
+        "checkpoint": str(checkpoint.source.folder),
+        "family": f"{checkpoint.family.name}, {layers[0].dtype}",
+        "layers": f"{checkpoint.num_layers}, of which {len(layers)} have experts",
+        "experts": "{num_experts} of {hidden_size} x {intermediate_size}, top {top_k}".format(**settings)
+        + (f", and a shared one of width {shared}" if shared else ""),
+        "size": f"{size(total)}, of which {size(routed)} is routed experts",
+    }
+    if quantization.formats:
+        facts["row order"] = quantization.k_order or "not stated; wint2 layers need k_order"
+    if quantization.k_order:
+        facts["calibrated"] = "yes" if quantization.calibrated else "no"
+    alike = defaultdict(list)
+    for layer in layers:
+        alike[layer.encodings].append(layer)
+    rows = []
+    for encodings, group in alike.items():
+        count = sum(layer.expert_bytes for layer in group)
+        bits = 8 * count / checkpoint.weights_per_layer / len(group)
+        rows.append([runs([layer.number for layer in group]), *encodings, size(count), f"{bits:.2f}"])
+    return facts, rows

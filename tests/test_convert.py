@@ -1,0 +1,242 @@
+"""paddle-moe-ops quantize."""
+
+import fcntl
+import json
+import re
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import paddle_moe_ops as pmo
+from tests import checkpoints
+from tests.checkpoints import HIDDEN, LAYERS, command, contents, ernie_tensors, failure, save, stacked, weight_bytes
+from tests.moe_cases import FORMATS
+from tests.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
+
+load = pmo.nn.MoE.from_pretrained
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Every test also checks that the source is left as it was."""
+    folder = save(tmp_path / "source")
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "pytorch_model.bin").write_text("the same weights again")
+    before = contents(folder)
+    yield folder
+    assert contents(folder) == before
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The layers that the converter has encoded."""
+    from paddle_moe_ops.checkpoint import convert
+
+    layers, encode_layer = [], convert.encode_layer
+    monkeypatch.setattr(convert, "encode_layer", lambda *args: layers.append(args[0].number) or encode_layer(*args))
+    return layers
+
+
+def formats_in(folder):
+    weights = (load(folder, layer).expert_weights() for layer in LAYERS)
+    return [[getattr(weight, "format", None) for weight in pair] for pair in weights]
+
+
+def tensors_and_descriptions(folder):
+    tensors = {name: array.tobytes() for name, array in checkpoints.load(folder).items()}
+    return tensors, {name: None if name.endswith("safetensors") else data for name, data in contents(folder).items()}
+
+
+@pytest.mark.parametrize("format, k_order", [*((format, "natural") for format in FORMATS), ("wint2", "permuted")])
+def test_the_result_loads_as_the_quantised_weights(device, source, out, format, k_order):
+    assert command("quantize", source, out, "--format", format, "--k-order", k_order, "--device", device) == 0
+    for weight, projection in zip(load(out, 3).expert_weights(), ("up_gate_proj", "down_proj"), strict=True):
+        expected = pmo.quantize(to_tensor(stacked(ernie_tensors(), 3, projection)), format, k_order=k_order)
+        assert weight_bytes(weight) == weight_bytes(expected)
+
+
+def test_what_is_written(source, out):
+    assert command("quantize", source, out, "--format=wint2", "--k-order=permuted") == 0
+    tensors, stem = checkpoints.load(out), "ernie.layers.2.mlp.experts.3.down_proj."
+    assert {name[len(stem) :]: (a.dtype.name, a.shape) for name, a in tensors.items() if name.startswith(stem)} == {
+        "quant_weight": ("uint8", (48, 128)),
+        "weight_scale": ("uint8", (2, 128)),
+        "super_scales": ("bfloat16", (128,)),
+        "code_scale": ("float32", (128,)),
+        "code_zp": ("float32", (128,)),
+    }
+    for name, array in ernie_tensors().items():
+        if ".experts." in name:
+            assert name not in tensors
+        else:
+            assert_same_bits(tensors[name], array)
+    assert json.loads((out / "config.json").read_text()) == checkpoints.ERNIE | {
+        "is_quantized": True,
+        "quantization_config": {
+            "quant_method": "paddle_moe_ops",
+            "format_version": 1,
+            "k_order": "permuted",
+            "naming": "paddle",
+            "dtype": "bfloat16",
+            "calibrated": False,
+            "formats": {layer: {"up_gate_proj": "wint2", "down_proj": "wint2"} for layer in "123"},
+            "source": {},
+        },
+    }
+    shards = [f"model-0000{number}-of-00005.safetensors" for number in range(1, 6)]
+    assert sorted(path.name for path in out.iterdir()) == ["config.json", *shards, checkpoints.INDEX, "tokenizer.json"]
+    assert {path.stat().st_mode for path in out.iterdir()} == {(source / "config.json").stat().st_mode}
+    with pytest.raises(ValueError, match="states the row order 'permuted', but k_order is 'natural'"):
+        load(out, 2, k_order="natural")
+
+
+def test_the_closing_table(source, out, capsys):
+    assert command("quantize", source, out, "--format=wint2.5", "--rule=3=keep") == 0
+    output = capsys.readouterr()
+    rows = {line.split()[0]: line.split()[1:] for line in output.out.splitlines() if line}
+    assert "100%" in output.err
+    assert rows["2"][:-1] == ["wint2.5", "wint2.5", "576.0", "KiB", "94.0", "KiB", "2.61"]
+    assert rows["3"] == ["bfloat16", "bfloat16", "576.0", "KiB", "576.0", "KiB", "16.00", "0.000"]
+    layers = [load(folder, 2) for folder in (out, source)]
+    x = to_tensor(rounded(np.random.default_rng(7).standard_normal((256, HIDDEN)), "bfloat16"))
+    for layer in layers:
+        layer.shared = None
+    assert float(rows["2"][-1]) == pytest.approx(relative_error(*(to_numpy(layer(x)) for layer in layers)), rel=0.05)
+
+
+def test_later_rules_win(source, out):
+    rules = ["--rule=down=wint2.5", "--rule=0-1=wint2.75", "--rule=3:up=keep"]
+    assert command("quantize", source, out, "--format=wint2", *rules) == 0
+    assert formats_in(out) == [["wint2.75", "wint2.75"], ["wint2", "wint2.5"], [None, "wint2.5"]]
+    assert_same_bits(to_numpy(load(out, 3).w1), stacked(ernie_tensors(), 3, "up_gate_proj"))
+
+
+@pytest.mark.parametrize(
+    "option, message",
+    [
+        *((f"--rule={rule}", "must look like") for rule in ("wint2", "=wint2", "1:=wint2", "1down=wint2", "-1=wint2")),
+        *((f"--rule={rule}", "must end in one of =wint2,") for rule in ("1", "1=wint3")),
+        *((f"--rule={rule}", "matches no MoE layer; they are 1-3") for rule in ("0=wint2", "3-1=wint2", "9=wint2")),
+        ("--rule=1-3=keep", "nothing to convert"),
+        ("--device=gpu:99", "--device is 'gpu:99' but this Paddle has only cpu"),
+    ],
+)
+def test_bad_options(source, out, capsys, option, message):
+    assert message in failure(capsys, "quantize", source, out, "--format=wint2", option)
+    assert not out.exists()
+
+
+def test_a_converted_checkpoint_is_not_converted_again(source, out, tmp_path, capsys):
+    assert command("quantize", source, out, "--format=wint2") == 0
+    assert "is already quantised" in failure(capsys, "quantize", out, tmp_path / "again", "--format=wint2")
+
+
+def test_the_source_is_never_the_destination(source, tmp_path, capsys):
+    (tmp_path / "alias").symlink_to(source)
+    (links := tmp_path / "links").mkdir()
+    for path in save(tmp_path / "single", sharded=False).iterdir():
+        (links / path.name).symlink_to(path)
+    pairs = [(source, source), (source, source / "inside"), (source, tmp_path / "alias"), (links, tmp_path / "single")]
+    for pair in pairs:
+        assert "is part of the source" in failure(capsys, "quantize", *pair, "--format=wint2", "--overwrite")
+
+
+def test_overwriting_must_be_asked_for(source, out, capsys):
+    (save(out, sharded=False) / "notes").write_text("mine")
+    before = contents(out)
+    assert "is not empty" in failure(capsys, "quantize", source, out, "--format=wint2")
+    assert "is not a folder" in failure(capsys, "quantize", source, out / "notes", "--format=wint2", "--overwrite")
+    assert contents(out) == before
+    assert command("quantize", source, out, "--format=wint2", "--overwrite") == 0
+    assert formats_in(out) == [["wint2", "wint2"]] * 3
+    assert (out / "notes").read_text() == "mine"
+
+
+def test_a_failed_overwrite_keeps_the_old_checkpoint(source, out, tmp_path, capsys):
+    assert command("quantize", source, out, "--format=wint2.5") == 0
+    before, tensors = contents(out), ernie_tensors()
+    tensors["ernie.layers.3.mlp.experts.1.down_proj.weight"][5, 6] = np.nan
+    assert command("quantize", save(tmp_path / "nan", tensors), out, "--format=wint2", "--overwrite") == 1
+    assert re.search(
+        r"part-3.safetensors: cannot quantise w2 of layer 3: .*\[1, 5, 6\] is nan", capsys.readouterr().err
+    )
+    assert before.items() <= contents(out).items()
+    assert "is not empty" in failure(capsys, "quantize", source, out, "--format=wint2")
+
+
+KILLED_WHILE_WRITING_LAYER_3 = """
+import os, signal, sys
+from paddle_moe_ops import cli
+from paddle_moe_ops.checkpoint import convert
+
+def save_file(tensors, path, metadata, save_file=convert.save_file):
+    save_file(tensors, path, metadata)
+    if any(".layers.3." in name for name in tensors):
+        os.truncate(path, 5000)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+convert.save_file = save_file
+cli.main(sys.argv[1:])
+"""
+
+
+def test_a_killed_run_resumes(source, out, tmp_path, capsys, encoded):
+    arguments = ["quantize", source, out, "--format=wint2", "--device=cpu"]
+    program = [sys.executable, "-c", KILLED_WHILE_WRITING_LAYER_3, *arguments]
+    assert subprocess.run(program, cwd=Path(__file__).parents[1]).returncode == -signal.SIGKILL
+    assert [path.name for path in out.iterdir()] == [".unfinished"]
+    assert "is an unfinished conversion" in failure(capsys, "info", out)
+    assert command(*arguments) == 0
+    assert encoded == [3]
+    assert "Resumed: 2 of 3 layers" in capsys.readouterr().out
+    assert command("quantize", source, tmp_path / "whole", *arguments[3:]) == 0
+    assert tensors_and_descriptions(out) == tensors_and_descriptions(tmp_path / "whole")
+
+
+def run_out_of_space_at_layer_3(source, out):
+    """A limit on a file's size fails a write as a full disk does. Layer 3, which is kept, has the largest shard."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
+    try:
+        assert command("quantize", source, out, "--format=wint2", "--rule=3=keep") == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_leaves_nothing_complete_and_resumes(source, out, capsys, encoded):
+    run_out_of_space_at_layer_3(source, out)
+    assert re.search(r"00005.safetensors: cannot be written .*too large.*resumes", capsys.readouterr().err)
+    assert [path.name for path in out.iterdir()] == [".unfinished"]
+    assert command("quantize", source, out, "--format=wint2", "--rule=3=keep") == 0
+    assert encoded == [1, 2]
+    assert formats_in(out) == [["wint2", "wint2"], ["wint2", "wint2"], [None, None]]
+
+
+def test_resuming_redoes_layers_whose_format_changed(source, out, encoded):
+    run_out_of_space_at_layer_3(source, out)
+    assert command("quantize", source, out, "--format=wint2", "--rule=2:down=wint2.5") == 0
+    assert encoded == [1, 2, 2, 3]
+    assert formats_in(out) == [["wint2", "wint2"], ["wint2", "wint2.5"], ["wint2", "wint2"]]
+
+
+def test_resuming_redoes_all_if_the_source_changed(out, tmp_path, encoded):
+    run_out_of_space_at_layer_3(save(tmp_path / "model"), out)
+    assert command("quantize", save(tmp_path / "model", ernie_tensors(seed=5)), out, "--format=wint2") == 0
+    assert encoded == [1, 2, 1, 2, 3]
+
+
+def test_two_runs_cannot_share_a_destination(source, out, capsys):
+    (out / ".unfinished").mkdir(parents=True)
+    with (out / ".unfinished" / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another conversion" in failure(capsys, "quantize", source, out, "--format=wint2")

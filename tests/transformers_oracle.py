@@ -1,0 +1,123 @@
+"""A script that runs transformers. It has a process to itself, since PyTorch and Paddle bring rival libraries.
+
+tiny FOLDER: saves a small model of each family, and what its MoE blocks make of some tokens.
+greedy MODEL COUNT PROMPT...: prints each prompt's continuation, as JSON.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+HIDDEN, WIDTH = 128, 64
+COMMON = {
+    "hidden_size": HIDDEN,
+    "intermediate_size": WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+SPARSE = {"moe_intermediate_size": WIDTH, "intermediate_size": 32, "num_hidden_layers": 4}
+GROUPED = SPARSE | {"n_routed_experts": 8, "num_experts_per_tok": 3, "first_k_dense_replace": 2}
+QWEN = SPARSE | {"num_experts": 5, "num_experts_per_tok": 2}
+RANKS = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
+MODELS = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 96, "decoder_sparse_step": 2},
+    "qwen3_moe": QWEN | {"norm_topk_prob": True, "mlp_only_layers": [0, 2]},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 3, "hidden_act": "gelu"},
+    "ernie4_5_moe": SPARSE | {"moe_num_experts": 6, "moe_k": 2, "moe_num_shared_experts": 2, "moe_layer_end_index": 2},
+    "deepseek_v3": GROUPED | RANKS | {"n_group": 4, "topk_group": 2},
+    "glm4_moe": GROUPED | {"n_shared_experts": 2, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+    "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 3},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+}
+
+
+def moe_blocks(model):
+    blocks = [getattr(layer, "mlp", None) or layer.block_sparse_moe for layer in model.model.layers]
+    return {number: block for number, block in enumerate(blocks) if hasattr(block, "experts")}
+
+
+def random_model(model_type):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | MODELS[model_type])).eval()
+    for block in moe_blocks(model).values():
+        for tensor in block.state_dict().values():
+            tensor.normal_(std=0.3 if model_type == "gpt_oss" else 0.1)  # enough to reach gpt-oss's clamps
+    return model
+
+
+def save_outputs(model, folder):
+    x = torch.randn(1, 24, HIDDEN)
+    outputs = {str(number): block(x) for number, block in moe_blocks(model).items()}
+    arrays = {key: (y[0] if isinstance(y, tuple) else y).reshape(-1, HIDDEN).numpy() for key, y in outputs.items()}
+    np.savez(folder / "expected.npz", x=x[0].numpy(), **arrays)
+
+
+def save_encoded(source, folder, encode, quantization):
+    """transformers encodes only on a GPU, but decodes anywhere: `encode` gives tensors and its decoding of them."""
+    model, stored = AutoModelForCausalLM.from_pretrained(source), {}
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        encoded, decoded = encode(name, tensor) or ({name: tensor}, tensor)
+        stored, tensors[name] = stored | encoded, decoded.float().contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_outputs(AutoModelForCausalLM.from_pretrained(folder), folder)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+
+
+def as_mxfp4(name, tensor):
+    if name.endswith("_proj"):
+        experts, rows, columns = tensor.shape
+        blocks = torch.randint(256, (experts, columns, rows // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 126, blocks.shape[:-1], dtype=torch.uint8)
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}, convert_moe_packed_tensors(blocks, scales)
+
+
+def as_fp8(name, tensor):
+    if "experts" in name:
+        values = (tensor * 500).to(torch.float8_e4m3fn)
+        scales = (0.5 + torch.rand(len(tensor) // 16, tensor.shape[1] // 32)) / 500
+        decoded = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+        return {name: values, f"{name}_scale_inv": scales}, decoded
+
+
+def tiny(root):
+    root = Path(root)
+    torch.manual_seed(0)
+    for model_type in MODELS:
+        model = random_model(model_type)
+        variants = {"": {}, "-sharded": {"max_shard_size": "200KB"}, "-stacked": {"save_original_format": False}}
+        for suffix, options in variants.items():
+            model.save_pretrained(root / f"{model_type}{suffix}", **options)
+            save_outputs(model, root / f"{model_type}{suffix}")
+    save_encoded(root / "gpt_oss", root / "gpt_oss-mxfp4", as_mxfp4, {"quant_method": "mxfp4"})
+    fp8 = {"quant_method": "fp8", "weight_block_size": [16, 32]}
+    save_encoded(root / "deepseek_v3", root / "deepseek_v3-fp8", as_fp8, fp8)
+
+
+def greedy(name, count, *prompts):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    inputs = tokenizer(list(prompts), padding=True, return_tensors="pt")
+    model.generation_config.eos_token_id = None
+    ids = model.generate(**inputs, do_sample=False, max_new_tokens=int(count))[:, -int(count) :]
+    print(json.dumps({"ids": ids.tolist(), "texts": tokenizer.batch_decode(ids)}))
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        {"tiny": tiny, "greedy": greedy}[sys.argv[1]](*sys.argv[2:])
