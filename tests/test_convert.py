@@ -114,6 +114,45 @@ def test_the_closing_table(source, out, capsys):
     assert float(rows["2"][-1]) == pytest.approx(relative_error(*(to_numpy(layer(x)) for layer in layers)), rel=0.05)
 
 
+def calibration_states(seed=0):
+    """A few directions dominate, as in a real model."""
+    generator = np.random.default_rng(seed)
+    spread = generator.standard_normal((HIDDEN, HIDDEN)) / np.arange(1, HIDDEN + 1)[:, None]
+    return {
+        f"layers.{layer}": rounded(generator.standard_normal((300, HIDDEN)) @ spread, "float16") for layer in LAYERS
+    }
+
+
+def test_calibration(device, source, out, tmp_path):
+    states, file = calibration_states(), tmp_path / "states.safetensors"
+    checkpoints.safetensors.save_file(states, file)
+    assert command("quantize", source, out, "--format=wint2", "--rule=3:up=keep", "--calibration", file) == 0
+    for layer in (1, 2):
+        expected = load(source, layer).quantize("wint2", calibration=states[f"layers.{layer}"])
+        assert [*map(weight_bytes, load(out, layer).expert_weights())] == [
+            *map(weight_bytes, expected.expert_weights())
+        ]
+    assert formats_in(out)[2] == [None, "wint2"]
+    assert json.loads((out / "config.json").read_text())["quantization_config"]["calibrated"] is True
+
+
+@pytest.mark.parametrize(
+    "states, message",
+    [
+        (None, "the tensor layers.3 is missing"),
+        (np.zeros((5, 64), np.float32), "layers.3 has shape [5, 64] but must be [tokens, 128]"),
+        (np.zeros((0, HIDDEN), np.float32), "layers.3 has shape [0, 128]"),
+        (np.zeros((5, HIDDEN), np.int32), "layers.3 is int32"),
+        (np.full((5, HIDDEN), np.inf, np.float16), "layers.3 holds NaN or infinity"),
+    ],
+)
+def test_bad_calibration_states(source, out, tmp_path, capsys, states, message):
+    file, arrays = tmp_path / "states.safetensors", calibration_states() | {"layers.3": states}
+    checkpoints.safetensors.save_file({name: array for name, array in arrays.items() if array is not None}, file)
+    assert f"{file}: {message}" in failure(capsys, "quantize", source, out, "--format=wint2", "--calibration", file)
+    assert not out.exists()
+
+
 def test_later_rules_win(source, out):
     rules = ["--rule=down=wint2.5", "--rule=0-1=wint2.75", "--rule=3:up=keep"]
     assert command("quantize", source, out, "--format=wint2", *rules) == 0
@@ -167,9 +206,7 @@ def test_a_failed_overwrite_keeps_the_old_checkpoint(source, out, tmp_path, caps
     before, tensors = contents(out), ernie_tensors()
     tensors["ernie.layers.3.mlp.experts.1.down_proj.weight"][5, 6] = np.nan
     assert command("quantize", save(tmp_path / "nan", tensors), out, "--format=wint2", "--overwrite") == 1
-    assert re.search(
-        r"part-3.safetensors: cannot quantise w2 of layer 3: .*\[1, 5, 6\] is nan", capsys.readouterr().err
-    )
+    assert re.search(r"part-3.safetensors: cannot quantise layer 3: .*\[1, 5, 6\] is nan", capsys.readouterr().err)
     assert before.items() <= contents(out).items()
     assert "is not empty" in failure(capsys, "quantize", source, out, "--format=wint2")
 
@@ -203,12 +240,12 @@ def test_a_killed_run_resumes(source, out, tmp_path, capsys, encoded):
     assert tensors_and_descriptions(out) == tensors_and_descriptions(tmp_path / "whole")
 
 
-def run_out_of_space_at_layer_3(source, out):
+def run_out_of_space_at_layer_3(source, out, *options):
     """A limit on a file's size fails a write as a full disk does. Layer 3, which is kept, has the largest shard."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
     try:
-        assert command("quantize", source, out, "--format=wint2", "--rule=3=keep") == 1
+        assert command("quantize", source, out, "--format=wint2", "--rule=3=keep", *options) == 1
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -227,6 +264,15 @@ def test_resuming_redoes_layers_whose_format_changed(source, out, encoded):
     assert command("quantize", source, out, "--format=wint2", "--rule=2:down=wint2.5") == 0
     assert encoded == [1, 2, 2, 3]
     assert formats_in(out) == [["wint2", "wint2"], ["wint2", "wint2.5"], ["wint2", "wint2"]]
+
+
+def test_resuming_redoes_layers_whose_calibration_changed(source, out, tmp_path, encoded):
+    file = tmp_path / "states.safetensors"
+    checkpoints.safetensors.save_file(calibration_states(), file)
+    run_out_of_space_at_layer_3(source, out, "--calibration", file)
+    checkpoints.safetensors.save_file(calibration_states() | {"layers.1": calibration_states(1)["layers.1"]}, file)
+    assert command("quantize", source, out, "--format=wint2", "--rule=3=keep", "--calibration", file) == 0
+    assert encoded == [1, 2, 1]
 
 
 def test_resuming_redoes_all_if_the_source_changed(out, tmp_path, encoded):

@@ -1,7 +1,7 @@
 """A script that runs transformers. It has a process to itself, since PyTorch and Paddle bring rival libraries.
 
 tiny FOLDER: saves a small model of each family, and what its MoE blocks make of some tokens.
-greedy MODEL COUNT PROMPT...: prints each prompt's continuation, as JSON.
+greedy MODEL COUNT PROMPT...: prints each prompt's continuation as JSON, with figures from reading the first one back.
 """
 
 import json
@@ -115,7 +115,12 @@ def greedy(name, count, *prompts):
     inputs = tokenizer(list(prompts), padding=True, return_tensors="pt")
     model.generation_config.eos_token_id = None
     ids = model.generate(**inputs, do_sample=False, max_new_tokens=int(count))[:, -int(count) :]
-    print(json.dumps({"ids": ids.tolist(), "texts": tokenizer.batch_decode(ids)}))
+    results = {"ids": ids.tolist(), "texts": tokenizer.batch_decode(ids)}
+    moe_blocks(model)[12].register_forward_pre_hook(
+        lambda _, inputs: results.update(last_input_of_block_12=inputs[0][0, -1].tolist())
+    )
+    results["perplexity"] = model(ids[:1], labels=ids[:1]).loss.exp().item()
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

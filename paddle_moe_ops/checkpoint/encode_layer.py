@@ -10,9 +10,9 @@ from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn._quantize import quantize_experts
 from paddle_moe_ops.ops.fused_moe import fused_moe
-from paddle_moe_ops.quant import QuantizedWeight, host, quantize
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.quant import QuantizedWeight, host
 
 PROBE_TOKENS = 128
 
@@ -24,19 +24,15 @@ def encode_layer(
     """The packed tensors of the weights that `formats` names, and the relative error of the routed experts' output."""
     layer = load_layer(MoE, stored)
     layer.shared = None
-    weights = dict(zip(stored.projections, layer.expert_weights(), strict=True))
+    try:
+        quantized = quantize_experts(layer, formats, states, k_order)
+    except ValueError as error:
+        file = stored.projections["w1"].entries[0].file
+        raise CheckpointError(file.path, f"cannot quantise layer {stored.number}: {error}") from error
     tensors: dict[str, np.ndarray] = {}
-    for name, format in formats.items():
-        try:
-            order = k_order if FORMATS[format].has_code_map else "natural"
-            weights[name] = quantize(weights[name], format, k_order=order)
-        except ValueError as error:
-            first = stored.projections[name].entries[0]
-            raise CheckpointError(
-                first.file.path, f"cannot quantise {name} of layer {stored.number}: {error}"
-            ) from error
-        tensors |= _packed_tensors(weights[name], stored.packed_stem(name))
-    return tensors, _output_error(layer, weights, _probe(layer, states, stored.dtype))
+    for name, weight in quantized.items():
+        tensors |= _packed_tensors(weight, stored.packed_stem(name))
+    return tensors, _output_error(layer, quantized, _probe(layer, states, stored.dtype))
 
 
 def _packed_tensors(weight: QuantizedWeight, stem: str) -> dict[str, np.ndarray]:
@@ -57,9 +53,9 @@ def _probe(layer: MoE, states: np.ndarray | None, dtype: str) -> paddle.Tensor:
     return host.as_tensor(states[rows].astype(host.numpy_type(dtype)), paddle.get_device())
 
 
-def _output_error(layer: MoE, weights: Mapping[str, paddle.Tensor | QuantizedWeight], x: paddle.Tensor) -> float:
+def _output_error(layer: MoE, quantized: Mapping[str, QuantizedWeight], x: paddle.Tensor) -> float:
     original, routing = layer(x, return_routing=True)
-    w1, w2 = weights.values()
+    w1, w2 = quantized.get("w1", layer.w1), quantized.get("w2", layer.w2)
     changed = fused_moe(x, w1, w2, routing.weights, routing.ids, activation=layer.activation, b1=layer.b1, b2=layer.b2)
     original, changed = (host.as_array(y).astype(np.float64) for y in (original, changed))
     return float(np.linalg.norm(changed - original) / (np.linalg.norm(original) or 1))

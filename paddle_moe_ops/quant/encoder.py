@@ -57,7 +57,9 @@ def encode_experts(
     format: Format, shape: Sequence[int], k_order: str, place: host.Place, problem: Callable[[int], Problem]
 ) -> QuantizedWeight:
     total, delay = int(np.prod(shape)), SECONDS_BEFORE_PROGRESS_BAR
-    with tqdm(desc=f"quantising to {format.name}", total=total, unit=" weights", unit_scale=True, delay=delay) as bar:
+    with tqdm(
+        desc=f"quantising to {format.name}", total=total, unit=" weights", unit_scale=True, delay=delay, leave=None
+    ) as bar:
         return assemble(format, shape, k_order, place, lambda e: _encode(*problem(e), format, k_order, bar.update))
 
 
