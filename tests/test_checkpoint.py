@@ -1,6 +1,7 @@
 """MoE.from_pretrained on files as people save them, and on FastDeploy's 2-bit checkpoint."""
 
 import codecs
+import itertools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from paddle_moe_ops.quant import formats, host
 from tests import checkpoints
 from tests.checkpoints import ERNIE, EXPERTS, HIDDEN, INDEX, WIDTH, ernie_tensors, save, stacked
 from tests.moe_cases import FORMATS
@@ -99,15 +101,29 @@ def test_a_hub_name_fetches_only_what_the_layer_needs(tmp_path, monkeypatch):
     assert_holds_layer_2(load(snapshot, 2))
 
 
+def random_levels(name, shape, **options):
+    format, generator = formats.FORMATS[name], np.random.default_rng(0)
+    shapes = format.packed_shapes(shape, **options)
+    qweight = generator.integers(-100, -2, shapes["qweight"], np.int8)
+    return pmo.QuantizedWeight.from_packed(
+        name, qweight=qweight, scale=rounded(generator.random(shapes["scale"]), "bfloat16")
+    )
+
+
 def fastdeploy(folder, k_order):
-    """Layer 1 claims to be wint4, and layers 2 and 3 are wint2. Returns layer 2's w1 and w2."""
+    """Layer 1 is wint4 and layer 2 is wint2. Returns their w1 and w2."""
     suffixes = {"qweight": "quant_weight", "local_scale": "weight_scale", "super_scale": "super_scales"}
-    tensors, weights = ernie_tensors(), []
-    for projection in ("up_gate_proj", "down_proj"):
-        weights.append(pmo.quantize(stacked(tensors, 2, projection), "wint2", k_order=k_order))
-        packed = {name: to_numpy(tensor) for name, tensor in weights[-1].to_packed().items() if name != "k_order"}
+    suffixes["scale"] = "weight_scale"
+    tensors, weights = ernie_tensors(), {1: [], 2: []}
+    for layer, projection in itertools.product(weights, ("up_gate_proj", "down_proj")):
+        values = stacked(tensors, layer, projection)
+        weight = pmo.quantize(values, "wint2", k_order=k_order) if layer == 2 else random_levels("wint4", values.shape)
+        weights[layer].append(weight)
+        packed = {name: to_numpy(tensor) for name, tensor in weight.to_packed().items() if name != "k_order"}
+        if (layer, projection) == (1, "down_proj"):  # the same bytes go by either shape
+            packed["qweight"] = packed["qweight"].reshape(EXPERTS, WIDTH, HIDDEN // 2)
         for expert in range(EXPERTS):
-            stem = f"ernie.layers.2.mlp.experts.{expert}.{projection}"
+            stem = f"ernie.layers.{layer}.mlp.experts.{expert}.{projection}"
             del tensors[f"{stem}.weight"]
             for name, array in packed.items():
                 signed = array.view(np.int8) if array.dtype == np.uint8 else array
@@ -124,12 +140,20 @@ def fastdeploy(folder, k_order):
 
 @pytest.mark.parametrize("k_order", ["natural", "permuted"])
 def test_fastdeploys_two_bit_checkpoint(device, tmp_path, k_order):
-    w1, w2 = (to_numpy(weight.dequantize()) for weight in fastdeploy(tmp_path, k_order))
+    w1, w2 = (to_numpy(weight.dequantize()) for weight in fastdeploy(tmp_path, k_order)[2])
     layer, tensors, x = load(tmp_path, 2, k_order=k_order), ernie_tensors(), rounded(X, "bfloat16")
     logits = x.astype(np.float64) @ tensors["ernie.layers.2.mlp.gate.weight"].astype(np.float64)
     routing = reference.route(logits, 2, bias=tensors["ernie.layers.2.mlp.moe_statics.e_score_correction_bias"][0])
     assert relative_error(to_numpy(layer(to_tensor(x))), reference.fused_moe(x, w1, w2, *routing)) < 1e-2
     assert [weight.format for weight in layer.expert_weights()] == ["wint2", "wint2"]
+
+
+def test_fastdeploys_four_bit_layers(device, tmp_path):
+    expected = fastdeploy(tmp_path, "permuted")[1]
+    for k_order in (None, "permuted"):
+        for found, weight in zip(load(tmp_path, 1, k_order=k_order).expert_weights(), expected, strict=True):
+            assert found.format == "wint4"
+            assert_same_bits(to_numpy(found.dequantize()), to_numpy(weight.dequantize()))
 
 
 def test_fastdeploys_row_order_must_be_stated(tmp_path):
@@ -155,3 +179,16 @@ def test_a_share_of_quantised_experts(tmp_path, format, k_order, channels):
         np.testing.assert_array_equal(to_numpy(part.dequantize()), expected)
     with pytest.raises(ValueError, match="only at multiples of 64"):
         stored.read_experts("w2", "bfloat16", share=Share(channels=range(32, 96)))
+
+
+@pytest.mark.parametrize("rows", [range(128), range(128, 320)])
+@pytest.mark.parametrize(
+    "format, group_size",
+    [*itertools.product(("wint4", "wint8"), (None, 64, 128)), ("w8a8", None), ("fp8", None)],
+)
+def test_cutting_four_and_eight_bit_experts(format, group_size, rows):
+    weight = random_levels(format, (1, 320, 48), group_size=group_size)
+    packed = {name: host.as_array(tensor)[0] for name, tensor in weight.to_packed().items()}
+    part = formats.FORMATS[format].cut(packed, rows, [range(8, 16), range(32, 48)])
+    found = pmo.QuantizedWeight.from_packed(format, **{name: array[None] for name, array in part.items()})
+    assert_same_bits(to_numpy(found.dequantize()), to_numpy(weight.dequantize())[:, rows][..., np.r_[8:16, 32:48]])

@@ -72,15 +72,18 @@ class Format:
 
     def cut(self, packed: Mapping[str, np.ndarray], rows: range, columns: Sequence[range]) -> dict[str, np.ndarray]:
         """Of one expert's arrays, those of some whole groups of rows, and of runs of columns put side by side."""
-        if rows.start % GROUP_ROWS or rows.stop % GROUP_ROWS:
-            raise ValueError(f"rows is {rows} but {self.name} can be cut only at multiples of {GROUP_ROWS}")
-        first, last = rows.start // GROUP_ROWS, rows.stop // GROUP_ROWS
+        first, last = self._in_units(rows, GROUP_ROWS, "rows")
         kept = {**packed, "qweight": packed["qweight"][first * self.qweight_rows : last * self.qweight_rows]}
         if self.has_code_map:
             pairs = packed["local_scale"]
             scales = np.stack([pairs >> 4, pairs & 15], axis=1).reshape(-1, pairs.shape[1])
             kept["local_scale"] = pack_local_scale(scales[first:last])
-        return {name: np.hstack([array[..., run.start : run.stop] for run in columns]) for name, array in kept.items()}
+        return {name: _side_by_side(array, columns) for name, array in kept.items()}
+
+    def _in_units(self, run: range, unit: int, name: str) -> tuple[int, int]:
+        if run.start % unit or run.stop % unit:
+            raise ValueError(f"{name} is {run} but {self.name} can be cut only at multiples of {unit}")
+        return run.start // unit, run.stop // unit
 
     def typed(self, name: str, array: np.ndarray) -> np.ndarray:
         """One of the format's arrays, viewed as its documented type."""
@@ -165,6 +168,19 @@ class WeightOnlyFormat(ScaledFormat):
         width = 2 * -(-columns * self.bits // 16)  # Paddle interleaves as many columns as fill two bytes
         return [(width, rows), (rows, width)]  # its fused_moe and FastDeploy reshape the same bytes to the second
 
+    def cut(self, packed: Mapping[str, np.ndarray], rows: range, columns: Sequence[range]) -> dict[str, np.ndarray]:
+        together, scale = 16 // self.bits, packed["scale"]
+        blocks = packed["qweight"].reshape(-(-scale.shape[-1] // together), -1, 2 * GROUP_ROWS)
+        if scale.ndim == 2:
+            size = GROUP_ROWS if len(scale) == blocks.shape[1] else 2 * GROUP_ROWS
+            to_the_end = rows.stop == blocks.shape[1] * GROUP_ROWS  # where a group may be short
+            scale = scale[
+                slice(*self._in_units(range(rows.start, len(scale) * size) if to_the_end else rows, size, "rows"))
+            ]
+        groups = slice(*self._in_units(rows, GROUP_ROWS, "rows"))
+        kept = np.concatenate([blocks[slice(*self._in_units(run, together, "columns")), groups] for run in columns])
+        return {"qweight": kept.reshape(-1, len(rows)), "scale": _side_by_side(scale, columns)}
+
 
 @dataclass(frozen=True)
 class EightBitFormat(ScaledFormat):
@@ -201,6 +217,10 @@ def pack_local_scale(scales: np.ndarray) -> np.ndarray:
     pairs = scales[0::2].astype(np.uint8) << 4
     pairs[: len(scales) // 2] |= scales[1::2].astype(np.uint8)
     return pairs
+
+
+def _side_by_side(array: np.ndarray, columns: Sequence[range]) -> np.ndarray:
+    return np.hstack([array[..., run.start : run.stop] for run in columns])
 
 
 def as_floats(array: np.ndarray, name: str) -> np.ndarray:
