@@ -10,6 +10,7 @@ from paddle_moe_ops.ops.gate_dispatch import moe_gate_dispatch
 from paddle_moe_ops.ops.index_fill import index_fill, index_fill_
 from paddle_moe_ops.ops.losses import load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import route
+from paddle_moe_ops.ops.sorting import moe_sorting
 from paddle_moe_ops.quant import QuantizedWeight, quantize
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "load_balancing_loss",
     "moe_combine",
     "moe_gate_dispatch",
+    "moe_sorting",
     "nn",
     "patch",
     "quantize",

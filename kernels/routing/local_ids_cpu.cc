@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/routing/ids.h"
 #include "kernels/routing/local_ids.h"
 
 namespace pmo::cpu {
@@ -22,9 +23,8 @@ void LocalIds(const LocalIdsArgs& args, const Device&) {
   }
   const int64_t live_pairs = filter.num_tokens ? int64_t{*filter.num_tokens} * args.top_k : args.pairs;
   for (int pair = 0; pair < args.pairs; ++pair) {
-    const int64_t id =
-        args.wide_ids ? static_cast<const int64_t*>(args.ids)[pair] : static_cast<const int32_t*>(args.ids)[pair];
-    args.local_ids[pair] = pair < live_pairs && id >= 0 && id < filter.all_experts ? numbers[id] : -1;
+    const int id = ExpertAt(args.ids, args.wide_ids, pair, filter.all_experts);
+    args.local_ids[pair] = pair < live_pairs && id >= 0 ? numbers[id] : -1;
   }
 }
 

@@ -9,6 +9,7 @@ from paddle_moe_ops.reference.index_fill import index_fill, index_fill_grad
 from paddle_moe_ops.reference.local_ids import local_ids
 from paddle_moe_ops.reference.losses import load_balancing_loss, router_z_loss
 from paddle_moe_ops.reference.route import route
+from paddle_moe_ops.reference.sorting import moe_sorting
 
 __all__ = [
     "dot_interaction",
@@ -23,6 +24,7 @@ __all__ = [
     "moe_combine_grad",
     "moe_gate_dispatch",
     "moe_gate_dispatch_grad",
+    "moe_sorting",
     "route",
     "route_grad",
     "router_z_loss",
