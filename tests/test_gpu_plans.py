@@ -51,7 +51,7 @@ def test_gradient_tiles(force, tile_rows, dtype):
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-@pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (16, (1, 1)), (32, (2, 1)), (64, (1, 2))])
+@pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (16, (1, 1)), (32, (2, 1)), (8, (1, 2))])
 def test_decoding_tiles(force, tile_rows, splits, kind):
     force(DECODE, tile_rows, splits)
     for tokens in (1, 150):
@@ -69,10 +69,7 @@ def test_expansion(force, tile_rows, kind):
 @pytest.mark.parametrize("chunk_tokens", [1, 11])
 def test_chunks(force, chunk_tokens, kind, path):
     force(path, chunk_tokens=chunk_tokens)
-    problem = Problem.random(45, 128, 64, 5, 3, "bfloat16")
-    if kind != "plain":
-        problem.quantize("w1", kind).quantize("w2", kind)
-    problem.check(problem.solve())
+    ragged_case(45, 128, 64, kind=kind).check("gpu")
 
 
 @pytest.mark.parametrize("tile_rows", [8, 16])

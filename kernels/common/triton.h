@@ -24,11 +24,13 @@ struct TensorView {
   int64_t shape[kRank], strides[kRank];
 };
 
-// A matrix in which the copy engine can stop at any row. It checks bounds only against whole axes, so the rows appear
-// on two: [end, rows - count + i] is row end - count + i, and is in bounds only if i < count.
-inline TensorView<3> RaggedRows(const void* data, DType dtype, int64_t rows, int64_t width) {
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data) - rows * width * SizeOf(dtype);
-  return {reinterpret_cast<const void*>(start), {rows + 1, rows, width}, {width, width, 1}};
+// A matrix in which the copy engine can stop at any row. It checks bounds only against whole axes, so with B = 2^30,
+// [B, end, B - count + i] is row end - count + i, and is in bounds only if i < count. The first axis takes B rows off
+// the address by wrapping around 2^64. Moving `data` back instead would fault: it is read for what is out of bounds.
+inline TensorView<4> RaggedRows(const void* data, int64_t rows, int64_t width, int64_t stride = 0) {
+  constexpr int64_t kB = 1 << 30;
+  stride = stride ? stride : width;
+  return {data, {kB + 1, rows + 1, kB, width}, {(int64_t{1} << 34) - stride, stride, stride, 1}};
 }
 
 struct TensorMapFormat {
@@ -65,7 +67,7 @@ class Parameters {
   void** pointers() { return pointers_; }
 
  private:
-  static constexpr int kMaxParameters = 96, kMaxTensorMaps = 6;
+  static constexpr int kMaxParameters = 128, kMaxTensorMaps = 6;
 
   void AddTensorMap(const void* data, int rank, const int64_t* shape, const int64_t* strides,
                     const TensorMapFormat& format);

@@ -11,8 +11,9 @@ from kernels.fused_moe.pairs import expert_of
 
 @triton.jit
 def activate_grad(
-    preactivation,  # [pairs, width, or twice that if gated]
+    preactivation,  # [sorted rows, width, or twice that if gated]
     hidden_grad,  # [sorted rows, width]: y_grad times w2's transpose; null if only weighted_hidden is wanted
+    smooth_scale,  # [experts, width] or null
     y_grad,  # [tokens, y_width]
     bias,  # [experts, y_width]: b2, or null
     topk_weights,  # [pairs]
@@ -25,13 +26,16 @@ def activate_grad(
     follow_previous_kernel(HOPPER)
     pair = tl.program_id(0).to(tl.int64)
     row, weight = tl.load(rows + pair).to(tl.int64), tl.load(topk_weights + pair)
+    expert = expert_of(ids, pair, pair >= 0, wide_ids, experts).to(tl.int64)
     products = tl.zeros((BLOCK_N,), tl.float32)
     for first in range(0, tl.where(row >= 0, width, 0), BLOCK_N):
         column = first + tl.arange(0, BLOCK_N)
-        inside, kept = column < width, preactivation + pair * (1 + gated) * width + column
+        inside, kept = column < width, preactivation + row * (1 + gated) * width + column
         gate = tl.load(kept, inside, other=0.0).to(tl.float32)
         up = tl.load(kept + width, inside & (gated != 0), other=1.0).to(tl.float32)
         grad = tl.load(hidden_grad + row * width + column, inside & present(hidden_grad), other=0.0).to(tl.float32)
+        if present(smooth_scale):
+            grad *= tl.load(smooth_scale + expert * width + column, inside, other=0.0)
         value, gate_slope, up_slope = activate_with_slopes(activation, gate, up)
         products += grad * value
         tl.store(weighted_hidden + row * width + column, value * weight, inside & present(weighted_hidden))
@@ -40,7 +44,6 @@ def activate_grad(
         tl.store(target + width, grad * weight * up_slope, wanted & (gated != 0))
     if present(topk_weights_grad):
         if present(bias) & (row >= 0):
-            expert = expert_of(ids, pair, row >= 0, wide_ids, experts).to(tl.int64)
             for first in range(0, y_width, BLOCK_N):
                 column = first + tl.arange(0, BLOCK_N)
                 biases = tl.load(bias + expert * y_width + column, column < y_width, other=0.0).to(tl.float32)
@@ -51,7 +54,7 @@ def activate_grad(
 KERNEL = Kernel(
     activate_grad,
     arguments=dict(
-        preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", y_grad="*DTYPE%16?", bias="*DTYPE%16?",
+        preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", smooth_scale="*fp32%16?", y_grad="*DTYPE%16?", bias="*DTYPE%16?",
         topk_weights="*fp32", preactivation_grad="*DTYPE%16", weighted_hidden="*DTYPE%16", topk_weights_grad="*fp32",
         rows="*i32", ids="*i32", wide_ids="i32", experts="i32", top_k="i32", width="i32%8?", y_width="i32%8?",
         gated="i32", activation="i32",

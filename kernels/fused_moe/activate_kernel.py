@@ -6,10 +6,10 @@ import triton.language as tl
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe import activations
-from kernels.fused_moe.pairs import expert_of, pair_in
+from kernels.fused_moe.pairs import expert_of, looked_up
 from kernels.fused_moe.staging import STEP, staging_order, store_step
 
-MAX_SPLITS = tl.constexpr(8)
+MAX_SPLITS = tl.constexpr(4)
 
 
 @triton.jit
@@ -24,16 +24,16 @@ def _sum_splits(parts, split_stride, splits, mask):
 def activate(
     parts,  # [pairs, splits, part_width]
     bias,  # [experts, width, or twice that if gated] or null
-    preactivation,  # [pairs, as bias] or null
-    hidden,  # [rows, width]; or null, and then the result is staged for `weights`
-    order,  # the pair in each row; null when staging
+    preactivation,  # [sorted rows, as bias] or null
+    hidden,  # [sorted rows, width]; or null, and then the result is staged for `weights`
+    rows,  # [pairs] each pair's sorted row; null with no sort
     staged, staged_scales, weights, format,
     ids, wide_ids, experts, splits, part_width, width, gated, activation,
     HOPPER: tl.constexpr,
 ):  # fmt: skip
     steps = tl.cdiv(width, STEP)
-    row, step = tl.program_id(0) // steps, tl.program_id(0) % steps
-    pair = pair_in(order, row)
+    pair, step = tl.program_id(0) // steps, tl.program_id(0) % steps
+    row = looked_up(rows, pair).to(tl.int64)
     expert = expert_of(ids, pair, pair >= 0, wide_ids, experts)
     rows_met = tl.arange(0, STEP) if present(hidden) else staging_order(weights, format)
     follow_previous_kernel(HOPPER)
@@ -50,12 +50,12 @@ def activate(
         gate += tl.load(bias_row, inside, other=0.0).to(tl.float32)
         up += tl.load(bias_row + width, inside_up, other=0.0).to(tl.float32)
     if present(preactivation):
-        kept = preactivation + pair.to(tl.int64) * (1 + gated) * width + column
+        kept = preactivation + row * (1 + gated) * width + column
         tl.store(kept, gate, inside)
         tl.store(kept + width, up, inside_up)
     values = activations.activate(activation, gate, tl.where(gated != 0, up, 1.0))
     if present(hidden):
-        tl.store(hidden + row.to(tl.int64) * width + column, values, inside)
+        tl.store(hidden + row * width + column, values, inside)
     else:
         store_step(staged, staged_scales, pair.to(tl.int64) * steps + step, values, rows_met)
 
@@ -63,7 +63,7 @@ def activate(
 KERNEL = Kernel(
     activate,
     arguments=dict(
-        parts="*fp32%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", order="*i32",
+        parts="*fp32%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", rows="*i32",
         staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32", ids="*i32", wide_ids="i32",
         experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", activation="i32",
     ),

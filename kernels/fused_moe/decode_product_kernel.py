@@ -12,10 +12,10 @@ from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel, prefetch
 from kernels.fused_moe import quantized_layout as layout
 from kernels.fused_moe.half_pairs import halves, opaque
-from kernels.fused_moe.pairs import pair_in, read_tile
-from kernels.fused_moe.quantized_layout import GROUP, STRIP, WINT2, WINT2_5, tail_words, words_per_group
+from kernels.fused_moe.pairs import looked_up, read_tile
+from kernels.fused_moe.quantized_layout import GROUP, STRIP, WINT2, WINT2_5, WINT2_75, tail_words, words_per_group
 from kernels.fused_moe.staging import STEP
-from kernels.fused_moe.unpack import BOTH, unit, unpack_wint2, unpack_wint2_5, unpack_wint2_75
+from kernels.fused_moe.unpack import BOTH, unit, unpack_integers, unpack_wint2, unpack_wint2_5, unpack_wint2_75
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def _operand(registers, FIRST: tl.constexpr, PTX: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    words, tails, parameters, x, x_scales, first_step, end_step, first_strip, strips, groups,
+    weights, words, tails, parameters, x, x_scales, first_step, end_step, first_strip, strips, groups,
     FORMAT: tl.constexpr, CODES: tl.constexpr, WARPS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     thread = tl.arange(0, WARPS * 32)[:, None]
@@ -50,8 +50,12 @@ def _multiply(
         code_scale, code_zp = tl.load(parameters + strips * STRIP), tl.load(parameters + 2 * strips * STRIP)
         if CODES == layout.INTEGER_CODES:
             code_scale, code_zp = code_scale.to(tl.int32), code_zp.to(tl.int32) * BOTH
-    else:
-        tails += record * tail_words(FORMAT) + lanes * 2 + tl.arange(0, 2)[None, :]
+    elif tail_words(FORMAT):
+        EACH: tl.constexpr = tail_words(FORMAT) // 8
+        tails += record * tail_words(FORMAT) + lanes * EACH + tl.arange(0, EACH)[None, :]
+        if FORMAT > WINT2_75:
+            scale_type = tl.load(weights + layout.SCALE_TYPE_FIELD)
+            normaliser = 1.0 / tl.load(parameters + strip * STRIP + column)
     total = tl.zeros((WARPS * STRIP, x_scales.shape[0]), tl.float32)
     for step in range(first_step, end_step):
         group = step * 4  # past a strip's last group lie other finite weights, and the staged rows are zero there
@@ -64,9 +68,16 @@ def _multiply(
             registers = unpack_wint2(packed, scale, code_scale, code_zp, CODES, PTX)
         elif FORMAT == WINT2_5:
             registers = unpack_wint2_5(packed, PTX)
+        elif tail_words(FORMAT) == 0:
+            registers = unpack_integers(packed, tl.full(packed[0].shape, 1.0, tl.float32), FORMAT, PTX)
         else:
             tail = tl.load(tails + group * tail_words(FORMAT))
-            registers = unpack_wint2_75(packed, tl.interleave(tail, tail >> 16), PTX)
+            tail = tl.interleave(tail, tail >> 16) if EACH == 2 else tail
+            if FORMAT == WINT2_75:
+                registers = unpack_wint2_75(packed, tail, PTX)
+            else:
+                scale = layout.half_scale(tail, scale_type) if EACH == 2 else tail.to(tl.float32, bitcast=True)
+                registers = unpack_integers(packed, scale * normaliser, FORMAT, PTX)
         part = tl.zeros_like(total)
         for i in tl.static_range(4):
             part = tl.dot(_operand(registers, 8 * i, PTX), tl.load(x + (step * STEP + 64 * i)), part)
@@ -98,7 +109,7 @@ def decode_product(
         return
     # Spare rows and strips repeat the last one, so the loop needs no masks.
     row = tl.arange(0, BLOCK_M)
-    pair = pair_in(order, first_row + tl.minimum(row, rows - 1))
+    pair = looked_up(order, first_row + tl.minimum(row, rows - 1))
     steps = tl.cdiv(groups * GROUP, STEP)
     source = (pair // pairs_per_row).to(tl.int64) * steps
     x, x_scales = staged + source[None, :] * STEP + tl.arange(0, 64)[:, None], staged_scales + source
@@ -112,7 +123,7 @@ def decode_product(
     strip, RECORD = block * WARPS + thread // 32, words_per_group(FORMAT) * STRIP
     ahead = tl.minimum(tl.minimum(end_step * 4, groups) - first_step * 4, PREFETCH_GROUPS) * (RECORD * 4)
     first_record = (strip * groups + first_step * 4 & -4).to(tl.int64)
-    if PREFETCH_GROUPS:
+    if splits > 1:  # with more programs than fit at once, it only gets in the way
         prefetch(words + first_record * RECORD, ahead, (thread % 32 == 0) & (strip < strips), HOPPER)
     follow_previous_kernel(HOPPER)
 
@@ -120,7 +131,7 @@ def decode_product(
     for CODES in tl.static_range(3 if FORMAT == WINT2 else 1):  # not elif, whose loops would not share their buffers
         if codes == CODES:
             total = _multiply(
-                words, tails, parameters, x, x_scales, first_step, end_step,
+                weights, words, tails, parameters, x, x_scales, first_step, end_step,
                 block * WARPS, strips, groups, FORMAT, CODES, WARPS, PTX,
             )  # fmt: skip
 
@@ -140,8 +151,8 @@ KERNEL = Kernel(
         expert_words="i64%32", groups="i32", strips="i32", splits="i32",
     ),
     variants=variants(
-        [dict(BLOCK_M=m, WARPS=4, num_warps=4, num_stages=3, PREFETCH_GROUPS=16, PTX=True) for m in (8, 16, 32, 64)],
-        FORMAT=layout.FORMATS,
+        [dict(BLOCK_M=m, WARPS=4, num_warps=4, num_stages=3, PREFETCH_GROUPS=16, PTX=True) for m in (8, 16, 32)],
+        FORMAT=layout.DECODED_FORMATS,
     ),
     keys=["FORMAT", "BLOCK_M"],
     grid=["CeilDiv(strips, WARPS) * splits * max_tiles"],

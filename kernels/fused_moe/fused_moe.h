@@ -56,7 +56,8 @@ struct MoeInputs {
 
 struct MoeOutputs {
   void* y;  // [tokens, hidden]; every element is written
-  // [pairs, w1.columns], b1 included, kept for the gradient; or null. Rows of pairs with no expert are not written.
+  // [pairs, w1.columns], b1 included, kept for the gradient; or null. A GPU keeps the rows sorted by expert. Pairs with
+  // no expert leave rows unwritten.
   void* preactivation;
 };
 

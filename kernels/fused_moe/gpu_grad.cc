@@ -3,12 +3,11 @@
 //   y_grad -> spread -> product with w2^T -> activate_grad -> product with w1^T -> combine -> x's gradient
 //
 // Each weight's gradient is the product of its input's rows and its output's gradients.
-#include "kernels/common/errors.h"
 #include "kernels/fused_moe/activate_grad_kernel.h"
 #include "kernels/fused_moe/bias_grad_kernel.h"
 #include "kernels/fused_moe/combine_kernel.h"
 #include "kernels/fused_moe/fused_moe_grad.h"
-#include "kernels/fused_moe/gpu_plain_weights.h"
+#include "kernels/fused_moe/gpu_weights.h"
 #include "kernels/fused_moe/spread_kernel.h"
 #include "kernels/fused_moe/weight_grad_kernel.h"
 
@@ -25,14 +24,14 @@ struct Backward {
   void Run() const {
     const bool reaches_first = gradients.x || gradients.w1 || gradients.b1;
     const bool reaches_hidden = reaches_first || gradients.topk_weights;
-    const PlainWeightSource weights(in, plan, device);
+    const WeightSource weights(in, plan, device);
     // `wide` holds y_grad, then x, then x's gradient; `narrow` the activation's gradient, then the activation.
     void* wide = NewRows(in.hidden());
     void* narrow = NewRows(in.intermediate());
     void* preactivation_grad = reaches_first ? NewRows(in.w1.columns) : nullptr;
 
     SpreadTokens(gradients.y_grad, wide);
-    if (reaches_hidden) weights.Multiply(wide, in.w2, /*transposed=*/true, narrow, sorted);
+    if (reaches_hidden) weights.Multiply({wide}, in.w2, /*transposed=*/true, narrow, sorted);
     if (reaches_hidden || gradients.w2) {
       BackThroughActivation(reaches_hidden ? narrow : nullptr, preactivation_grad, gradients.w2 ? narrow : nullptr);
     }
@@ -44,7 +43,7 @@ struct Backward {
     }
     if (gradients.b1) BiasGradient(in.w1, preactivation_grad, nullptr, gradients.b1);
     if (gradients.x) {
-      weights.Multiply(preactivation_grad, in.w1, /*transposed=*/true, wide, sorted);
+      weights.Multiply({preactivation_grad}, in.w1, /*transposed=*/true, wide, sorted);
       SumTokens(wide, gradients.x);
     }
   }
@@ -80,6 +79,7 @@ struct Backward {
     ActivateGrad::Launch(device, {in.dtype, plan.aligned},
                          {.preactivation = gradients.preactivation,
                           .hidden_grad = hidden_grad,
+                          .smooth_scale = in.smooth_scale,
                           .y_grad = gradients.y_grad,
                           .bias = in.b2,
                           .topk_weights = in.topk_weights,
@@ -101,12 +101,13 @@ struct Backward {
   void WeightGradient(const ExpertWeights& w, const void* inputs, const void* output_grads, void* out) const {
     WeightGrad::Launch(device, {in.dtype, plan.aligned},
                        {.left = inputs,
-                        .left_map = triton::RaggedRows(inputs, in.dtype, in.pairs(), w.rows),
+                        .left_map = triton::RaggedRows(inputs, in.pairs(), w.rows),
                         .right = output_grads,
-                        .right_map = triton::RaggedRows(output_grads, in.dtype, in.pairs(), w.columns),
+                        .right_map = triton::RaggedRows(output_grads, in.pairs(), w.columns),
                         .out = out,
-                        .out_map = Matrices(out, in.experts, w),
+                        .out_map = {out, {in.experts, w.rows, w.columns}, {w.rows * w.columns, w.columns, 1}},
                         .row_starts = sorted.row_starts,
+                        .counter = sorted.counter,
                         .height = w.rows,
                         .width = w.columns,
                         .experts = in.experts});
@@ -127,8 +128,6 @@ struct Backward {
 }  // namespace
 
 void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Device& device) {
-  Require(in.pairs() <= kMostGradientPairs, "fused_moe's gradient on a GPU takes at most ", kMostGradientPairs,
-          " pairs of token and expert, not ", in.pairs());
   const Plan plan = ChooseGradientPlan(in, gradients);
   const SortedPairs sorted = SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts, plan.tile_rows, device);
   Backward{in, gradients, plan, device, sorted}.Run();

@@ -4,32 +4,30 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "kernels/common/errors.h"
+
 namespace pmo::gpu {
 namespace {
 
-constexpr int kMaxSplits = 8;        // MAX_SPLITS in activate_kernel.py
+constexpr int kMaxSplits = 4;        // MAX_SPLITS in activate_kernel.py
 constexpr int kDecodeColumns = 128;  // of one program in decode_product_kernel.py
-constexpr int64_t kPrefetchBytes = 12 << 20;
-constexpr double kMostRowsToDecode = 256;
+constexpr double kMostRowsToDecode = 128;
+constexpr int64_t kMostPairsAtOnce = 1 << 30;  // of RaggedRows
+constexpr int kFirstArchWithFp8 = 89;
 
 struct {
   int decode, tile_rows, splits[2], chunk_tokens;
 } forced;
 
 bool IsAligned(const MoeInputs& in, const void* y_grad = nullptr) {
-  for (const void* pointer : {y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2}) {
+  const void* smooth_scale = in.smooth_scale;
+  for (const void* pointer : {y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2, smooth_scale}) {
     if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
   }
   return in.hidden() % 8 == 0 && in.intermediate() % 8 == 0;
 }
 
-double MeanRows(const MoeInputs& in, int64_t tokens) { return static_cast<double>(tokens) * in.top_k / in.experts; }
-
-// Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
-double RowsToFit(const MoeInputs& in, int64_t tokens) {
-  const double mean = MeanRows(in, tokens);
-  return forced.tile_rows ? forced.tile_rows : std::min<double>(tokens, mean + std::sqrt(mean));
-}
+double MeanRows(const MoeInputs& in, int64_t tokens) { return static_cast<double>(tokens) * in.top_k / in.all_experts; }
 
 int SmallestFit(std::initializer_list<int> sizes, double rows) {
   for (const int size : sizes) {
@@ -38,51 +36,67 @@ int SmallestFit(std::initializer_list<int> sizes, double rows) {
   return std::max(sizes);
 }
 
-int PlainBlockM(const MoeInputs& in, bool aligned, double rows) {
-  if (!aligned) return 32;
-  return in.dtype == DType::kFloat32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 64, 128}, rows);
+// The tiles of grouped.py and decode_product_kernel.py.
+int BlockFor(const MoeInputs& in, const Plan& plan, const ExpertWeights& w, double rows) {
+  const bool float32 = in.dtype == DType::kFloat32;
+  if (plan.Decodes(w)) return SmallestFit({8, 16, 32}, rows);
+  if (!plan.aligned || (float32 && plan.Quantizes(w))) return 32;
+  if (plan.Quantizes(w)) return SmallestFit({16, 128}, rows);
+  return float32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 64, 128}, rows);
 }
 
-// Splitting K gives a few tiles enough programs to fill the GPU.
+// Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
+int TileRows(const MoeInputs& in, const Plan& plan) {
+  const double mean = MeanRows(in, plan.chunk_tokens);
+  const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, mean + std::sqrt(mean));
+  return std::min(BlockFor(in, plan, in.w1, rows), BlockFor(in, plan, in.w2, rows));
+}
+
+// Splitting K fills the GPU, and spreads a single wave of programs more evenly. Five fit on a multiprocessor.
 int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
-  const int steps = CeilDiv(w.rows, kStepRows);
-  const double programs = tiles * CeilDiv(w.columns, kDecodeColumns);
-  const int filling = std::lround(7.0 * gpu.multiprocessors / programs);
-  return std::clamp(wanted ? wanted : filling, 1, std::min(steps, kMaxSplits));
+  const double load = tiles * CeilDiv(w.columns, kDecodeColumns) / gpu.multiprocessors;
+  const int filling = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
+  return std::min<int64_t>({wanted ? wanted : filling, CeilDiv(w.rows, kStepRows), kMaxSplits});
+}
+
+int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
+  // An upper bound of the workspace, with the sort's share.
+  const int64_t rows = in.hidden() + in.intermediate();
+  const int64_t pair_bytes = 32 + (plan.decode ? 4 * (in.w1.columns + in.hidden()) + 4 * rows
+                                               : (SizeOf(in.dtype) + (in.w1.eight_bit() || in.w2.eight_bit())) * rows);
+  const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
+  return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
 }
 
 }  // namespace
 
-Plan ChoosePlan(const MoeInputs& in, const Properties& gpu) {
-  Plan plan;
-  plan.aligned = IsAligned(in);
-  const bool can_decode = (in.w1.quantized() || in.w2.quantized()) && plan.aligned && in.dtype != DType::kFloat32;
-  plan.decode = can_decode && (forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecode);
+int Plan::BlockM(const MoeInputs& in, const ExpertWeights& w) const { return BlockFor(in, *this, w, tile_rows); }
 
-  const int64_t pair_bytes = plan.decode ? 4 * (in.w1.columns + in.hidden()) + 2 * (in.hidden() + 2 * in.intermediate())
-                                         : SizeOf(in.dtype) * (in.intermediate() + in.hidden());
-  const int64_t most_tokens = std::max<int64_t>(1, kWorkspaceBytes / ((pair_bytes + 32) * in.top_k));
-  plan.chunk_tokens = CeilDiv(in.tokens, CeilDiv(in.tokens, forced.chunk_tokens ? forced.chunk_tokens : most_tokens));
-  plan.sorted = plan.chunk_tokens > 1 || plan.Expands(in.w1) || plan.Expands(in.w2);
+Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu) {
+  Require(gpu.arch >= kFirstArchWithFp8 || (in.w1.format != Format::kFp8 && in.w2.format != Format::kFp8),
+          "fp8 needs a GPU of sm_", kFirstArchWithFp8, " or newer, but this one is sm_", gpu.arch, "; use w8a8");
+  Require(!out.preactivation || in.pairs() <= kMostPairsAtOnce, "topk_ids has ", in.pairs(),
+          " elements but must have at most 2^30 for a gradient on a GPU");
+  Plan plan{.aligned = IsAligned(in), .decode = true, .quantize = true};
+  plan.decode = (plan.Decodes(in.w1) || plan.Decodes(in.w2)) && plan.aligned && in.dtype != DType::kFloat32 &&
+                (forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecode);
+  // The gradient sorts all tokens at once, and must find the pre-activation in that order.
+  plan.chunk_tokens = out.preactivation ? in.tokens : ChunkTokens(in, plan);
+  plan.tile_rows = TileRows(in, plan);
+  plan.sorted = plan.chunk_tokens > 1 || out.preactivation || plan.Expands(in.w1) || plan.Expands(in.w2) ||
+                forced.tile_rows > 16;
 
-  const double mean_rows = MeanRows(in, plan.chunk_tokens), rows = RowsToFit(in, plan.chunk_tokens);
-  plan.tile_rows = plan.decode ? SmallestFit({8, 16, 32, 64}, rows) : PlainBlockM(in, plan.aligned, rows);
-  plan.plain_block_m = PlainBlockM(in, plan.aligned, plan.tile_rows);
-
-  const double busy_experts = in.experts * -std::expm1(-mean_rows);
-  const double tiles = std::max(busy_experts, mean_rows * in.experts / plan.tile_rows);
+  const double mean_rows = MeanRows(in, plan.chunk_tokens);
+  const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);
   plan.splits[0] = plan.Decodes(in.w1) ? Splits(in.w1, tiles, gpu, forced.splits[0]) : 1;
   plan.splits[1] = plan.Decodes(in.w2) ? Splits(in.w2, tiles, gpu, forced.splits[1]) : 1;
-  const int64_t second_bytes = in.w2.rows * in.w2.columns * SizeOf(in.dtype);
-  const bool brief = plan.aligned && !in.w2.quantized() && in.pairs() <= 32;
-  plan.ahead = brief ? std::min(kPrefetchBytes / in.pairs(), second_bytes) : 0;
   return plan;
 }
 
 Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients) {
-  const bool aligned = IsAligned(in, gradients.y_grad);
-  const int tile_rows = PlainBlockM(in, aligned, RowsToFit(in, in.tokens));
-  return {in.tokens, aligned, /*decode=*/false, /*sorted=*/true, tile_rows, tile_rows, {1, 1}, /*ahead=*/0};
+  Plan plan{.chunk_tokens = in.tokens, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
+  plan.tile_rows = TileRows(in, plan);
+  return plan;
 }
 
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w) {

@@ -7,25 +7,26 @@
 namespace pmo::gpu {
 
 constexpr int kStepRows = 256;                         // STEP in staging.py
-constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks of tokens
+constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks, unless they are trained on
 constexpr int64_t kExpandedBytes = 512 << 20;          // expanded experts held at once, unless one alone is larger
-constexpr int64_t kMostGradientPairs = 1 << 30;        // the gradient takes all tokens at once
 
 struct Plan {
   int64_t chunk_tokens;
-  bool aligned;       // every row starts on 16 bytes, so loads can be vectors
-  bool decode;        // quantised weights are unpacked inside the product; otherwise they are expanded first
-  bool sorted;        // a single token's pairs need no sort
-  int tile_rows;      // the most pairs in a tile
-  int plain_block_m;  // the variant for plain or expanded weights; at least tile_rows
-  int splits[2];      // along K, for each product that decodes
-  int64_t ahead;      // bytes of each chosen expert's w2 that the first product brings into L2
+  bool aligned;   // every row starts on 16 bytes, so loads can be vectors
+  bool decode;    // weight-only formats are unpacked inside the product; otherwise they are expanded first
+  bool quantize;  // rows are quantised to meet 8-bit weights; otherwise those are expanded too
+  bool sorted;    // a single token's pairs need no sort
+  int tile_rows;  // the most pairs in a tile
+  int splits[2];  // along K, for each product that decodes
 
-  bool Decodes(const ExpertWeights& w) const { return w.quantized() && decode; }
-  bool Expands(const ExpertWeights& w) const { return w.quantized() && !decode; }
+  bool Decodes(const ExpertWeights& w) const { return w.quantized() && !w.eight_bit() && decode; }
+  bool Quantizes(const ExpertWeights& w) const { return w.eight_bit() && quantize; }
+  bool Expands(const ExpertWeights& w) const { return w.quantized() && !Decodes(w) && !Quantizes(w); }
+  // The variant of a product with w that holds tile_rows.
+  int BlockM(const MoeInputs& in, const ExpertWeights& w) const;
 };
 
-Plan ChoosePlan(const MoeInputs& in, const Properties& gpu);
+Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu);
 Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients);
 
 // How many experts of w to expand at a time.

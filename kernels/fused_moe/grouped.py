@@ -5,9 +5,11 @@ import triton.language as tl
 
 from kernels.codegen.declaration import Variant, variants
 from kernels.common.device_functions import present
+from kernels.fused_moe.quantized_layout import FP8, W8A8
 
 SIXTEEN_BITS = variants(DTYPE=["fp16", "bf16"], ALIGNED=[True])
 UNALIGNED = variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[False])
+EIGHT_BITS: list[Variant] = [dict(FORMAT=W8A8.value, OPERAND="i8"), dict(FORMAT=FP8.value, OPERAND="fp8e4nv", min_arch=89)]
 
 
 def tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Variant:
@@ -15,11 +17,21 @@ def tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Varian
     return dict(**sizes, PERSISTENT=False, num_warps=warps, num_stages=stages)
 
 
-# For float32, which gets no tensor cores, and for sizes that rule out vector loads.
-GENERAL_TILES = [
-    *variants([tile(16, 64, 32, 4, 3), tile(64, 64, 32, 4, 3)], DTYPE=["fp32"], ALIGNED=[True]),
-    *variants([tile(32, 64, 32, 4, 3)], UNALIGNED),
-]
+def plain_variants(large: Variant) -> list[Variant]:
+    """`large` is the tile of 128 rows on sm_90. float32 gets no tensor cores, and odd sizes no vector loads."""
+    tiles = [
+        *variants([tile(16, 128, 64, 4, 5), tile(64, 128, 64, 4, 4), large, tile(128, 128, 64, 8, 3)], SIXTEEN_BITS),
+        *variants([tile(16, 64, 32, 4, 3), tile(64, 64, 32, 4, 3)], DTYPE=["fp32"], ALIGNED=[True]),
+        *variants([tile(32, 64, 32, 4, 3)], UNALIGNED),
+    ]
+    return [{**entry, "FORMAT": 0, "OPERAND": entry["DTYPE"]} for entry in tiles]
+
+
+def eight_bit_variants(large: Variant) -> list[Variant]:
+    return [
+        *variants(EIGHT_BITS, [tile(16, 128, 128, 4, 5), large, tile(128, 128, 128, 8, 3)], SIXTEEN_BITS),
+        *variants(EIGHT_BITS, [tile(32, 64, 64, 4, 3)], [*UNALIGNED, dict(DTYPE="fp32", ALIGNED=True)]),
+    ]
 
 
 def grid(tiles: str) -> str:
@@ -44,8 +56,13 @@ def tile_and_block(work, tiles, blocks, BAND):
 
 
 @triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, operand):
+    return tl.zeros((ROWS, COLUMNS), tl.int32 if operand.dtype.element_ty.is_int() else tl.float32)
+
+
+@triton.jit
 def dot(a, b, total):
-    return tl.dot(a, b, total, input_precision="ieee")
+    return tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
 
 
 @triton.jit

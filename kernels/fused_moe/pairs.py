@@ -31,6 +31,6 @@ def read_tile(tiles, tile, ids, wide_ids, experts):
 
 
 @triton.jit
-def pair_in(order, row):
-    """The pair in each sorted row. With no sort (null `order`), rows are pairs."""
-    return tl.where(present(order), tl.load(order + row, present(order), other=0), row)
+def looked_up(table, index):
+    """In `order` or `rows`. With no sort they are null, and rows are pairs."""
+    return tl.where(present(table), tl.load(table + index, present(table), other=0), index)

@@ -6,7 +6,7 @@ import triton.language as tl
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel
 from kernels.fused_moe import grouped
-from kernels.fused_moe.grouped import dot, tile
+from kernels.fused_moe.grouped import dot
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.product import large_product
 from kernels.fused_moe.pairs import read_tile
@@ -15,14 +15,16 @@ from kernels.fused_moe.pairs import read_tile
 @triton.jit
 def product(
     source,  # [sorted rows, depth]
+    row_scales,  # [sorted rows], for 8-bit operands
     w,  # [end_expert - first_expert, depth, width], or the last two swapped if TRANSPOSED
+    w_scales,  # [experts, width], for 8-bit operands; an expert's are as far from the next's as its matrix
     out,  # [sorted rows, width]
-    tiles, tile_starts, ids, wide_ids, experts, first_expert, end_expert, pairs, depth, width,
-    TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BAND: tl.constexpr,
-    HOPPER: tl.constexpr,
+    tiles, tile_starts, ids, wide_ids, experts, first_expert, end_expert, pairs, expert_stride, depth, width,
+    FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BAND: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = grouped.tile_range(tile_starts, first_expert, end_expert, pairs)
-    blocks = tl.cdiv(width, BLOCK_N)
+    blocks, depth = tl.cdiv(width, BLOCK_N), depth // 64 * 64 if FORMAT else depth  # that tells of its alignment
     if tl.program_id(0) >= tile_count * blocks:
         follow_previous_kernel(HOPPER)
         return
@@ -32,35 +34,38 @@ def product(
     k_range, sorted_row = tl.arange(0, BLOCK_K), (first_row + row).to(tl.int64)
     k_stride, column_stride = (1, depth) if TRANSPOSED else (width, 1)
     a = source + sorted_row * depth + k_range[None, :]
-    b = w + (expert - first_expert).to(tl.int64) * depth * width + column.to(tl.int64) * column_stride
+    b = w + (expert - first_expert) * expert_stride + column.to(tl.int64) * column_stride
     b += k_range[:, None] * k_stride
     follow_previous_kernel(HOPPER)
     if rows == 0:
         return
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total = grouped.zeros(BLOCK_M, BLOCK_N, w)
     for k in range(0, depth, BLOCK_K):
         inside = k_range < depth - k
         weights = tl.load(b + tl.cast(k, tl.int64) * k_stride, inside[:, None] & (column < width), other=0.0)
         total = dot(tl.load(a + k, (row < rows) & inside[None, :], other=0.0), weights, total)
+    if FORMAT:
+        total = total.to(tl.float32) * tl.load(row_scales + sorted_row, row < rows)
+        total *= tl.load(w_scales + expert * (expert_stride // 4) + column, column < width)
     tl.store(out + sorted_row * width + column, total, (row < rows) & (column < width))
 
 
-_TILES = [
-    tile(16, 128, 64, warps=4, stages=5),
-    tile(64, 128, 64, warps=4, stages=4),
-    dict(function=large_product, BAND=8, **pipeline.TILE),
-    tile(128, 128, 64, warps=8, stages=3),
-]
+_LARGE = dict(function=large_product, **pipeline.TILE)
+_BLOCK_K = "128 if FORMAT else 64"
 KERNEL = Kernel(
     product,
     arguments=dict(
-        source="*DTYPE%16", source_map="DTYPE[1, 64, 64]", w="*DTYPE%16?",
-        w_map="DTYPE[1, 256 if TRANSPOSED else 64, 64 if TRANSPOSED else 256]", out="*DTYPE%16",
-        out_map="DTYPE[1, 64, 128]", tiles="*i32%16", tile_starts="*i32", ids="*i32", wide_ids="i32",
-        experts="i32", first_expert="i32", end_expert="i32", pairs="i32", depth="i32%8?", width="i32%8?",
+        source="*OPERAND%16", source_map=f"OPERAND[1, 1, 64, {_BLOCK_K}]", row_scales="*fp32", w="*OPERAND%16?",
+        w_map=f"OPERAND[1, 256 if TRANSPOSED else 64, ({_BLOCK_K}) if TRANSPOSED else 256]", w_scales="*fp32%16",
+        out="*DTYPE%16", out_map="DTYPE[1, 1, 64, 128]", tiles="*i32%16", tile_starts="*i32", counter="*i32",
+        ids="*i32", wide_ids="i32", experts="i32", first_expert="i32", end_expert="i32", pairs="i32",
+        expert_stride="i64%64?", depth="i32%8?", width="i32%8?",
     ),
-    variants=variants([*variants(_TILES, grouped.SIXTEEN_BITS), *grouped.GENERAL_TILES], TRANSPOSED=[False, True]),
-    keys=["DTYPE", "TRANSPOSED", "ALIGNED", "BLOCK_M"],
+    variants=[
+        *variants(grouped.plain_variants(_LARGE), TRANSPOSED=[False, True]),
+        *variants(grouped.eight_bit_variants(_LARGE), TRANSPOSED=[True]),
+    ],
+    keys=["FORMAT", "DTYPE", "TRANSPOSED", "ALIGNED", "BLOCK_M"],
     grid=[grouped.grid("max_tiles * CeilDiv(width, BLOCK_N)")],
     launch_arguments=["max_tiles"],
 )  # fmt: skip

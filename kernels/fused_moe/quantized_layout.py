@@ -3,21 +3,29 @@
 import triton
 import triton.language as tl
 
-WINT2, WINT2_5, WINT2_75 = map(tl.constexpr, (1, 2, 3))
-FORMATS = (WINT2.value, WINT2_5.value, WINT2_75.value)
+WINT2, WINT2_5, WINT2_75, WINT4, WINT8, W8A8, FP8 = map(tl.constexpr, (1, 2, 3, 4, 7, 10, 11))
+DECODED_FORMATS = range(WINT2.value, W8A8.value)  # the two after WINT4, and after WINT8, have group scales
 INTEGER_CODES, FLOAT_CODES, ANY_CODES = map(tl.constexpr, range(3))
-PERMUTED_FIELD, CODE_KIND_FIELD, HEADER_WORDS = map(tl.constexpr, (4, 5, 32))
+PERMUTED_FIELD, CODE_KIND_FIELD, SCALE_TYPE_FIELD, HEADER_WORDS = map(tl.constexpr, (4, 5, 6, 32))
+FLOAT16_SCALES = tl.constexpr(1)
 GROUP, STRIP, WORD_STRIDE = map(tl.constexpr, (64, 32, 128))
 
 
 @triton.constexpr_function
-def words_per_group(format):
-    return 4 if format == WINT2.value else 5
+def words_per_group(format: int) -> int:
+    return (4, 5, 5, 8, 8, 8, 16, 16, 16)[format - 1]
 
 
 @triton.constexpr_function
-def tail_words(format):
-    return {WINT2.value: 4, WINT2_5.value: 0, WINT2_75.value: 16}[format]
+def tail_words(format: int) -> int:
+    return (4, 0, 16, 0, 16, 32, 0, 16, 32)[format - 1]
+
+
+@triton.jit
+def half_scale(bits, scale_type):
+    """A group scale of wint4 or wint8, from the low 16 bits."""
+    as_float16 = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.where(scale_type == FLOAT16_SCALES, as_float16, (bits << 16).to(tl.float32, bitcast=True))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel
-from kernels.fused_moe.pairs import pair_in
+from kernels.fused_moe.pairs import looked_up
 from kernels.fused_moe.staging import STEP, staging_order, store_step
 
 
@@ -21,7 +21,7 @@ def stage(
     steps = tl.cdiv(width, STEP)
     row, step = tl.program_id(0) // steps, tl.program_id(0) % steps
     follow_previous_kernel(HOPPER)
-    target = pair_in(order, row)
+    target = looked_up(order, row)
     if target >= 0:
         column = step * STEP + tl.arange(0, STEP)
         values = tl.load(source + row.to(tl.int64) * width + column, column < width, other=0.0).to(tl.float32)

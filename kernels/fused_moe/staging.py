@@ -7,7 +7,8 @@ and, down to 2^-28 of that value, every bit.
 import triton
 import triton.language as tl
 
-from kernels.fused_moe.quantized_layout import GROUP, PERMUTED_FIELD, WINT2, WINT2_5, WINT2_75, permuted_row
+from kernels.fused_moe import quantized_layout as layout
+from kernels.fused_moe.quantized_layout import GROUP, WINT2, WINT2_5, WINT2_75, WINT4, WINT8
 from kernels.fused_moe.unpack import row_in_slot
 
 STEP = tl.constexpr(256)
@@ -20,11 +21,13 @@ def staging_order(weights, format):
     slot = place // 8 * 2 + place % 2
     if format == WINT2:
         row = row_in_slot(slot, WINT2)
-        row = tl.where(tl.load(weights + PERMUTED_FIELD) != 0, permuted_row(row), row)
+        row = tl.where(tl.load(weights + layout.PERMUTED_FIELD) != 0, layout.permuted_row(row), row)
     elif format == WINT2_5:
         row = row_in_slot(slot, WINT2_5)
-    else:
+    elif format == WINT2_75:
         row = row_in_slot(slot, WINT2_75)
+    else:
+        row = tl.where(format < WINT8, row_in_slot(slot, WINT4), row_in_slot(slot, WINT8))
     return place // 2 % 4 * GROUP + row
 
 

@@ -9,19 +9,19 @@ import triton
 import triton.language as tl
 
 from kernels.fused_moe.half_pairs import exact_code, float_code, multiply_add, pick_bytes, twice
-from kernels.fused_moe.quantized_layout import FLOAT_CODES, INTEGER_CODES, WINT2, WINT2_5, WINT2_75
+from kernels.fused_moe.quantized_layout import FLOAT_CODES, INTEGER_CODES, WINT2, WINT2_5, WINT2_75, WINT4, WINT8
 
 BOTH = tl.constexpr(0x10001)
 
 
 @triton.constexpr_function
-def headroom(format):
+def headroom(format: int) -> float:
     """The largest power of two that keeps L times it within float16."""
-    return 4.0 if format == WINT2_5.value else 4096.0
+    return 4.0 if format == WINT2_5.value else 4096.0 if format < WINT4.value else 32768.0
 
 
 @triton.constexpr_function
-def unit(format):
+def unit(format: int) -> float:
     return headroom(format) * 2.0**-24
 
 
@@ -33,6 +33,10 @@ def row_in_slot(slot, FORMAT: tl.constexpr):
     elif FORMAT == WINT2_5:
         last = tl.where(half == 0, register + 31, tl.where(register == 31, 63, register + 28))
         return tl.where(register < 28, register // 7 * 14 + half * 7 + register % 7, last)
+    elif FORMAT == WINT4:
+        return register // 4 * 8 + half * 4 + register % 4
+    elif FORMAT == WINT8:
+        return register // 2 * 4 + half * 2 + register % 2
     else:
         last = tl.where(half == 0, register + 30, 93 - register)
         return tl.where(register < 30, register // 6 * 12 + half * 6 + register % 6, last)
@@ -113,3 +117,19 @@ def unpack_wint2_75(words, tail, PTX: tl.constexpr):
             registers += (_windows(bits, 4 - 2 * j, 4 - 2 * j, 4, scale, offset, PTX),)
     registers += (_windows(pick_bytes(tail, tail, 0x1100, PTX), 4, 4, 4, scale, offset, PTX),)
     return registers + (_windows(pick_bytes(tail, tail, 0x0000, PTX), 2, 0, 4, scale, offset, PTX),)  # noqa: RUF005
+
+
+@triton.jit
+def unpack_integers(words, scale, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    """wint4 or wint8. `scale` is at most 1 in magnitude."""
+    scale, offset = _scales(scale, 4 if FORMAT < WINT8 else 8, FORMAT, PTX)
+    registers = ()
+    for i in tl.static_range(len(words)):
+        if FORMAT < WINT8:
+            for j in tl.static_range(4):
+                bits = _shifted(words[i], 8) if j >= 2 else words[i]
+                registers += (_windows(bits, j % 2 * 4, j % 2 * 4, 4, scale, offset, PTX),)
+        else:
+            for j in tl.static_range(2):
+                registers += (multiply_add(pick_bytes(words[i], 0, 0x4240 + j * 0x101, PTX), scale, offset, PTX),)
+    return registers

@@ -37,13 +37,13 @@ def weight_grad(
 KERNEL = Kernel(
     weight_grad,
     arguments=dict(
-        left="*DTYPE%16", left_map="DTYPE[1, 64, 64]", right="*DTYPE%16",
-        right_map="DTYPE[1, 64, 256]", out="*DTYPE%16", out_map="DTYPE[1, 64, 128]",
-        row_starts="*i32", height="i32%8?", width="i32%8?",
+        left="*DTYPE%16", left_map="DTYPE[1, 1, 64, 64]", right="*DTYPE%16",
+        right_map="DTYPE[1, 1, 64, 256]", out="*DTYPE%16", out_map="DTYPE[1, 64, 128]",
+        row_starts="*i32", counter="*i32", height="i32%8?", width="i32%8?",
     ),
     variants=[
         *variants(
-            [dict(function=large_weight_grad, BAND=8, **pipeline.TILE), tile(128, 128, 32, warps=4, stages=4)],
+            [dict(function=large_weight_grad, **pipeline.TILE), tile(128, 128, 32, warps=4, stages=4)],
             grouped.SIXTEEN_BITS,
         ),
         *variants([tile(64, 64, 32, warps=4, stages=3)], [dict(DTYPE="fp32", ALIGNED=True), *grouped.UNALIGNED]),

@@ -135,6 +135,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) PlaceKernel(const SortAr
   for (int tile = thread; tile < args.out.max_tiles; tile += threads) {
     args.out.tiles[tile] = FindTile(args, row_starts, tile_starts, tile);
   }
+  if (thread == 0) *args.out.counter = 0;
   for (int expert = thread; expert <= args.experts; expert += threads) {
     args.out.row_starts[expert] = row_starts[expert];
     args.out.tile_starts[expert] = tile_starts[expert];
@@ -152,17 +153,18 @@ SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts,
 
   SortArgs args{ids, wide_ids, pairs, experts, tile_rows, static_cast<int>(CeilDiv(rounds, blocks) * kWarpSize)};
   int32_t* scratch =
-      device.Scratch<int32_t>(4 * int64_t{max_tiles} + 2 * int64_t{pairs} + 2 * (experts + 1) + blocks * experts);
+      device.Scratch<int32_t>(4 * int64_t{max_tiles} + 2 * int64_t{pairs} + 2 * (experts + 1) + 1 + blocks * experts);
   args.out.max_tiles = max_tiles;
   args.out.tiles = reinterpret_cast<Tile*>(scratch);
   args.out.order = scratch + 4 * int64_t{max_tiles};
   args.out.rows = args.out.order + pairs;
   args.out.row_starts = args.out.rows + pairs;
   args.out.tile_starts = args.out.row_starts + experts + 1;
+  args.out.counter = args.out.tile_starts + experts + 1;
 
   const size_t shared_bytes = (warps * experts + 2 * (experts + 1)) * sizeof(int);
   if (blocks > 1) {
-    args.block_counts = args.out.tile_starts + experts + 1;
+    args.block_counts = args.out.counter + 1;
     Launch(CountKernel, blocks, warps * kWarpSize, shared_bytes, device, args);
   }
   Launch(PlaceKernel, blocks, warps * kWarpSize, shared_bytes, device, args);

@@ -19,6 +19,7 @@ struct SortedPairs {
   int32_t* row_starts;   // [experts + 1] each expert's first row, then the number of rows
   int32_t* tile_starts;  // [experts + 1] each expert's first tile, then the number of tiles
   Tile* tiles;           // [max_tiles] by rising row; all zero after the last
+  int32_t* counter;      // zero; a kernel may hand out its work with it, and then puts it back
   int max_tiles;
 };
 

@@ -45,7 +45,7 @@ def launch(kernel, keys, grid, **arguments):
         values[argument.name] = value
     assert not arguments
     with np.errstate(all="ignore"):
-        kernel.function[grid(variant)](**{name: values[name] for name in kernel.function.arg_names})
+        variant["function"][grid(variant)](**{name: values[name] for name in variant["function"].arg_names})
 
 
 def poisoned(shape, dtype):

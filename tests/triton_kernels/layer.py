@@ -54,7 +54,7 @@ class Layer:
         self.gated, self.pairs, self.top_k = self.w1.shape[2] != self.intermediate, self.ids.size, self.ids.shape[1]
         aligned = self.hidden % 8 == 0 and self.intermediate % 8 == 0
         self.keys = dict(DTYPE=triton_dtype(self.x.dtype), ALIGNED=aligned)
-        self.plain_keys = self.keys | dict(BLOCK_M=max(self.tile_rows, 16))
+        self.plain_keys = self.keys | dict(FORMAT=0, BLOCK_M=max(self.tile_rows, 16))
         self.routing = dict(ids=self.ids, wide_ids=int(self.ids.itemsize == 8), experts=self.experts)
         self.sorted = sort(self.ids, self.experts, self.tile_rows)
         if len(self.x) == 1:
@@ -70,7 +70,7 @@ class Layer:
             for chunk in self.plain_chunks(self.w1):
                 launch(
                     up_kernel.KERNEL, self.plain_keys | dict(GATED=self.gated), self._grid(self.w1.shape[2]), x=self.x,
-                    next_weights=None, next_expert_bytes=0, ahead=0,
+                    x_scales=None,
                     bias=self.b1, preactivation=self.preactivation, hidden=hidden, top_k=self.top_k,
                     order=self.sorted["order"],
                     depth=self.hidden, width=self.intermediate, activation=ACTIVATIONS.index(self.activation), **chunk,
@@ -87,14 +87,14 @@ class Layer:
         for first in range(0, self.experts, 2 if quantized else self.experts):
             end = min(first + 2, self.experts) if quantized else self.experts
             plain = expand(w, self.x.dtype, self.sorted["row_starts"], first, end - first) if quantized else w
-            yield dict(w=plain, first_expert=first, end_expert=end, pairs=self.pairs, **shared)
+            yield dict(w=plain, w_scales=None, expert_stride=plain[0].size, counter=None, first_expert=first, end_expert=end, pairs=self.pairs, **shared)
 
     def product(self, rows, w, transposed=False):
         out = poisoned((self.pairs, w.shape[1 if transposed else 2]), self.x.dtype)
         for chunk in self.plain_chunks(w):
             launch(
                 product_kernel.KERNEL, self.plain_keys | dict(TRANSPOSED=transposed), self._grid(out.shape[1]),
-                source=rows, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
+                source=rows, row_scales=None, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
             )  # fmt: skip
         return out
 
@@ -145,7 +145,7 @@ class Layer:
         launch(
             activate_kernel.KERNEL, dict(DTYPE="fp16"), lambda _: (staged["staged_scales"].size,), parts=parts,
             bias=self.b1, preactivation=self.preactivation, hidden=hidden,
-            order=None if staging else self.sorted["order"], weights=self.w2.data.numpy() if staging else None,
+            rows=self.sorted["rows"], weights=self.w2.data.numpy() if staging else None,
             format=self.w2.op_attribute[0] if staging else 0, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.intermediate, gated=int(self.gated), activation=ACTIVATIONS.index(self.activation),
             **staged, **self.routing,

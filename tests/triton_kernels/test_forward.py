@@ -21,7 +21,8 @@ def check(inputs, **plan):
     token, slot = np.nonzero((ids >= 0) & (ids < len(w1)))
     preactivation = np.einsum("ph,phn->pn", x[token].astype(np.float64), w1[ids[token, slot]])
     preactivation += 0 if inputs["b1"] is None else inputs["b1"][ids[token, slot]]
-    assert relative_error(layer.preactivation[token * ids.shape[1] + slot], preactivation) < TOLERANCE[x.dtype.name]
+    pair, rows = token * ids.shape[1] + slot, layer.sorted["rows"]
+    assert relative_error(layer.preactivation[pair if rows is None else rows[pair]], preactivation) < TOLERANCE[x.dtype.name]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -12,45 +12,62 @@ from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
 @gluon.jit
 def describe(problem, work):
     """For a problem that starts with this tuple: the tile's steps, rows, first row, expert and block of columns."""
-    tiles, tile_count, blocks, steps, BAND = problem[0]
-    tile, block = tile_and_block(work, tile_count, blocks, BAND)
+    tiles, tile_count, blocks, steps, band = problem[0]
+    tile, block = tile_and_block(work, tile_count, blocks, band)
     entry = tiles + 4 * tile
     return steps, gl.load(entry + 2), gl.load(entry + 1), gl.load(entry), block
 
 
 @gluon.jit
+def along_columns(values, first, end, like):
+    """values[first:end], as float32, against each row of a half tile."""
+    column = first + gl.arange(0, HALF_N, gl.SliceLayout(0, like.type.layout))
+    return gl.load(values + column, column < end).to(gl.float32)[None, :]
+
+
+@gluon.jit
+def rows_of(like, HALF: gl.constexpr):
+    return HALF * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, like.type.layout))
+
+
+@gluon.jit
 def _load(problem, tile, ring, position):
-    _, source_map, w_map, _, first_expert = problem
+    source_map, w_map, first_expert = problem[1]
     steps, rows, first_row, expert, block = tile
     for step in range(steps):
-        top, bottom, weights, barrier = pipeline.claim(ring, position + step, 2 * pipeline.HALF_BYTES + pipeline.WEIGHT_BYTES)
+        top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
         k = step * top.shape[1]
         corner = (block * BLOCK_N, k) if weights.shape[0] == BLOCK_N else (k, block * BLOCK_N)
         pipeline.load(w_map, (expert - first_expert, corner[0], corner[1]), weights, barrier)
-        pipeline.load(source_map, in_run(source_map, first_row, rows, 0, k), top, barrier)
-        pipeline.load(source_map, in_run(source_map, first_row, rows, HALF_M, k), bottom, barrier)
+        pipeline.load(source_map, in_run(first_row, rows, 0, k), top, barrier)
+        pipeline.load(source_map, in_run(first_row, rows, HALF_M, k), bottom, barrier)
 
 
 @gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, total, staging):
-    out_map = problem[3]
-    _, rows, first_row, _, block = tile
-    halves = split_columns(total.to(staging.dtype))
+    out_map, row_scales, w_scales, expert_stride, width = problem[2]
+    _, rows, first_row, expert, block = tile[:5]
+    halves = split_columns(total)
     for i in gl.static_range(2):
-        corner = in_run(out_map, first_row, rows, HALF * HALF_M, block * BLOCK_N + i * HALF_N)
-        pipeline.store(out_map, corner, halves[i], staging)
+        values, column = halves[i], block * BLOCK_N + i * HALF_N
+        if problem[1][1].dtype.primitive_bitwidth == 8:
+            row = rows_of(values, HALF)
+            values = values.to(gl.float32) * gl.load(row_scales + first_row + row, row < rows)[:, None]
+            values *= along_columns(w_scales + expert * (expert_stride // 4), column, width, values)
+        pipeline.store(out_map, in_run(first_row, rows, HALF * HALF_M, column), values, staging)
 
 
 @gluon.jit
 def large_product(
-    source_map, w_map, out_map, tiles, tile_starts, first_expert, end_expert, depth, width,
-    TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
+    source_map, row_scales, w_map, w_scales, out_map, tiles, tile_starts, counter, first_expert, end_expert,
+    expert_stride, depth, width, TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
-    blocks = gl.cdiv(width, BLOCK_N)
-    schedule = (tiles + 4 * first_tile, tile_count, blocks, gl.cdiv(depth, source_map.block_shape[2]), gl.to_tensor(BAND))
+    blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
+    schedule = (tiles + 4 * first_tile, tile_count, blocks, steps, gl.to_tensor(BAND))
+    problem = (schedule, (source_map, w_map, first_expert), (out_map, row_scales, w_scales, expert_stride, width))
     follow_previous_kernel(True)
     pipeline.run(
-        describe, _load, _finish, (schedule, source_map, w_map, out_map, first_expert), tile_count * blocks,
-        w_map.dtype, out_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=TRANSPOSED, GATHER=False,
+        describe, _load, _finish, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,
+        FLIP_LEFT=False, FLIP_RIGHT=TRANSPOSED, GATHER=False,
     )  # fmt: skip

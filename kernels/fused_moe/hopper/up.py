@@ -9,7 +9,7 @@ from kernels.fused_moe.activations import activate
 from kernels.fused_moe.grouped import split_columns, tile_range
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
-from kernels.fused_moe.hopper.product import describe
+from kernels.fused_moe.hopper.product import along_columns, describe, rows_of
 
 
 @gluon.jit
@@ -24,7 +24,6 @@ def _halves(block, width, GATED: gl.constexpr):
 @gluon.jit
 def _load(problem, tile, ring, position):
     x, w_map, order, first_expert, top_k, depth, width = problem[1]
-    GATED: gl.constexpr = problem[3]
     steps, rows, first_row, expert, block = tile
     BLOCK_K: gl.constexpr = ring[0].shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [4, 1], [1, 0])
@@ -33,13 +32,14 @@ def _load(problem, tile, ring, position):
     for i in gl.static_range(2):
         pair = gl.load(order + first_row + i * HALF_M + row, i * HALF_M + row < rows, other=0)
         tokens += (x + (pair // top_k).to(gl.int64)[:, None] * depth + k_range[None, :],)
-    columns, _ = _halves(block, width, GATED)
+    columns, _ = _halves(block, width, problem[4])
     for step in range(steps):
-        top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.WEIGHT_BYTES)
+        top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.RIGHT_BYTES)
         k = step * BLOCK_K
         halves = weights._reinterpret(weights.dtype, (2, BLOCK_K, HALF_N), weights.layout)
         for i in gl.static_range(2):
-            pipeline.load(w_map, (expert - first_expert, k, columns[i]), halves.index(i), barrier)
+            corner = (columns[i], k) if weights.shape[0] == BLOCK_N else (k, columns[i])
+            pipeline.load(w_map, (expert - first_expert, corner[0], corner[1]), halves.index(i), barrier)
         inside = (k_range < depth - k)[None, :]
         async_copy.async_copy_global_to_shared(top, tokens[0] + k, (row < rows)[:, None] & inside)
         async_copy.async_copy_global_to_shared(bottom, tokens[1] + k, (row < rows - HALF_M)[:, None] & inside)
@@ -48,44 +48,45 @@ def _load(problem, tile, ring, position):
 
 @gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, total, staging):
-    bias, preactivation, hidden_map, order, width, activation = problem[2]
-    GATED: gl.constexpr = problem[3]
-    _, rows, first_row, expert, block = tile
+    _, w_map, order, _, top_k, _, width = problem[1]
+    x_scales, w_scales, expert_stride, bias, activation = problem[2]
+    preactivation, kept_maps, hidden_map = problem[3]
+    GATED: gl.constexpr = problem[4]
+    _, rows, first_row, expert, block = tile[:5]
     columns, ends = _halves(block, width, GATED)
-    halves = split_columns(total)
+    halves = split_columns(total.to(gl.float32))
+    if w_map.dtype.primitive_bitwidth == 8:
+        row = rows_of(halves[0], HALF)
+        x_scale = gl.load(x_scales + gl.load(order + first_row + row, row < rows, other=0) // top_k)[:, None]
+        w_scales += expert * (expert_stride // 4)
+        halves = [halves[i] * x_scale * along_columns(w_scales, columns[i], ends[i], halves[i]) for i in (0, 1)]
     if present(bias):
-        column = gl.arange(0, HALF_N, gl.SliceLayout(0, halves[0].type.layout))
         bias += expert.to(gl.int64) * ends[1]
-        halves = [
-            halves[i] + gl.load(bias + columns[i] + column, columns[i] + column < ends[i]).to(gl.float32)[None, :]
-            for i in (0, 1)
-        ]
-    if present(preactivation):
-        # Through shared memory, so that each thread stores 16 bytes of one pair's row.
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
-        row = HALF * HALF_M + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
-        kept = preactivation + gl.load(order + first_row + row, row < rows).to(gl.int64)[:, None] * ends[1]
-        for i in gl.static_range(2):
-            pipeline.stage_out(staging, halves[i])
-            place = columns[i] + gl.arange(0, HALF_N, gl.SliceLayout(0, LAYOUT))[None, :]
-            gl.store(kept + place, staging.load(LAYOUT), (row < rows)[:, None] & (place < ends[i]))
+        halves = [halves[i] + along_columns(bias, columns[i], ends[i], halves[i]) for i in (0, 1)]
     for i in gl.static_range(1 if GATED else 2):
-        values = activate(activation, halves[i], halves[1] if GATED else 1.0)
-        pipeline.store(hidden_map, in_run(hidden_map, first_row, rows, HALF * HALF_M, columns[i]), values, staging)
+        corner = in_run(first_row, rows, HALF * HALF_M, columns[i])
+        if present(preactivation):
+            pipeline.store(kept_maps[0], corner, halves[i], staging)
+            if GATED:
+                pipeline.store(kept_maps[1], corner, halves[1], staging)
+        pipeline.store(hidden_map, corner, activate(activation, halves[i], halves[1] if GATED else 1.0), staging)
 
 
 @gluon.jit
 def large_up(
-    x, w_map, bias, preactivation, hidden_map, tiles, tile_starts, order, first_expert, end_expert, top_k, depth, width,
-    activation, GATED: gl.constexpr, BAND: gl.constexpr,
+    x, x_scales, w_map, w_scales, bias, preactivation, kept_gate_map, kept_up_map, hidden_map, tiles, tile_starts,
+    order, counter, first_expert, end_expert, top_k, expert_stride, depth, width, activation,
+    GATED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
+    EIGHT_BITS: gl.constexpr = w_map.dtype.primitive_bitwidth == 8
     follow_previous_kernel(True)
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
-    blocks = gl.cdiv(width, HALF_N if GATED else BLOCK_N)
-    schedule = (tiles + 4 * first_tile, tile_count, blocks, gl.cdiv(depth, w_map.block_shape[1]), gl.to_tensor(BAND))
-    inputs = (x, w_map, order, first_expert, top_k, depth, width)
-    outputs = (bias, preactivation, hidden_map, order, width, activation)
+    blocks, steps = gl.cdiv(width, HALF_N if GATED else BLOCK_N), gl.cdiv(depth, w_map.block_shape[1])
+    schedule = (tiles + 4 * first_tile, tile_count, blocks, steps, gl.to_tensor(BAND))
+    inputs = (x, w_map, order, first_expert, top_k, depth // 64 * 64 if EIGHT_BITS else depth, width)
+    epilogue = (x_scales, w_scales, expert_stride, bias, activation)
+    outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
     pipeline.run(
-        describe, _load, _finish, (schedule, inputs, outputs, GATED), tile_count * blocks, w_map.dtype, hidden_map.dtype,
-        FLIP_LEFT=False, FLIP_RIGHT=False, GATHER=True,
+        describe, _load, _finish, (schedule, inputs, epilogue, outputs, GATED), tile_count * blocks, counter,
+        w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
     )  # fmt: skip

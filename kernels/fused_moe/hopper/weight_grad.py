@@ -13,9 +13,9 @@ BLOCK_K = gl.constexpr(64)
 
 @gluon.jit
 def _describe(problem, work):
-    _, _, _, row_starts, height, tiles, blocks, BAND = problem
+    row_starts, height, tiles, blocks, band = problem[0]
     expert = work // (tiles * blocks)
-    tile, block = tile_and_block(work % (tiles * blocks), tiles, blocks, BAND)
+    tile, block = tile_and_block(work % (tiles * blocks), tiles, blocks, band)
     first_row = gl.load(row_starts + expert)
     rows, top = gl.load(row_starts + expert + 1) - first_row, tile * 2 * HALF_M
     steps = gl.maximum(gl.cdiv(rows, BLOCK_K), 1)  # an expert with no rows multiplies zeros once
@@ -24,28 +24,29 @@ def _describe(problem, work):
 
 @gluon.jit
 def _load(problem, tile, ring, position):
-    left_map, right_map = problem[0], problem[1]
+    _, left_map, right_map, _ = problem
     steps, _, first_row, rows, _, top, column = tile
     for step in range(steps):
-        upper, lower, right, barrier = pipeline.claim(ring, position + step, 2 * pipeline.HALF_BYTES + pipeline.WEIGHT_BYTES)
-        pipeline.load(right_map, in_run(right_map, first_row, rows, step * BLOCK_K, column), right, barrier)
-        pipeline.load(left_map, in_run(left_map, first_row, rows, step * BLOCK_K, top), upper, barrier)
-        pipeline.load(left_map, in_run(left_map, first_row, rows, step * BLOCK_K, top + HALF_M), lower, barrier)
+        upper, lower, right, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
+        pipeline.load(right_map, in_run(first_row, rows, step * BLOCK_K, column), right, barrier)
+        pipeline.load(left_map, in_run(first_row, rows, step * BLOCK_K, top), upper, barrier)
+        pipeline.load(left_map, in_run(first_row, rows, step * BLOCK_K, top + HALF_M), lower, barrier)
 
 
 @gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, total, staging):
-    _, _, _, _, expert, top, column = tile
-    halves = split_columns(total.to(staging.dtype))
+    expert, top, column = tile[4:7]
+    halves = split_columns(total)
     for i in gl.static_range(2):
-        pipeline.store(problem[2], (expert, top + HALF * HALF_M, column + i * HALF_N), halves[i], staging)
+        pipeline.store(problem[3], (expert, top + HALF * HALF_M, column + i * HALF_N), halves[i], staging)
 
 
 @gluon.jit
-def large_weight_grad(left_map, right_map, out_map, row_starts, height, width, BAND: gl.constexpr):
+def large_weight_grad(left_map, right_map, out_map, row_starts, counter, height, width, BAND: gl.constexpr):
     tiles, blocks = gl.cdiv(height, 2 * HALF_M), gl.cdiv(width, BLOCK_N)
+    problem = ((row_starts, height, tiles, blocks, gl.to_tensor(BAND)), left_map, right_map, out_map)
     follow_previous_kernel(True)
     pipeline.run(
-        _describe, _load, _finish, (left_map, right_map, out_map, row_starts, height, tiles, blocks, gl.to_tensor(BAND)),
-        out_map.shape[0] * tiles * blocks, out_map.dtype, out_map.dtype, FLIP_LEFT=True, FLIP_RIGHT=False, GATHER=False,
+        _describe, _load, _finish, problem, out_map.shape[0] * tiles * blocks, counter, out_map.dtype, out_map.dtype,
+        FLIP_LEFT=True, FLIP_RIGHT=False, GATHER=False,
     )  # fmt: skip

@@ -1,0 +1,107 @@
+// Hands a product its weights as matrices: plain and 8-bit ones as they are, others expanded a few experts at a time.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/fused_moe/expand_kernel.h"
+#include "kernels/fused_moe/gpu_plan.h"
+#include "kernels/fused_moe/product_kernel.h"
+#include "kernels/routing/sort.h"
+
+namespace pmo::gpu {
+
+// A product's rows, in the layer's dtype or, with a scale each, in 8 bits.
+struct Rows {
+  const void* values;
+  const float* scales = nullptr;
+};
+
+// The matrices of experts [first_expert, end_expert). 8-bit ones are stored transposed, and have scales.
+struct Matrices {
+  int format;  // kPlain, kW8a8 or kFp8
+  triton::TensorView<3> view;
+  const void* scales;
+  int first_expert, end_expert;
+};
+
+class WeightSource {
+ public:
+  WeightSource(const MoeInputs& in, const Plan& plan, const Device& device) : in_(in), plan_(plan), device_(device) {
+    int64_t elements = 0;
+    for (const ExpertWeights& w : {in.w1, in.w2}) {
+      if (plan.Expands(w)) elements = std::max(elements, ExpandedExperts(in, w) * w.rows * w.columns);
+    }
+    expanded_ = elements ? device.allocate(elements * SizeOf(in.dtype)) : nullptr;
+  }
+
+  // Calls launch(Matrices) until every expert has been given once.
+  template <typename Launch>
+  void ForEachChunk(const ExpertWeights& w, const SortedPairs& sorted, Launch&& launch) const {
+    if (!w.quantized()) return launch(Plain(w, w.data, 0, in_.experts));
+    const QuantizedLayout layout = w.layout();
+    if (plan_.Quantizes(w)) {
+      const char* data = static_cast<const char*>(w.data);
+      return launch(Matrices{static_cast<int>(w.format),
+                             {data + layout.words_offset, {in_.experts, w.columns, w.rows}, {layout.expert_bytes, w.rows, 1}},
+                             data + layout.columns_offset,
+                             0,
+                             in_.experts});
+    }
+    const int chunk = ExpandedExperts(in_, w);
+    for (int first = 0; first < in_.experts; first += chunk) {
+      const int count = std::min(chunk, in_.experts - first);
+      Expand::Launch(device_, {static_cast<int>(w.format), in_.dtype, w.columns % 8 == 0},
+                     {.weights = w.data,
+                      .out = expanded_,
+                      .row_starts = sorted.row_starts,
+                      .first_expert = first,
+                      .expert_words = layout.expert_bytes / 4,
+                      .groups = layout.groups,
+                      .width = w.columns,
+                      .chunk_experts = count});
+      launch(Plain(w, expanded_, first, count));
+    }
+  }
+
+  // Multiplies each sorted row by its expert's matrix.
+  void Multiply(Rows rows, const ExpertWeights& w, bool transposed, void* out, const SortedPairs& sorted) const {
+    const int64_t depth = transposed ? w.columns : w.rows, width = transposed ? w.rows : w.columns;
+    ForEachChunk(w, sorted, [&](const Matrices& matrices) {
+      Product::Launch(device_,
+                      {matrices.format, in_.dtype, transposed || matrices.scales, plan_.aligned, plan_.BlockM(in_, w)},
+                      {.source = rows.values,
+                       .source_map = triton::RaggedRows(rows.values, in_.pairs(), depth),
+                       .row_scales = rows.scales,
+                       .w = matrices.view.data,
+                       .w_map = matrices.view,
+                       .w_scales = matrices.scales,
+                       .out = out,
+                       .out_map = triton::RaggedRows(out, in_.pairs(), width),
+                       .tiles = sorted.tiles,
+                       .tile_starts = sorted.tile_starts,
+                       .counter = sorted.counter,
+                       .ids = in_.topk_ids,
+                       .wide_ids = in_.wide_ids,
+                       .experts = in_.experts,
+                       .first_expert = matrices.first_expert,
+                       .end_expert = matrices.end_expert,
+                       .pairs = in_.pairs(),
+                       .expert_stride = matrices.view.strides[0],
+                       .depth = depth,
+                       .width = width,
+                       .max_tiles = sorted.max_tiles});
+    });
+  }
+
+ private:
+  static Matrices Plain(const ExpertWeights& w, const void* data, int first, int count) {
+    return {0, {data, {count, w.rows, w.columns}, {w.rows * w.columns, w.columns, 1}}, nullptr, first, first + count};
+  }
+
+  const MoeInputs& in_;
+  const Plan& plan_;
+  const Device& device_;
+  void* expanded_;
+};
+
+}  // namespace pmo::gpu
