@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
+import ml_dtypes
 import numpy as np
 import paddle
 import torch
@@ -15,6 +16,8 @@ from benchmarks.shapes import Shape
 from paddle_moe_ops.quant.formats import FORMATS
 
 DISTINCT_QUANTIZED_EXPERTS = 2  # repeated through the layer: making each on the host would take minutes
+LEVEL_RMS = {"wint2": 160, "wint2.5": 11000, "wint2.75": 41, "wint4": 4.6, "wint8": 74, "w8a8": 74, "fp8": 50}
+CODE_RANGES = {"code_scale": (64, 124), "code_zp": (0, 1000)}
 
 
 @dataclass
@@ -36,21 +39,29 @@ def _plain_weight(shape: tuple[int, int, int]) -> Weight:
     return Weight("bf16", shape, values, lambda expert: values[expert].float())
 
 
-def _quantized_weight(name: str, shape: tuple[int, int, int]) -> Weight:
-    """Random bits. "wint2" has integer codes, as our encoder makes; "wint2 float" has arbitrary ones."""
+def _random_packed(name: str, shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
+    """ "wint2" has integer codes, as our encoder makes, and "wint2 float" arbitrary ones. "grouped" is by 64 rows."""
     format, rng = FORMATS[name.split()[0]], np.random.default_rng(0)
-    shapes = format.packed_shapes((DISTINCT_QUANTIZED_EXPERTS, *shape[1:]))
-    level_rms = {"wint2": 160, "wint2.5": 11000, "wint2.75": 41}[format.name]
-    packed = {"super_scale": (rng.uniform(0.5, 1.5, shapes["super_scale"]) / level_rms / math.sqrt(shape[1]))}
-    packed["super_scale"] = packed["super_scale"].astype(np.float32)
-    for key, dtype in (("qweight", format.qweight_type), ("local_scale", "uint8")):
-        if key in shapes:
-            size = math.prod(shapes[key]) * np.dtype(dtype).itemsize
-            packed[key] = np.frombuffer(rng.bytes(size), dtype).reshape(shapes[key])
-    if format.has_code_map:
-        for key, (low, high) in {"code_scale": (64, 124), "code_zp": (0, 1000)}.items():
-            values = rng.uniform(low, high, shapes[key]).astype(np.float32)
+    shapes = format.packed_shapes(shape)
+    if name.endswith("grouped"):
+        shapes["scale"] = (shape[0], shape[1] // 64, shape[2])
+    packed = {}
+    for key, size in shapes.items():
+        if key in ("qweight", "local_scale"):
+            dtype = np.dtype(format.qweight_type if key == "qweight" else "uint8")
+            data = np.frombuffer(rng.bytes(math.prod(size) * dtype.itemsize), np.uint8)
+            packed[key] = (data & 0xF7 if name == "fp8" else data).view(dtype).reshape(size)  # fp8's 0x7F is NaN
+        elif key in CODE_RANGES:
+            values = rng.uniform(*CODE_RANGES[key], size).astype(np.float32)
             packed[key] = values if name.endswith("float") else values.round()
+        else:
+            scales = rng.uniform(0.5, 1.5, size) / LEVEL_RMS[format.name] / math.sqrt(shape[1])
+            packed[key] = scales.astype(ml_dtypes.bfloat16 if name.endswith("grouped") else np.float32)
+    return packed
+
+
+def _quantized_weight(name: str, shape: tuple[int, int, int]) -> Weight:
+    format, packed = FORMATS[name.split()[0]], _random_packed(name, (DISTINCT_QUANTIZED_EXPERTS, *shape[1:]))
     few = pmo.QuantizedWeight.from_packed(format.name, k_order="natural", **packed).to("gpu")
     matrices, stored = to_torch(few.dequantize()), to_torch(few.data)
     stored = stored[torch.arange(shape[0], device="cuda") % len(stored)]
@@ -94,11 +105,21 @@ def gated(preactivation: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
+def _as_multiplied(rows: torch.Tensor, w: Weight) -> torch.Tensor:
+    """The rows as a product with w sees them: w8a8 and fp8 quantise them."""
+    if w.format not in ("w8a8", "fp8"):
+        return rows
+    rows = rows.bfloat16().float()
+    scale = rows.abs().amax(-1, keepdim=True) / torch.tensor(448 if w.format == "fp8" else 127, device="cuda")
+    return ((rows / scale).to(torch.float8_e4m3fn).float() if w.format == "fp8" else (rows / scale).round()) * scale
+
+
 def expected_result(batch: Batch, w1: Weight, w2: Weight) -> torch.Tensor:
     weights, ids = batch.route()
-    x = batch.x.float()
+    x = _as_multiplied(batch.x.float(), w1)
     y = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)
-        y = y.index_add(0, token, gated(x[token] @ w1.matrix(expert)) @ w2.matrix(expert) * weights[token, slot, None])
+        hidden = _as_multiplied(gated(x[token] @ w1.matrix(expert)), w2)
+        y.index_add_(0, token, hidden @ w2.matrix(expert) * weights[token, slot, None])
     return y

@@ -28,12 +28,13 @@ from benchmarks.shapes import ERNIE_21B, ERNIE_300B, MIXTRAL, QWEN3_30B, Shape
 
 LARGE = 8192
 GRAPH_CALLS = 16
-QUANTIZED = ("wint2", "wint2 float", "wint2.5", "wint2.75")
+QUANTIZED = ("wint2", "wint2 float", "wint2.5", "wint2.75", "wint4", "wint4 grouped")
 CASES = [
     *((ERNIE_21B, "bf16", tokens) for tokens in (1, 16, 128, LARGE)),
     *((QWEN3_30B, "bf16", tokens) for tokens in (1, LARGE)),
     (MIXTRAL, "bf16", LARGE),
     *((ERNIE_21B, format, tokens) for format in QUANTIZED for tokens in (1, 16, 128, LARGE)),
+    *((ERNIE_21B, format, tokens) for format in ("wint8", "w8a8", "fp8") for tokens in (1, 16, 128, LARGE)),
     *((ERNIE_300B, format, tokens) for format in QUANTIZED for tokens in (1, 16, 128)),
 ]
 
@@ -88,8 +89,10 @@ def measure(shape: Shape, format: str, tokens: int, with_peers: bool = True) -> 
     peers = {}
     if with_peers and format == "bf16":
         peers = _plain_peers(batches, w1, w2, copies, expected)
-    elif with_peers and format == "wint2" and not large and gpu_peers.installed("humming"):
-        peers = {"Humming int2": gpu_peers.humming_int2_us(shape, batches, copies)}
+    elif with_peers and format in gpu_peers.HUMMING_FORMATS and not large and gpu_peers.installed("humming"):
+        peers = {
+            f"Humming int{gpu_peers.HUMMING_FORMATS[format][0]}": gpu_peers.humming_us(shape, format, batches, copies)
+        }
     rates = {"tflops": 2e-6 * tokens * shape.top_k * shape.expert_weights / us, "gb_per_s": touched / us / 1e3}
     return {"case": case, "device": "gpu", "us": us, "limit_us": limit_us, "peers": peers, "error": error, **rates}
 

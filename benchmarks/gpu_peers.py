@@ -12,7 +12,8 @@ from benchmarks.gpu_inputs import Batch, gated
 from benchmarks.gpu_tools import checked, torch_graph_us
 from benchmarks.shapes import Shape
 
-HUMMING_GROUP = 64  # rows to a scale, as in wint2
+# Its weights beside each of our formats: bits, and rows to a scale (0 for a whole column). Its rows stay in 16 bits.
+HUMMING_FORMATS = {"wint2": (2, 64), "wint4 grouped": (4, 64), "wint8": (8, 0), "w8a8": (8, 0), "fp8": (8, 0)}
 
 
 def installed(module: str) -> bool:
@@ -42,18 +43,18 @@ def plain_layers() -> dict[str, Callable[[Batch, torch.Tensor, torch.Tensor], to
 
 
 @lru_cache(maxsize=2)
-def _humming_layer(experts: int, rows: int, columns: int) -> tuple[Any, torch.Tensor]:
-    """An int2 layer whose experts all hold one matrix, and that matrix. Its levels are exact in int2."""
+def _humming_layer(experts: int, rows: int, columns: int, bits: int, group: int) -> tuple[Any, torch.Tensor]:
+    """A layer whose experts all hold one matrix, and that matrix."""
     from humming.layer import HummingLayer
 
-    config = {"dtype": "uint2", "group_size": HUMMING_GROUP}
+    config = {"dtype": f"uint{bits}", "group_size": group}
     layer = HummingLayer(columns, rows, config, num_experts=experts, torch_dtype=torch.bfloat16).cuda()
-    levels = torch.randint(0, 4, (columns, rows), device="cuda")
-    words = (levels.unflatten(1, (-1, 16)) << 2 * torch.arange(16, device="cuda")).sum(-1).int()
+    levels = torch.randint(0, 2**bits, (columns, rows), device="cuda")
+    words = (levels.unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits, device="cuda")).sum(-1).int()
     layer.weight.copy_(words.expand_as(layer.weight))
     layer.weight_scale.fill_(2**-6)
     layer.transform()
-    return layer, (levels - 2).float().T * 2**-6
+    return layer, (levels - 2 ** (bits - 1)).float().T * 2**-6
 
 
 def _humming_product(layer: Any, weight: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
@@ -72,10 +73,10 @@ def _humming_product(layer: Any, weight: torch.Tensor, rows: torch.Tensor, ids: 
     )  # fmt: skip
 
 
-def humming_int2_us(shape: Shape, batches: Sequence[Batch], copies: int) -> float:
-    """The two bare products on plain 2-bit integers: no routing, sort, activation or sum."""
+def humming_us(shape: Shape, format: str, batches: Sequence[Batch], copies: int) -> float:
+    """The two bare products on plain integers: no routing, sort, activation or sum."""
     sizes = [(shape.hidden, 2 * shape.intermediate), (shape.intermediate, shape.hidden)]
-    layers = [_humming_layer(shape.experts, *size) for size in sizes]
+    layers = [_humming_layer(shape.experts, *size, *HUMMING_FORMATS[format]) for size in sizes]
     weights = [[layer.weight.clone() for layer, _ in layers] for _ in range(copies)]
     products = []
     for number, batch in enumerate(batches):

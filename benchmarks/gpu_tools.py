@@ -10,6 +10,7 @@ import torch
 from paddle.device.cuda.graphs import CUDAGraph
 
 SAMPLES, SAMPLE_SECONDS = 5, 0.01
+REST_SECONDS = 0.1  # a card at its power limit slows down, and would pass that on to whatever is timed next
 
 
 def to_paddle(tensor: torch.Tensor) -> paddle.Tensor:
@@ -47,6 +48,7 @@ def time_us(call: Callable[[], object]) -> float:
         return (time.perf_counter() - start) / repeats
 
     sample(1)
+    time.sleep(REST_SECONDS)
     repeats = max(3, round(SAMPLE_SECONDS / sample(2)))
     return 1e6 * statistics.median(sample(repeats) for _ in range(SAMPLES))
 

@@ -84,7 +84,11 @@ def measure(shape: Shape, tokens: int, skewed: bool = False, with_peers: bool = 
     expected = _expected_gradients(batch, w1, w2, y_grad)
     error = _check(case, [to_torch(grad) for grad in backward(forward())], expected)
     us, memory = time_us(lambda: backward(forward())), _memory(forward, backward)
-    layers = gpu_peers.plain_layers() if with_peers else {}
+    layers = (
+        gpu_peers.plain_layers() | {"compiled": torch.compile(gpu_peers.grouped_mm, dynamic=False)}
+        if with_peers
+        else {}
+    )
     return {
         "case": case,
         "device": "gpu",

@@ -54,10 +54,10 @@ def activate_grad(
 KERNEL = Kernel(
     activate_grad,
     arguments=dict(
-        preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", smooth_scale="*fp32%16?", y_grad="*DTYPE%16?", bias="*DTYPE%16?",
-        topk_weights="*fp32", preactivation_grad="*DTYPE%16", weighted_hidden="*DTYPE%16", topk_weights_grad="*fp32",
-        rows="*i32", ids="*i32", wide_ids="i32", experts="i32", top_k="i32", width="i32%8?", y_width="i32%8?",
-        gated="i32", activation="i32",
+        preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", smooth_scale="*fp32%16?", y_grad="*DTYPE%16?",
+        bias="*DTYPE%16?", topk_weights="*fp32", preactivation_grad="*DTYPE%16", weighted_hidden="*DTYPE%16",
+        topk_weights_grad="*fp32", rows="*i32", ids="*i32", wide_ids="i32", experts="i32", top_k="i32", width="i32%8?",
+        y_width="i32%8?", gated="i32", activation="i32",
     ),
     variants=variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_N=[512], num_warps=[2]),
     keys=["DTYPE", "ALIGNED"],

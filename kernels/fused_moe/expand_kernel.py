@@ -20,7 +20,9 @@ def _window(format: int, row: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _begin(weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr):
+def _begin(
+    weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr
+):
     """This program's expert, its first row of results, its group and columns, and whether the expert has any rows."""
     blocks, expert = tl.cdiv(width, BLOCK_N), first_expert + tl.program_id(1)
     group, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -38,7 +40,9 @@ def expand(
     first_expert, expert_words, groups, width,
     FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    weights, out, group, column, busy = _begin(weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N, HOPPER)
+    weights, out, group, column, busy = _begin(
+        weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N, HOPPER
+    )
     if not busy:
         return
     strips = tl.cdiv(width, STRIP)
@@ -80,7 +84,9 @@ def expand_integers(
     FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """wint4 and wint8."""
-    weights, out, group, column, busy = _begin(weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N, HOPPER)
+    weights, out, group, column, busy = _begin(
+        weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N, HOPPER
+    )
     if not busy:
         return
     words, tails, parameters = layout.sections(weights, tl.cdiv(width, STRIP), groups, FORMAT)
@@ -107,7 +113,9 @@ def expand_bytes(
     FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """w8a8 and fp8, for their gradients."""
-    weights, out, group, column, busy = _begin(weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N, HOPPER)
+    weights, out, group, column, busy = _begin(
+        weights, out, row_starts, first_expert, expert_words, groups, width, BLOCK_N, HOPPER
+    )
     if not busy:
         return
     levels = (weights + layout.HEADER_WORDS).to(tl.pointer_type(tl.int8 if FORMAT == layout.W8A8 else tl.float8e4nv))

@@ -83,8 +83,8 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gp
   // The gradient sorts all tokens at once, and must find the pre-activation in that order.
   plan.chunk_tokens = out.preactivation ? in.tokens : ChunkTokens(in, plan);
   plan.tile_rows = TileRows(in, plan);
-  plan.sorted = plan.chunk_tokens > 1 || out.preactivation || plan.Expands(in.w1) || plan.Expands(in.w2) ||
-                forced.tile_rows > 16;
+  plan.sorted =
+      plan.chunk_tokens > 1 || out.preactivation || plan.Expands(in.w1) || plan.Expands(in.w2) || forced.tile_rows > 16;
 
   const double mean_rows = MeanRows(in, plan.chunk_tokens);
   const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);

@@ -41,11 +41,12 @@ class WeightSource {
     const QuantizedLayout layout = w.layout();
     if (plan_.Quantizes(w)) {
       const char* data = static_cast<const char*>(w.data);
-      return launch(Matrices{static_cast<int>(w.format),
-                             {data + layout.words_offset, {in_.experts, w.columns, w.rows}, {layout.expert_bytes, w.rows, 1}},
-                             data + layout.columns_offset,
-                             0,
-                             in_.experts});
+      return launch(
+          Matrices{static_cast<int>(w.format),
+                   {data + layout.words_offset, {in_.experts, w.columns, w.rows}, {layout.expert_bytes, w.rows, 1}},
+                   data + layout.columns_offset,
+                   0,
+                   in_.experts});
     }
     const int chunk = ExpandedExperts(in_, w);
     for (int first = 0; first < in_.experts; first += chunk) {

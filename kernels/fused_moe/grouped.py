@@ -9,7 +9,10 @@ from kernels.fused_moe.quantized_layout import FP8, W8A8
 
 SIXTEEN_BITS = variants(DTYPE=["fp16", "bf16"], ALIGNED=[True])
 UNALIGNED = variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[False])
-EIGHT_BITS: list[Variant] = [dict(FORMAT=W8A8.value, OPERAND="i8"), dict(FORMAT=FP8.value, OPERAND="fp8e4nv", min_arch=89)]
+EIGHT_BITS: list[Variant] = [
+    dict(FORMAT=W8A8.value, OPERAND="i8"),
+    dict(FORMAT=FP8.value, OPERAND="fp8e4nv", min_arch=89),
+]
 
 
 def tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Variant:

@@ -43,7 +43,12 @@ def up(
     w_column, stored = n // OUT_N * width + block * OUT_N + n % OUT_N, block * OUT_N + n % OUT_N < width
     k_stride, column_stride = (1, depth) if FORMAT else (w_width, 1)
     a = x + token * depth + k_range[None, :]
-    b = w + (expert - first_expert) * expert_stride + k_range[:, None] * k_stride + w_column.to(tl.int64) * column_stride
+    b = (
+        w
+        + (expert - first_expert) * expert_stride
+        + k_range[:, None] * k_stride
+        + w_column.to(tl.int64) * column_stride
+    )
     gate = grouped.zeros(BLOCK_M, BLOCK_N, w)
     for k in range(0, depth, BLOCK_K):
         inside = k_range < depth - k

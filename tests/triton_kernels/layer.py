@@ -10,6 +10,7 @@ from kernels.fused_moe import (
     decode_product_kernel,
     expand_kernel,
     product_kernel,
+    quantize_rows_kernel,
     stage_kernel,
     up_kernel,
 )
@@ -22,6 +23,10 @@ STEP = 256
 
 def triton_dtype(dtype):
     return f"fp{8 * np.dtype(dtype).itemsize}"
+
+
+def is_eight_bit(w):
+    return getattr(w, "format", None) == "w8a8"
 
 
 def expand(w, dtype, row_starts, first, count):
@@ -48,13 +53,14 @@ class Layer:
     tile_rows: int = 16
     decode: bool = False
     splits: int = 1
+    smooth_scale: np.ndarray | None = None
 
     def __post_init__(self):
         self.experts, self.intermediate, self.hidden = self.w2.shape
         self.gated, self.pairs, self.top_k = self.w1.shape[2] != self.intermediate, self.ids.size, self.ids.shape[1]
         aligned = self.hidden % 8 == 0 and self.intermediate % 8 == 0
         self.keys = dict(DTYPE=triton_dtype(self.x.dtype), ALIGNED=aligned)
-        self.plain_keys = self.keys | dict(FORMAT=0, BLOCK_M=max(self.tile_rows, 16))
+        self.plain_keys = self.keys | dict(BLOCK_M=max(self.tile_rows, 16))
         self.routing = dict(ids=self.ids, wide_ids=int(self.ids.itemsize == 8), experts=self.experts)
         self.sorted = sort(self.ids, self.experts, self.tile_rows)
         if len(self.x) == 1:
@@ -67,34 +73,44 @@ class Layer:
             parts = self._decode(self._stage(self.x, None, self.w1), self.w1, self.top_k)
             staged = self._activate(parts, None if self._decodes(self.w2) else hidden)
         else:
+            x, x_scales, keys = self._operand(self.x, self.w1, sorted_rows=False)
             for chunk in self.plain_chunks(self.w1):
                 launch(
-                    up_kernel.KERNEL, self.plain_keys | dict(GATED=self.gated), self._grid(self.w1.shape[2]), x=self.x,
-                    x_scales=None,
-                    bias=self.b1, preactivation=self.preactivation, hidden=hidden, top_k=self.top_k,
-                    order=self.sorted["order"],
-                    depth=self.hidden, width=self.intermediate, activation=ACTIVATIONS.index(self.activation), **chunk,
+                    up_kernel.KERNEL, self.plain_keys | keys | dict(GATED=self.gated), self._grid(self.w1.shape[2]),
+                    x=x, x_scales=x_scales, bias=self.b1, preactivation=self.preactivation, hidden=hidden,
+                    top_k=self.top_k, order=self.sorted["order"], depth=self.hidden, width=self.intermediate,
+                    activation=ACTIVATIONS.index(self.activation), **chunk,
                 )  # fmt: skip
         if not self._decodes(self.w2):
             return self.combine(self.product(hidden, self.w2)[:, None], self.sorted["rows"], self.topk_weights, self.b2)
         staged = staged or self._stage(hidden, self.sorted["order"], self.w2)
         return self.combine(self._decode(staged, self.w2, 1), None, self.topk_weights, self.b2)
 
-    def plain_chunks(self, w):
-        """Keywords for each launch of a product on plain weights; quantised ones are expanded two experts at a time."""
+    def plain_chunks(self, w, forward=True):
+        """Keywords for each launch of a product. Weights to be expanded are taken two experts at a time."""
         quantized = isinstance(w, QuantizedWeight)
         shared = {name: self.sorted[name] for name in ("tiles", "tile_starts")} | self.routing
+        shared |= dict(counter=None, pairs=self.pairs)
+        if forward and is_eight_bit(w):
+            data, scales_offset = w.data.numpy(), 128 + cdiv(w.shape[2], 32) * 32 * w.shape[1]
+            parts = dict(w=data.ravel()[128:], w_scales=data.ravel()[scales_offset:], expert_stride=data.shape[1])
+            yield dict(**parts, first_expert=0, end_expert=self.experts, **shared)
+            return
         for first in range(0, self.experts, 2 if quantized else self.experts):
             end = min(first + 2, self.experts) if quantized else self.experts
             plain = expand(w, self.x.dtype, self.sorted["row_starts"], first, end - first) if quantized else w
-            yield dict(w=plain, w_scales=None, expert_stride=plain[0].size, counter=None, first_expert=first, end_expert=end, pairs=self.pairs, **shared)
+            yield dict(
+                w=plain, w_scales=None, expert_stride=plain[0].size, first_expert=first, end_expert=end, **shared
+            )
 
     def product(self, rows, w, transposed=False):
         out = poisoned((self.pairs, w.shape[1 if transposed else 2]), self.x.dtype)
-        for chunk in self.plain_chunks(w):
+        rows, row_scales, keys = self._operand(rows, None if transposed else w, sorted_rows=True)
+        keys["TRANSPOSED"] = transposed or row_scales is not None
+        for chunk in self.plain_chunks(w, forward=not transposed):
             launch(
-                product_kernel.KERNEL, self.plain_keys | dict(TRANSPOSED=transposed), self._grid(out.shape[1]),
-                source=rows, row_scales=None, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
+                product_kernel.KERNEL, self.plain_keys | keys, self._grid(out.shape[1]), source=rows,
+                row_scales=row_scales, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
             )  # fmt: skip
         return out
 
@@ -108,12 +124,25 @@ class Layer:
         )  # fmt: skip
         return y
 
+    def _operand(self, rows, w, sorted_rows):
+        """The rows as a forward product with w takes them, their scales, and its FORMAT."""
+        if not is_eight_bit(w):
+            return rows, None, dict(FORMAT=0)
+        levels, scales, keys = np.full(rows.shape, 99, np.int8), poisoned(len(rows), "float32"), dict(FORMAT=10)
+        routing = dict(order=self.sorted["order"], smooth_scale=self.smooth_scale, **self.routing)
+        launch(
+            quantize_rows_kernel.KERNEL, self.keys | keys, lambda _: (len(rows),), source=rows, out=levels,
+            out_scales=scales, width=rows.shape[1],
+            **routing | ({} if sorted_rows else dict(order=None, smooth_scale=None, ids=None)),
+        )  # fmt: skip
+        return levels, scales, keys
+
     def _grid(self, columns):
         tiles = self.pairs if self.sorted["tiles"] is None else len(self.sorted["tiles"])
         return lambda v: (tiles * cdiv(columns, v["BLOCK_N"]),)
 
     def _decodes(self, w):
-        return self.decode and isinstance(w, QuantizedWeight)
+        return self.decode and isinstance(w, QuantizedWeight) and not is_eight_bit(w)
 
     def _staging(self, rows, w):
         steps = cdiv(w.shape[1], STEP)

@@ -4,12 +4,13 @@ import numpy as np
 
 from paddle_moe_ops import QuantizedWeight
 from paddle_moe_ops.quant.formats import FORMATS
+from tests.tensors import rounded
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3}
 EXPERTS, TOP_K = 4, 3
 # Ranges of code_scale and code_zp that lead to each CodeKind.
 CODES = {"wint2": (100, 900), "wint2 float permuted": (100.3, -900.7), "wint2 any": (1.3e4, 7e5)}
-QUANTIZED = [*CODES, "wint2.5", "wint2.75"]
+QUANTIZED = [*CODES, "wint2.5", "wint2.75", "wint4", "wint4 float16", "wint8 bfloat16", "wint8 float32"]
 
 
 def random_weight(rng, name, shape, dtype):
@@ -17,6 +18,13 @@ def random_weight(rng, name, shape, dtype):
         return (rng.standard_normal(shape) * shape[1] ** -0.5).astype(dtype)
     format = FORMATS[name.split()[0]]
     shapes = format.packed_shapes(shape)
+    if "scale" in shapes:  # a second word in the name is the dtype of group scales
+        size = (shape[0], shape[1] // 64, shape[2]) if " " in name else shapes["scale"]
+        scale = rng.uniform(-1.5, 1.5, size) / (4 if format.name == "wint4" else 64) * shape[1] ** -0.5
+        qweight = rng.integers(-128, 128, shapes["qweight"], np.int8)
+        return QuantizedWeight.from_packed(
+            format.name, qweight=qweight, scale=rounded(scale, [*name.split(), "float32"][1])
+        )
     unit = {"wint2": 1 / 160, "wint2.5": 1 / 11000, "wint2.75": 1 / 41}[format.name] * shape[1] ** -0.5
     packed = {
         "qweight": rng.integers(0, 1 << 16, shapes["qweight"]).astype(format.qweight_type),

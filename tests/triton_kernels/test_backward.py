@@ -27,7 +27,8 @@ def weight_grad(layer, left, right):
     launch(
         weight_grad_kernel.KERNEL, layer.keys,
         lambda v: (layer.experts * cdiv(height, v["BLOCK_M"]) * cdiv(width, v["BLOCK_N"]),),
-        counter=None, left=left, right=right, out=out, row_starts=layer.sorted["row_starts"], height=height, width=width,
+        counter=None, left=left, right=right, out=out, row_starts=layer.sorted["row_starts"],
+        height=height, width=width,
     )  # fmt: skip
     return out
 
@@ -50,7 +51,8 @@ def gradients(layer, y_grad):
     first, weights = poisoned(layer.preactivation.shape, y_grad.dtype), poisoned(layer.ids.shape, "float32")
     launch(
         activate_grad_kernel.KERNEL, layer.keys, lambda _: (layer.pairs,), preactivation=layer.preactivation,
-        hidden_grad=narrow, smooth_scale=None, y_grad=y_grad, bias=layer.b2, topk_weights=layer.topk_weights, preactivation_grad=first,
+        hidden_grad=narrow, smooth_scale=None, y_grad=y_grad, bias=layer.b2,
+        topk_weights=layer.topk_weights, preactivation_grad=first,
         weighted_hidden=narrow, topk_weights_grad=weights, rows=layer.sorted["rows"], top_k=layer.top_k,
         width=layer.intermediate, y_width=layer.hidden, gated=int(layer.gated),
         activation=ACTIVATIONS.index(layer.activation), **layer.routing,

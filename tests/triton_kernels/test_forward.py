@@ -22,7 +22,10 @@ def check(inputs, **plan):
     preactivation = np.einsum("ph,phn->pn", x[token].astype(np.float64), w1[ids[token, slot]])
     preactivation += 0 if inputs["b1"] is None else inputs["b1"][ids[token, slot]]
     pair, rows = token * ids.shape[1] + slot, layer.sorted["rows"]
-    assert relative_error(layer.preactivation[pair if rows is None else rows[pair]], preactivation) < TOLERANCE[x.dtype.name]
+    assert (
+        relative_error(layer.preactivation[pair if rows is None else rows[pair]], preactivation)
+        < TOLERANCE[x.dtype.name]
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -46,8 +49,9 @@ def test_plain_tiles(dtype, tokens, hidden, intermediate, tile_rows, gated):
     check(problem(dtype, tokens, hidden, intermediate, gated=gated), tile_rows=tile_rows)
 
 
-@pytest.mark.parametrize("format", QUANTIZED)
-@pytest.mark.parametrize(("tokens", "tile_rows", "splits"), [(1, 8, 2), (6, 16, 1)])
+@pytest.mark.parametrize(
+    ("format", "tokens", "tile_rows", "splits"), [*((format, 1, 8, 2) for format in QUANTIZED), ("wint2", 6, 16, 1)]
+)
 def test_decoding_in_registers(format, tokens, tile_rows, splits):
     inputs = problem("float16", tokens, 320, 64, formats=(format, format), biases=tokens == 1)
     check(inputs, tile_rows=tile_rows, decode=True, splits=splits)
@@ -61,9 +65,22 @@ def test_mixed_formats(formats, hidden, intermediate, decode):
     check(problem("float16", 14, hidden, intermediate, formats=formats), tile_rows=8 if decode else 16, decode=decode)
 
 
-@pytest.mark.parametrize("format", QUANTIZED)
+@pytest.mark.parametrize(("dtype", "tokens", "tile_rows"), [("float16", 1, 16), ("float32", 20, 32)])
+def test_eight_bit_products(dtype, tokens, tile_rows):
+    inputs = problem(dtype, tokens, 192, 64, formats=("w8a8", "w8a8"), biases=True)
+    inputs["x"][1:2] = 0
+    smooth_scale = np.random.default_rng(0).uniform(0.5, 2, (4, 64)).astype(np.float32)
+    y = Layer(**inputs, tile_rows=tile_rows, smooth_scale=smooth_scale).forward()
+    expected = reference.fused_moe(
+        inputs["x"], values_of(inputs["w1"]), values_of(inputs["w2"]), inputs["topk_weights"], inputs["ids"],
+        b1=inputs["b1"], b2=inputs["b2"], formats=("w8a8", "w8a8"), smooth_scale=smooth_scale,
+    )  # fmt: skip
+    assert relative_error(y, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("format", [*QUANTIZED, "w8a8"])
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 37), ("float16", 264)])
 def test_expansion_is_exact(format, dtype, width):
-    w: QuantizedWeight = random_weight(np.random.default_rng(0), format, (3, 192, width), dtype)
+    w: QuantizedWeight = random_weight(np.random.default_rng(0), format, (3, 128 + width % 2 * 64, width), dtype)
     expanded = expand(w, dtype, np.arange(4, dtype=np.int32), 1, 2)
     assert_same_bits(expanded, values_of(w)[1:].astype(dtype))

@@ -119,7 +119,8 @@ def _multiply_tiles(
 ):
     left, right, _, full, _ = ring
     DEPTH: gl.constexpr = 256 // left.dtype.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, DEPTH])
+    WIDTH: gl.constexpr = HALF_N if left.dtype.is_int() else BLOCK_N  # Triton has no integer product 256 wide
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, DEPTH])
     SUM: gl.constexpr = gl.int32 if left.dtype.is_int() else gl.float32
     position = gl.to_tensor(0)
     tile = _next_tile(ring, position)
