@@ -9,14 +9,13 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops.nn._quantize import quantize_experts
 from paddle_moe_ops.quant import encoder
-from paddle_moe_ops.quant.formats import FORMATS
 from tests.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, expected
 from tests.processes import run_with
 from tests.tensors import FLOATS, assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 
 ENCODINGS = [("wint2", "natural"), ("wint2", "permuted"), ("wint2.5", "natural"), ("wint2.75", "natural")]
 encodings = pytest.mark.parametrize(("format", "k_order"), ENCODINGS)
-formats = pytest.mark.parametrize("format", FORMATS)
+formats = pytest.mark.parametrize("format", ["wint2", "wint2.5", "wint2.75"])
 
 
 def normal(*shape, seed=0):
