@@ -95,6 +95,9 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
 
     Paddle aborts on a missing argument or an attribute of another Python type, so callers coerce them first.
     """
+    if paddle.in_dynamic_mode() and not paddle.is_grad_enabled():
+        # Custom ops ignore no_grad: they would keep their inputs, and give results that ask for a gradient.
+        arguments = tuple(a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments)
     if not PADDLE_2:
         return paddle._C_ops._run_custom_op(name, *arguments)
     if paddle.in_dynamic_mode():

@@ -110,6 +110,21 @@ def test_under_no_grad_nothing_is_kept(device, calls):
     assert calls == [(0, 0), (0, 0)]
 
 
+def test_no_result_has_a_history_under_no_grad(device):
+    layer, x = Parent().moe, to_tensor(tokens(9), stop_gradient=False)
+    logits = to_tensor(tokens(9)[:, :6], stop_gradient=False)
+    with paddle.no_grad():
+        weights, ids = pmo.route(logits, 2)
+        results = (
+            weights,
+            pmo.fused_moe(x, layer.w1, layer.w2, weights, ids),
+            layer(x),
+            pmo.index_fill(x, to_tensor(np.int32([2])), 0, 1),
+        )
+    assert [result.stop_gradient for result in results] == [True] * 4
+    assert not x.stop_gradient and not layer.w1.stop_gradient
+
+
 def test_frozen_weights_are_asked_for_no_gradient(device, calls):
     parent, x = Parent(), tokens(9)
     expected = gradients(Parent(), x)

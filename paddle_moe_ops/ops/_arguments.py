@@ -1,5 +1,6 @@
 """Checks of what only Python can see. The ops check shapes, dtypes and places, for exported graphs too."""
 
+import functools
 import math
 import numbers
 import operator
@@ -56,7 +57,12 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> int:
 
 def dtype_name(tensor: paddle.Tensor) -> str:
     """Such as "bfloat16", in every mode and version of Paddle."""
-    name = tensor.dtype.name.lower()
+    return _name_of(tensor.dtype)
+
+
+@functools.lru_cache(typed=True)  # Paddle searches for the name each time, which takes as long as a small op
+def _name_of(dtype: Any) -> str:
+    name = dtype.name.lower()
     return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}.get(name, name)
 
 
