@@ -45,4 +45,12 @@ bool HasBFloat16Dot() {
 #endif
 }
 
+bool HasByteDot() {
+#ifdef __x86_64__
+  return BestIsa() == Isa::kAvx512 && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 }  // namespace pmo

@@ -12,6 +12,9 @@ Isa BestIsa();
 // Whether BestIsa() is AVX-512 and the processor can also multiply pairs of bfloat16.
 bool HasBFloat16Dot();
 
+// Likewise for fours of 8-bit integers.
+bool HasByteDot();
+
 constexpr int kCacheLine = 64;  // bytes
 
 }  // namespace pmo

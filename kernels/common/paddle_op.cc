@@ -13,6 +13,14 @@
 
 namespace pmo {
 
+bool IsFloat8E4m3([[maybe_unused]] paddle::DataType dtype) {
+#if PMO_PADDLE_MAJOR == 2
+  return false;
+#else
+  return dtype == paddle::DataType::FLOAT8_E4M3FN;
+#endif
+}
+
 Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place& place) {
 #if PMO_PADDLE_MAJOR == 2
   // Paddle 2 refuses an output that has no memory behind it.

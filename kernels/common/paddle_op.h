@@ -24,6 +24,9 @@ using Options = std::vector<int64_t>;  // every op's spare attribute: adding one
 
 inline bool Present(const Tensor& tensor) { return tensor.defined() && tensor.numel() > 0; }
 
+// Paddle 2 has no such type.
+bool IsFloat8E4m3(paddle::DataType dtype);
+
 // An uninitialised tensor that an op may return even if it has no elements.
 Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place& place);
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/fused_moe/cpu/operand.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 #include "kernels/fused_moe/cpu/waves.h"
 
@@ -9,7 +10,7 @@ namespace {
 // Long batches are cut into chunks of tokens, whose float32 totals and sorted pairs take at most this much.
 constexpr int64_t kChunkBytes = 64 << 20;
 
-void Activate(const MoeInputs& in, const Wave& wave, Rows sums, void* preactivation, Rows activation) {
+void Activate(const MoeInputs& in, const Wave& wave, Rows sums, void* preactivation, const Operand& activation) {
   const int64_t width = in.w1.columns;
   ForEachRowRange(wave.rows, width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
@@ -20,7 +21,7 @@ void Activate(const MoeInputs& in, const Wave& wave, Rows sums, void* preactivat
       }
       if (preactivation)
         PMO_FOR_BEST_ISA(CopyRow)(sums.From(row), width, RowsOf(preactivation, in.dtype, width).From(pair));
-      PMO_FOR_BEST_ISA(ActivateRow)(in, sums.Row<float>(row), activation.From(row));
+      activation.Activate(row, ExpertOf(in, pair), sums.Row<float>(row));
     }
   });
 }
@@ -31,17 +32,17 @@ void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) 
   const int64_t token_bytes = in.hidden() * sizeof(float) + in.top_k * sizeof(int64_t);
   const int64_t chunk = CeilDiv(in.tokens, CeilDiv(in.tokens * token_bytes, kChunkBytes));
   const Stages stages(in, device);
-  const Rows tokens = stages.Operand(in.hidden()), activation = stages.Operand(in.intermediate());
+  const Operand tokens(in, stages, in.w1, device), activation(in, stages, in.w2, device);
   const Rows sums = stages.Sums(std::max(in.w1.columns, in.hidden()));
   const Totals y(stages, RowsOf(out.y, in.dtype, in.hidden()), chunk);
   for (int64_t begin = 0; begin < in.tokens; begin += chunk) {
     const int64_t end = std::min(in.tokens, begin + chunk);
     const Rows totals = y.Open(begin, end);
     stages.ForEachWave(begin, end, [&](const Wave& wave) {
-      stages.Gather(wave, in.x, tokens);
-      stages.Project(wave, tokens, in.w1, false, sums);
+      tokens.Gather(wave);
+      tokens.Project(wave, sums);
       Activate(in, wave, sums, out.preactivation, activation);
-      stages.Project(wave, activation, in.w2, false, sums);
+      activation.Project(wave, sums);
       stages.Combine(wave, sums, in.b2, in.topk_weights, begin, totals);
     });
     y.Close(begin, end);

@@ -84,8 +84,11 @@ void DifferentiateActivation(const MoeInputs& in, const MoeGradients& gradients,
     for (int64_t row = begin; row < end; ++row) {
       const int64_t pair = wave.pairs[row];
       const ActivationGradRow args{RowsOf(gradients.preactivation, in.dtype, in.w1.columns).From(pair),
-                                   row_of(buffers.sums, row).Row<float>(0), in.topk_weights[pair],
-                                   row_of(buffers.weighted_activation, row), row_of(buffers.preactivation_grad, row)};
+                                   row_of(buffers.sums, row).Row<float>(0),
+                                   SmoothScaleOf(in, ExpertOf(in, pair)),
+                                   in.topk_weights[pair],
+                                   row_of(buffers.weighted_activation, row),
+                                   row_of(buffers.preactivation_grad, row)};
       float weight_grad = PMO_FOR_BEST_ISA(ActivateRowGrad)(in, args);
       if (!gradients.topk_weights) continue;
       if (in.b2) {

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent
+from paddle_moe_ops.quant.host import numpy_type
 
 FLOATS = ("float32", "float16", "bfloat16")
 _INT32_MAX = 2**31 - 1
@@ -53,6 +54,17 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> int:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r} but must be one of {', '.join(choices)}")
     return choices.index(value)
+
+
+def float_name(name: str, dtype: Any) -> str:
+    """The name of a dtype that is given by name, or as a type of Paddle's or NumPy's."""
+    try:
+        found = numpy_type(dtype).name
+    except TypeError:
+        found = ""
+    if found not in FLOATS:
+        raise TypeError(f"{name} is {found or dtype!r} but must be float32, float16 or bfloat16")
+    return found
 
 
 def dtype_name(tensor: paddle.Tensor) -> str:

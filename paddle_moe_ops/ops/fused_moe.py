@@ -1,10 +1,21 @@
 """The experts of a Mixture-of-Experts layer, as one operator."""
 
+from typing import Any
+
 import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole, wanted_gradients
 from paddle_moe_ops.ops._amp import auto_cast
-from paddle_moe_ops.ops._arguments import choice, constant, integer, optional_constant, require_tensors, widened
+from paddle_moe_ops.ops._arguments import (
+    FLOATS,
+    choice,
+    constant,
+    float_name,
+    integer,
+    optional_constant,
+    require_tensors,
+    widened,
+)
 from paddle_moe_ops.quant import QuantizedWeight
 
 # In the order of Activation in kernels/fused_moe/fused_moe.h.
@@ -23,6 +34,9 @@ def fused_moe(
     b2: paddle.Tensor | None = None,
     expert_mask: paddle.Tensor | None = None,
     num_tokens: paddle.Tensor | None = None,
+    x_scale: paddle.Tensor | None = None,
+    smooth_scale: paddle.Tensor | None = None,
+    out_dtype: Any = None,
 ) -> paddle.Tensor:
     """Run each token through its experts and sum their weighted results. No token is dropped.
 
@@ -40,6 +54,11 @@ def fused_moe(
         expert_mask: [all experts] in bool, int32 or int64. The ids then number all experts, while the weights and
             biases hold the marked ones alone, in order. Other experts add nothing.
         num_tokens: [1] in int32, read on the device. Later tokens give zeros, whatever their rows hold.
+        x_scale: [...] or [..., 1] in float32, if the tokens are already quantised. x is then int8 for a w8a8 w1, and
+            float8_e4m3fn (or its bits, as uint8) for an fp8 one.
+        smooth_scale: [E, I] or [E, 1, I] in float32. It multiplies the input of a w8a8 or fp8 w2 before that is
+            quantised, so w2 must hold its inverse.
+        out_dtype: with x_scale, the float dtype that stands for x's: that of the result, a plain w2 and the biases.
 
     Returns:
         A tensor of x's shape and dtype. Under auto_cast, x, plain weights and biases are first cast as for matmul.
@@ -47,7 +66,21 @@ def fused_moe(
     w1_data, w1_format = _unpack("w1", w1)
     w2_data, w2_format = _unpack("w2", w2)
     return call_fused_moe(
-        x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, activation, w1_format, w2_format, expert_mask, num_tokens
+        x,
+        w1_data,
+        w2_data,
+        topk_weights,
+        topk_ids,
+        b1,
+        b2,
+        activation,
+        w1_format,
+        w2_format,
+        expert_mask,
+        num_tokens,
+        x_scale,
+        smooth_scale,
+        out_dtype,
     )
 
 
@@ -73,15 +106,20 @@ def call_fused_moe(
     w2_format: list[int],
     expert_mask: paddle.Tensor | None = None,
     num_tokens: paddle.Tensor | None = None,
+    x_scale: paddle.Tensor | None = None,
+    smooth_scale: paddle.Tensor | None = None,
+    out_dtype: Any = None,
 ) -> paddle.Tensor:
     """`fused_moe` on plain values alone: a weight's format is its `op_attribute`, or empty if it is not quantised."""
     require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
-    x_scale = smooth_scale = None
-    out_dtype = 0
     w1, w2 = constant(w1) if w1_format else w1, constant(w2) if w2_format else w2
     require_tensors(**{name: bias for name, bias in (("b1", b1), ("b2", b2)) if bias is not None})
-    x, w1, w2, b1, b2 = auto_cast("fused_moe", x, w1, w2, b1, b2)
-    b1, b2 = absent(x) if b1 is None else b1, absent(x) if b2 is None else b2
+    if x_scale is None:
+        x, w1, w2, b1, b2 = auto_cast("fused_moe", x, w1, w2, b1, b2)
+    else:
+        x = constant(x)
+    like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
+    b1, b2 = absent(like) if b1 is None else b1, absent(like) if b2 is None else b2
     y, _ = call(
         "pmo_fused_moe",
         x,
@@ -91,18 +129,25 @@ def call_fused_moe(
         constant(topk_ids),
         b1,
         b2,
-        optional_constant("expert_mask", expert_mask, x),
-        optional_constant("num_tokens", num_tokens, x),
-        x_scale,
-        smooth_scale,
+        optional_constant("expert_mask", expert_mask, like),
+        optional_constant("num_tokens", num_tokens, like),
+        _scales("x_scale", x_scale, like, may_be_empty=0 in x.shape),
+        _scales("smooth_scale", smooth_scale, like),
         choice("activation", activation, ACTIVATIONS),
         _constants(w1_format),
         _constants(w2_format),
-        out_dtype,
+        0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype)),
         wanted_gradients(x, w1, w2, topk_weights, b1, b2),
         [],
     )
     return y
+
+
+def _scales(name: str, scales: paddle.Tensor | None, like: paddle.Tensor, may_be_empty: bool = False) -> Any:
+    if scales is None:
+        return optional_constant(name, None, like)
+    require_tensors(**{name: scales})
+    return widened(constant(scales) if may_be_empty else optional_constant(name, scales, like))
 
 
 def _constants(values: list[int]) -> list[int]:

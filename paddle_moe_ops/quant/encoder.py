@@ -8,8 +8,16 @@ import paddle
 from tqdm import tqdm
 
 from paddle_moe_ops._library import call
-from paddle_moe_ops.quant import host
-from paddle_moe_ops.quant.formats import GROUP_ROWS, Format, as_floats, find_format, pack_local_scale
+from paddle_moe_ops.quant import host, rounding
+from paddle_moe_ops.quant.formats import (
+    GROUP_ROWS,
+    Format,
+    ScaledFormat,
+    WeightOnlyFormat,
+    as_floats,
+    find_format,
+    pack_local_scale,
+)
 from paddle_moe_ops.quant.metric import Hessian, metric_of
 from paddle_moe_ops.quant.weight import QuantizedWeight, assemble
 from paddle_moe_ops.reference.wintx import POSITION_OF_PERMUTED_ROW
@@ -28,18 +36,18 @@ def quantize(
     k_order: str = "natural",
     hessian: Hessian | None = None,
 ) -> QuantizedWeight:
-    """Encode the float32, float16 or bfloat16 weights `w`, of shape [E, K, N], as "wint2", "wint2.5" or "wint2.75".
+    """Encode the float32, float16 or bfloat16 weights `w`, of shape [E, K, N], with K a multiple of 64.
 
-    K must be a multiple of 64, the only `group_size` of these formats. `k_order="permuted"` gives the row order of
-    FastDeploy's CUTLASS kernel for wint2. The search runs on the CPU; the result is on the device of `w`.
+    `format` is "wint2", "wint2.5", "wint2.75", "wint4", "wint8", "w8a8" or "fp8". wint4 and wint8 have a scale for each
+    column, or for each `group_size` (64 or 128) of its rows. `k_order="permuted"` gives the row order of FastDeploy's
+    CUTLASS kernel for wint2. The work is done on the CPU; the result is on the device of `w`.
 
     `hessian` is the covariance `x.T @ x` of the inputs, at any scale: [K, K], or a function from an expert's number to
     that. With it the error of `x @ w` is kept small, not that of `w`. A matrix of zeros means plain encoding.
     """
     found = find_format(format)
     k_order = found.check_k_order(k_order)
-    if group_size not in (None, GROUP_ROWS):
-        raise ValueError(f"group_size is {group_size!r} but must be {GROUP_ROWS} or None for {format}")
+    found.check_group_size(group_size)
     host.require_array(w, "w")
     found.check_shape(w.shape, "w")
     require_finite(w, "w")
@@ -50,17 +58,24 @@ def quantize(
         metric = metric_of(hessian(expert), f"hessian({expert})", row_at) if callable(hessian) else shared
         return as_floats(host.expert_array(w, expert), "w"), metric
 
-    return encode_experts(found, w.shape, k_order, host.place_of(w), problem)
+    return encode_experts(found, w.shape, k_order, host.place_of(w), problem, group_size)
 
 
 def encode_experts(
-    format: Format, shape: Sequence[int], k_order: str, place: host.Place, problem: Callable[[int], Problem]
+    format: Format,
+    shape: Sequence[int],
+    k_order: str,
+    place: host.Place,
+    problem: Callable[[int], Problem],
+    group_size: int | None = None,
 ) -> QuantizedWeight:
     total, delay = int(np.prod(shape)), SECONDS_BEFORE_PROGRESS_BAR
     with tqdm(
         desc=f"quantising to {format.name}", total=total, unit=" weights", unit_scale=True, delay=delay, leave=None
     ) as bar:
-        return assemble(format, shape, k_order, place, lambda e: _encode(*problem(e), format, k_order, bar.update))
+        return assemble(
+            format, shape, k_order, place, lambda e: _encode(*problem(e), format, k_order, group_size, bar.update)
+        )
 
 
 def row_order(rows: int, k_order: str) -> np.ndarray:
@@ -87,7 +102,12 @@ def _require_finite(matrix: np.ndarray, name: str, expert: int) -> None:
 
 
 def _encode(
-    matrix: np.ndarray, metric: paddle.Tensor | None, format: Format, k_order: str, report: Callable[[int], object]
+    matrix: np.ndarray,
+    metric: paddle.Tensor | None,
+    format: Format,
+    k_order: str,
+    group_size: int | None,
+    report: Callable[[int], object],
 ) -> dict[str, np.ndarray]:
     """One expert's public arrays."""
     rows, columns = matrix.shape
@@ -95,9 +115,15 @@ def _encode(
     pieces = []
     for first in range(0, columns, width):
         piece = matrix[:, first : first + width]
-        pieces.append(_encode_piece(piece if k_order == "natural" else piece[row_order(rows, k_order)], format, metric))
+        if isinstance(format, ScaledFormat):
+            pieces.append(rounding.encode(piece, format, group_size, None if metric is None else host.as_array(metric)))
+        else:
+            pieces.append(
+                _encode_piece(piece if k_order == "natural" else piece[row_order(rows, k_order)], format, metric)
+            )
         report(piece.size)
-    return {name: np.concatenate([piece[name] for piece in pieces], axis=-1) for name in pieces[0]}
+    axes = {"qweight": 0} if isinstance(format, WeightOnlyFormat) else {}
+    return {name: np.concatenate([piece[name] for piece in pieces], axes.get(name, -1)) for name in pieces[0]}
 
 
 def _encode_piece(piece: np.ndarray, format: Format, metric: paddle.Tensor | None) -> dict[str, np.ndarray]:

@@ -52,6 +52,11 @@ class Format:
             raise ValueError(f"k_order is {k_order!r} but must be {' or '.join(map(repr, allowed))} for {self.name}")
         return k_order or "natural"
 
+    def check_group_size(self, group_size: int | None) -> None:
+        if group_size not in self.group_sizes:
+            allowed = " or ".join(map(str, reversed(self.group_sizes)))
+            raise ValueError(f"group_size is {group_size!r} but must be {allowed} for {self.name}")
+
     def check_packed(self, arrays: Mapping[str, np.ndarray]) -> tuple[tuple[int, int, int], dict[str, np.ndarray]]:
         """Return the weight's [E, K, N], and the arrays viewed as their documented types."""
         names = list(self.packed_shapes((0, 0, 0)))

@@ -36,6 +36,12 @@ def paddle_qweight(columns: np.ndarray, bits: int) -> np.ndarray:
     return runs.reshape(-1, together, rows // GROUP_ROWS, 8 * bits).swapaxes(1, 2).reshape(-1, rows).view(np.int8)
 
 
+def pack_levels(levels: np.ndarray, bits: int) -> np.ndarray:
+    """Paddle's qweight for int8 levels [K, N]."""
+    elements = levels.view(np.uint8) + np.uint8(2 ** (bits - 1))
+    return paddle_qweight((elements[0::2] | elements[1::2] << 4 if bits == 4 else elements).T.copy(), bits)
+
+
 def _swap_bits(runs: np.ndarray, swaps: tuple[tuple[int, int], ...]) -> None:
     words = runs.view(np.uint32)
     for mask, distance in swaps:

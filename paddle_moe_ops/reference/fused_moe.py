@@ -3,9 +3,12 @@
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from paddle_moe_ops.reference.route import sigmoid
+from paddle_moe_ops.reference.scaled import as_multiplied, float_tokens
 
+Formats = tuple[str | None, str | None]
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 _FUNCTIONS = {
     "silu": lambda z: z * sigmoid(z),
@@ -39,9 +42,16 @@ def fused_moe(
     activation: str = "silu",
     b1: np.ndarray | None = None,
     b2: np.ndarray | None = None,
+    formats: Formats = (None, None),
+    x_scale: np.ndarray | None = None,
+    smooth_scale: np.ndarray | None = None,
+    out_dtype: DTypeLike | None = None,
 ) -> np.ndarray:
-    """Return float64. Weights are widened one expert at a time, and only where a token chose it."""
-    tokens = x.reshape(-1, x.shape[-1]).astype(np.float64)
+    """Return float64. Weights are widened one expert at a time, and only where a token chose it.
+
+    w1 and w2 are dequantised. `formats` names what they were, since w8a8 and fp8 quantise their inputs too.
+    """
+    tokens = float_tokens(x, x_scale, formats[0])
     ids = topk_ids.reshape(-1, topk_ids.shape[-1])
     weights = topk_weights.reshape(ids.shape).astype(np.float64)
     y = np.zeros_like(tokens)
@@ -50,7 +60,9 @@ def fused_moe(
         u = tokens[rows] @ w1[expert].astype(np.float64)
         if b1 is not None:
             u += b1[expert].astype(np.float64)
-        result = activate(u, activation, gated=w1.shape[2] != w2.shape[1]) @ w2[expert].astype(np.float64)
+        activated = activate(u, activation, gated=w1.shape[2] != w2.shape[1])
+        factors = None if smooth_scale is None else smooth_scale[expert]
+        result = as_multiplied(activated, formats[1], out_dtype or x.dtype, factors) @ w2[expert].astype(np.float64)
         if b2 is not None:
             result += b2[expert].astype(np.float64)
         y[rows] += np.where(ids[rows] == expert, weights[rows], 0).sum(-1, keepdims=True) * result

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from paddle_moe_ops.reference.fused_moe import activate, normal_distribution
+from paddle_moe_ops.reference.fused_moe import Formats, activate, normal_distribution
 from paddle_moe_ops.reference.route import score, sigmoid
+from paddle_moe_ops.reference.scaled import float_tokens
 
 
 def route_grad(
@@ -65,22 +66,29 @@ def fused_moe_grad(
     activation: str = "silu",
     b1: np.ndarray | None = None,
     b2: np.ndarray | None = None,
+    formats: Formats = (None, None),
+    x_scale: np.ndarray | None = None,
+    smooth_scale: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """Return the float64 gradient of x, w1, w2, topk_weights and each bias given, by name."""
+    """Return the float64 gradient of x, w1, w2, topk_weights and each bias given, by name.
+
+    They pass straight through the quantisation of an 8-bit product's input.
+    """
     inputs = {"x": x, "w1": w1, "w2": w2, "topk_weights": topk_weights, "b1": b1, "b2": b2}
     grads = {name: np.zeros(value.shape) for name, value in inputs.items() if value is not None}
     hidden, top_k, gated = x.shape[-1], topk_ids.shape[-1], w1.shape[2] != w2.shape[1]
-    ids = topk_ids.ravel()
+    ids, all_tokens = topk_ids.ravel(), float_tokens(x, x_scale, formats[0])
     for expert in np.unique(ids[(ids >= 0) & (ids < len(w1))]):
         pairs = np.flatnonzero(ids == expert)
-        tokens, upstream = (array.reshape(-1, hidden)[pairs // top_k].astype(np.float64) for array in (x, y_grad))
+        tokens, upstream = all_tokens[pairs // top_k], y_grad.reshape(-1, hidden)[pairs // top_k].astype(np.float64)
         first, second = w1[expert].astype(np.float64), w2[expert].astype(np.float64)
         u = tokens @ first + (0 if b1 is None else b1[expert].astype(np.float64))
-        activated = activate(u, activation, gated)
+        factors = 1 if smooth_scale is None else smooth_scale[expert].astype(np.float64)
+        activated = activate(u, activation, gated) * factors
         result = activated @ second + (0 if b2 is None else b2[expert].astype(np.float64))
 
         result_grad = upstream * topk_weights.ravel()[pairs, None].astype(np.float64)
-        u_grad = _activate_grad(u, result_grad @ second.T, activation, gated)
+        u_grad = _activate_grad(u, result_grad @ second.T * factors, activation, gated)
         grads["topk_weights"].ravel()[pairs] = (upstream * result).sum(-1)
         np.add.at(grads["x"].reshape(-1, hidden), pairs // top_k, u_grad @ first.T)
         grads["w1"][expert], grads["w2"][expert] = tokens.T @ u_grad, activated.T @ result_grad

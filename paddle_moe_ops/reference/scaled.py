@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 _ROWS = np.arange(64)
 # The columns that share a tile, and where each row lies among its column's 64 elements.
@@ -42,3 +43,24 @@ def quantize_rows(values: np.ndarray, format: str) -> tuple[np.ndarray, np.ndarr
         scale[~np.isfinite(scale)] = np.nan
         ratios = np.where(scale > 0, values / scale, 0).clip(-largest, largest)
     return (np.rint(ratios) if format == "w8a8" else ratios).astype(LEVEL_TYPES[format]), scale
+
+
+def as_multiplied(
+    values: np.ndarray, format: str | None, dtype: DTypeLike, smooth_scale: np.ndarray | None = None
+) -> np.ndarray:
+    """The float64 rows that meet weights of `format` in a layer of `dtype`."""
+    if format not in LEVEL_TYPES:
+        return values.astype(np.float64)
+    with np.errstate(all="ignore"):
+        rounded = values.astype(np.float32).astype(dtype).astype(np.float32)
+        quantized, scale = quantize_rows(rounded if smooth_scale is None else rounded * smooth_scale, format)
+    return quantized.astype(np.float64) * scale
+
+
+def float_tokens(x: np.ndarray, x_scale: np.ndarray | None, format: str | None) -> np.ndarray:
+    """The float64 [tokens, H] that meet a w1 of `format`."""
+    rows = x.reshape(-1, x.shape[-1])
+    if x_scale is None:
+        return as_multiplied(rows, format, x.dtype)
+    scale = np.where(np.isfinite(x_scale), x_scale, np.nan).reshape(-1, 1)
+    return rows.view(LEVEL_TYPES[str(format)]).astype(np.float64) * scale

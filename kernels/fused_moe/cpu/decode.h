@@ -40,18 +40,57 @@ PMO_INLINE Words LoadQuads(const uint8_t* first) {
 #endif
 }
 
-// Reads kLanes neighbouring columns of one expert.
-template <Format kFormat, bool kIntegerCodes = false>
-class Decoder : public Windows<kFormat> {
+// The words of kLanes neighbouring columns of one expert.
+template <int kWords>
+class Records {
  public:
-  PMO_INLINE Decoder(const void* expert, int64_t rows, int64_t columns, int64_t column) {
+  PMO_INLINE Records(const void* expert, const QuantizedLayout& layout, int64_t column)
+      : words_(static_cast<const uint8_t*>(expert) + layout.words_offset + column % kStripColumns * 4 * kBundleRecords),
+        first_record_(column / kStripColumns * layout.groups) {}
+
+  // A strip's groups are followed by those of the next strip, so `group` may be past the last.
+  PMO_INLINE void Prefetch(int64_t group) const {
+    const uint8_t* share = Bundle(group) + Member(group) * 4 * kLanes;
+    for (int word = 0; word < kWords; ++word) __builtin_prefetch(share + word * kBundleRecords * kWordBytes);
+  }
+
+ protected:
+  PMO_INLINE Words StoredWord(int64_t group, int word) const {
+    return LoadQuads(Bundle(group) + word * kBundleRecords * kWordBytes + Member(group) * 16);
+  }
+
+  // Of the columns' first group.
+  static PMO_INLINE const uint8_t* Tails(const void* expert, const QuantizedLayout& layout, int64_t column) {
+    return static_cast<const uint8_t*>(expert) + layout.tails_offset +
+           column / kStripColumns * layout.groups * layout.tail_bytes +
+           column % kStripColumns * layout.tail_bytes / kStripColumns;
+  }
+
+  static PMO_INLINE const float* ColumnValues(const void* expert, const QuantizedLayout& layout) {
+    return reinterpret_cast<const float*>(static_cast<const uint8_t*>(expert) + layout.columns_offset);
+  }
+
+ private:
+  static constexpr int kWordBytes = 4 * kStripColumns, kGroupBytes = kWords * kWordBytes;
+
+  PMO_INLINE const uint8_t* Bundle(int64_t group) const {
+    return words_ + ((first_record_ + group) & -kBundleRecords) * kGroupBytes;
+  }
+  PMO_INLINE int Member(int64_t group) const { return (first_record_ + group) & (kBundleRecords - 1); }
+
+  const uint8_t* words_;
+  int64_t first_record_;
+};
+
+// Reads kLanes neighbouring columns of one expert of the wint2 family.
+template <Format kFormat, bool kIntegerCodes = false>
+class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> {
+ public:
+  PMO_INLINE Decoder(Format, const void* expert, int64_t rows, int64_t columns, int64_t column)
+      : Records<kWords>(expert, {kFormat, rows, columns}, column) {
     const QuantizedLayout layout(kFormat, rows, columns);
-    const auto* bytes = static_cast<const uint8_t*>(expert);
-    const int64_t first_group = column / kStripColumns * layout.groups, lane = column % kStripColumns;
-    words_ = bytes + layout.words_offset + lane * 4 * kBundleRecords;
-    first_record_ = first_group;
-    tails_ = bytes + layout.tails_offset + first_group * kTailBytes + lane * kTailBytes / kStripColumns;
-    const float* scales = reinterpret_cast<const float*>(bytes + layout.columns_offset) + column;
+    tails_ = this->Tails(expert, layout, column);
+    const float* scales = this->ColumnValues(expert, layout) + column;
     super_scale_ = Load(scales);
     if constexpr (kFormat == Format::kWint2) {
       code_scale_ = Load(scales + layout.strips * kStripColumns);
@@ -91,31 +130,18 @@ class Decoder : public Windows<kFormat> {
     }
   }
 
-  // A strip's groups are followed by those of the next strip, so `group` may be past the last.
-  PMO_INLINE void Prefetch(int64_t group) const {
-    const uint8_t* share = Bundle(group) + Member(group) * 4 * kLanes;
-    for (int word = 0; word < kWords; ++word) __builtin_prefetch(share + word * kBundleRecords * kWordBytes);
-  }
-
  private:
   typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
-  static constexpr int kWords = QuantizedLayout(kFormat, 0, 0).words_per_group;
-  static constexpr int kTailBytes = QuantizedLayout(kFormat, 0, 0).tail_bytes;
-  static constexpr int kWordBytes = 4 * kStripColumns, kGroupBytes = kWords * kWordBytes;
+  static constexpr int kWords = WordsPerGroup(kFormat), kTailBytes = TailBytes(kFormat);
 
   static PMO_INLINE Halves InBothHalves(Floats integers) {
     const Words words = BitCast<Words>(Truncate(integers));
     return BitCast<Halves>(words << 16 | (words & 0xffff));
   }
 
-  PMO_INLINE const uint8_t* Bundle(int64_t group) const {
-    return words_ + ((first_record_ + group) & -kBundleRecords) * kGroupBytes;
-  }
-  PMO_INLINE int Member(int64_t group) const { return (first_record_ + group) & (kBundleRecords - 1); }
-
   PMO_INLINE Words Word(int64_t group, int word) const {
     if (word == kWords) return Widen(LoadAs<HalfWords>(tails_ + group * kTailBytes));
-    return LoadQuads(Bundle(group) + word * kBundleRecords * kWordBytes + Member(group) * 16);
+    return this->StoredWord(group, word);
   }
 
   // In the low bits; the others are left over.
@@ -133,10 +159,53 @@ class Decoder : public Windows<kFormat> {
     }
   }
 
-  const uint8_t *words_, *tails_;
-  int64_t first_record_;
+  const uint8_t* tails_;
   Floats super_scale_, code_scale_, code_zp_;
   Halves integer_scale_, integer_zp_;
+};
+
+// The same for wint4 and wint8, whose windows do not overlap.
+template <int kBits>
+class LevelDecoder : public Records<2 * kBits> {
+ public:
+  static constexpr float kMiddle = 1 << (kBits - 1);
+  // A word's top window is shifted down, since its highest bit would count as a sign.
+  static constexpr float Unshift(int position) { return 1.f / (1 << (IsTop(position) ? 0 : Shift(position))); }
+
+  PMO_INLINE LevelDecoder(Format format, const void* expert, int64_t rows, int64_t columns, int64_t column)
+      : Records<2 * kBits>(expert, {format, rows, columns}, column), tail_bytes_(TailBytes(format)) {
+    const QuantizedLayout layout(format, rows, columns);
+    scales_ = tail_bytes_ ? this->Tails(expert, layout, column)
+                          : reinterpret_cast<const uint8_t*>(this->ColumnValues(expert, layout) + column);
+    float16_ = LoadAs<QuantizedHeader>(expert).super_scale_type == static_cast<int>(DType::kFloat16);
+  }
+
+  PMO_INLINE Floats Step(int64_t group) const {
+    const uint8_t* scales = scales_ + group * tail_bytes_;
+    if (tail_bytes_ != 2 * kStripColumns) return LoadAs<Floats>(scales);
+    return float16_ ? Load(reinterpret_cast<const Float16*>(scales)) : Load(reinterpret_cast<const BFloat16*>(scales));
+  }
+
+  template <typename Body>
+  PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
+#pragma GCC unroll 16
+    for (int first = 0; first < kGroupRows; first += kPerWord) {
+      const Words word = this->StoredWord(group, first / kPerWord);
+#pragma GCC unroll 8
+      for (int p = first; p < first + kPerWord; ++p) {
+        body(p, ToFloats(BitCast<Ints>(IsTop(p) ? word >> Shift(p) : word & ((1u << kBits) - 1) << Shift(p))));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPerWord = 32 / kBits;
+  static constexpr int Shift(int position) { return position % kPerWord * kBits; }
+  static constexpr bool IsTop(int position) { return position % kPerWord == kPerWord - 1; }
+
+  int tail_bytes_;
+  const uint8_t* scales_;
+  bool float16_;
 };
 
 template <typename T>
@@ -147,6 +216,8 @@ struct Tag {
 // Calls body(Tag<the expert's Decoder>, whether its rows are permuted).
 template <typename Body>
 PMO_INLINE void VisitDecoder(Format format, const void* expert, Body&& body) {
+  if (IsWint4(format)) return body(Tag<LevelDecoder<4>>{}, false);
+  if (IsWint8(format)) return body(Tag<LevelDecoder<8>>{}, false);
   if (format == Format::kWint2_5) return body(Tag<Decoder<Format::kWint2_5>>{}, false);
   if (format == Format::kWint2_75) return body(Tag<Decoder<Format::kWint2_75>>{}, false);
   const auto header = LoadAs<QuantizedHeader>(expert);

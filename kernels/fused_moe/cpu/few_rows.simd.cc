@@ -89,7 +89,7 @@ void AddQuantized(const Product& product, bool permuted) {
     const int64_t count = std::min(kGroupsAtOnce, groups - first);
     for (int64_t i = 0; i < count; ++i) FitToWindows<kRows, Decoder>(product, first + i, permuted, left[i]);
     for (int64_t column = 0; column < product.width; column += kLanes) {
-      const Decoder decoder(right.stored.data, right.depth, right.columns, product.first_column + column);
+      const Decoder decoder(right.format, right.stored.data, right.depth, right.columns, product.first_column + column);
       Floats totals[kRows];
       for (int row = 0; row < kRows; ++row) totals[row] = Load(product.sums.Row<float>(row) + column);
       for (int64_t i = 0; i < count; ++i) {

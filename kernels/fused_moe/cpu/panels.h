@@ -5,13 +5,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/fused_moe/cpu/bytes.h"
 #include "kernels/fused_moe/cpu/decode.h"
 #include "kernels/fused_moe/cpu/pairs.h"
 #include "kernels/fused_moe/cpu/product.h"
 
 namespace pmo::PMO_ISA {
 
-constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;  // times six rows of sums fills the registers
+constexpr int kTileRows = 6, kPanelVectors = kLanes == 16 ? 4 : 2;  // a tile's sums fill the registers
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 // A block, its source and the next block's source fit the second-level cache together.
 constexpr int kBlockSteps = 256, kBlockColumns = 128;
@@ -22,6 +23,24 @@ static_assert(sizeof(Panel) * kBlockColumns / kPanelColumns <= cpu::kProductWork
 struct Block {
   int64_t first_row, depth, first_column, width;
 };
+
+PMO_INLINE Block Transposed(const Block& block) {
+  return {block.first_column, block.width, block.first_row, block.depth};
+}
+
+// Calls body(block, the next one) for each block of the right operand. The one after the last has no columns.
+template <typename Body>
+PMO_INLINE void ForEachBlock(const cpu::Product& product, int64_t block_depth, Body body) {
+  const int64_t depth = product.right.depth, end = product.first_column + product.width;
+  const auto block_at = [&](int64_t row, int64_t column) {
+    if (row >= depth) row = 0, column += kBlockColumns;
+    return Block{row, std::min(block_depth, depth - row), column, std::min<int64_t>(kBlockColumns, end - column)};
+  };
+  for (Block block = block_at(0, product.first_column), next; block.width > 0; block = next) {
+    next = block_at(block.first_row + block_depth, block.first_column);
+    body(block, next);
+  }
+}
 
 // Where a piece of a block goes.
 struct PanelCursor {
@@ -135,7 +154,7 @@ void DecodeTile(const cpu::Matrix& matrix, int64_t group, int64_t column, bool p
   const int64_t rows = matrix.transposed ? matrix.columns : matrix.depth;
   const int64_t columns = matrix.transposed ? matrix.depth : matrix.columns;
   for (int lane = 0; lane < kStripColumns; lane += kLanes) {
-    const Decoder decoder(matrix.stored.data, rows, columns, column + lane);
+    const Decoder decoder(matrix.format, matrix.stored.data, rows, columns, column + lane);
     decoder.Prefetch(group + rows / kGroupRows);
     const Floats step = decoder.Step(group);
     decoder.ForEachWindow(group, [&](int p, Floats window) __attribute__((always_inline)) {
@@ -146,7 +165,7 @@ void DecodeTile(const cpu::Matrix& matrix, int64_t group, int64_t column, bool p
 
 template <bool kPairs>
 void PackQuantized(const cpu::Matrix& matrix, const Block& block, Panel* panels) {
-  const Block stored = matrix.transposed ? Block{block.first_column, block.width, block.first_row, block.depth} : block;
+  const Block stored = matrix.transposed ? Transposed(block) : block;
   alignas(kCacheLine) DecodedTile tile;
   for (int64_t column = 0; column < stored.width; column += kStripColumns) {
     for (int64_t row = 0; row < stored.depth; row += kGroupRows) {
@@ -160,6 +179,29 @@ void PackQuantized(const cpu::Matrix& matrix, const Block& block, Panel* panels)
       } else {
         PackRows<kPairs>(tile[0], kStripColumns, kGroupRows, kStripColumns, {panels, row / kStepDepth<kPairs>, column});
       }
+    }
+  }
+}
+
+// A forward product gets the bare levels. In a transposed one the scales lie along the depth, so it gets the weights.
+template <bool kPairs, typename Level>
+void PackLevels(const cpu::Matrix& matrix, const Block& block, Panel* panels) {
+  if (!matrix.transposed) {
+    const ByteMatrix<Level> stored(matrix.stored.data, matrix.depth, matrix.columns);
+    const Level* from = stored.levels + block.first_column * matrix.depth + block.first_row;
+    return PackTransposed<kPairs>(from, matrix.depth, block.depth, block.width, {panels, 0, 0});
+  }
+  const ByteMatrix<Level> stored(matrix.stored.data, matrix.columns, matrix.depth);
+  for (int64_t k = 0; k < block.depth; k += kStepDepth<kPairs>) {
+    const int64_t row = block.first_row + k;
+    for (int64_t column = 0; column < block.width; column += kLanes) {
+      float weights[kStepDepth<kPairs>][kLanes];
+      for (int i = 0; i < kStepDepth<kPairs>; ++i) {
+        const Floats levels = Load(stored.levels + (row + i) * matrix.columns + block.first_column + column);
+        Store(weights[i], levels * (Level::kLoadedUnit * stored.scales[row + i]));
+      }
+      StoreAs(PanelCursor{panels, 0, 0}(k / kStepDepth<kPairs>, column),
+              StepOfColumns<kPairs>(weights[0], kLanes, 2, kLanes));
     }
   }
 }
@@ -179,7 +221,9 @@ void PackPlain(const cpu::Matrix& matrix, const Block& block, Panel* panels) {
 template <bool kPairs>
 void Pack(const cpu::Matrix& matrix, const Block& block, Panel* panels) {
   if (block.width % kPanelColumns) std::memset(panels[block.width / kPanelColumns], 0, sizeof(Panel));
-  if (matrix.format != Format::kPlain) {
+  if (IsEightBit(matrix.format)) {
+    VisitLevel(matrix.format, [&](auto level) { PackLevels<kPairs, decltype(level)>(matrix, block, panels); });
+  } else if (matrix.format != Format::kPlain) {
     PackQuantized<kPairs>(matrix, block, panels);
   } else if constexpr (kPairs) {
     PackPlain<kPairs, BFloat16>(matrix, block, panels);

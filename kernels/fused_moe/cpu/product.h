@@ -52,6 +52,7 @@ struct Product {
 namespace pmo {
 // clang-format off
 PMO_DECLARE_FOR_EACH_ISA(
+  // With 8-bit weights that are not transposed, it leaves their scales to MultiplyLevels.
   void Multiply(const cpu::Product& product);
   // At most kFewRows rows; does not transpose, accumulate or take a `result`.
   void MultiplyFewRows(const cpu::Product& product);

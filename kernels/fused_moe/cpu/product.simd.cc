@@ -2,6 +2,7 @@
 #include "kernels/fused_moe/cpu/product.h"
 
 #include "kernels/fused_moe/cpu/panels.h"
+#include "kernels/fused_moe/cpu/prefetcher.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 
 namespace pmo::PMO_ISA {
@@ -9,36 +10,6 @@ namespace {
 
 using cpu::Product;
 using cpu::Rows;
-
-constexpr int kTileRows = 6;
-constexpr int kStepsPerFetch = 16;
-
-// Brings the next block's source into the cache a little at a time, while the present block is multiplied.
-class Prefetcher {
- public:
-  Prefetcher(const cpu::Matrix& matrix, const Block& block, int64_t calls) {
-    if (matrix.format != Format::kPlain || block.width <= 0) return;
-    const int size = SizeOf(matrix.stored.dtype);
-    const Rows corner = matrix.transposed ? matrix.stored.From(block.first_column, block.first_row)
-                                          : matrix.stored.From(block.first_row, block.first_column);
-    row_ = static_cast<const char*>(corner.data);
-    stride_ = corner.stride * size;
-    row_bytes_ = (matrix.transposed ? block.depth : block.width) * size;
-    lines_ = (matrix.transposed ? block.width : block.depth) * CeilDiv(row_bytes_, kCacheLine);
-    lines_per_call_ = CeilDiv(lines_, calls);
-  }
-
-  PMO_INLINE void Fetch() {
-    for (int64_t i = 0; i < lines_per_call_ && lines_ > 0; ++i, --lines_) {
-      __builtin_prefetch(row_ + offset_, 0, 2);
-      if ((offset_ += kCacheLine) >= row_bytes_) offset_ = 0, row_ += stride_;
-    }
-  }
-
- private:
-  const char* row_ = nullptr;
-  int64_t offset_ = 0, stride_ = 0, row_bytes_ = 0, lines_ = 0, lines_per_call_ = 0;
-};
 
 // Where a tile's sums go: to[:, :width] = earlier + sums.
 struct TileOutput {
@@ -125,15 +96,9 @@ PMO_INLINE void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t st
 
 template <bool kPairs>
 void MultiplyBlocks(const Product& product) {
-  constexpr int64_t kBlockDepth = kBlockSteps * kStepDepth<kPairs>;
-  const int64_t depth = product.right.depth, end = product.first_column + product.width;
-  const auto block_at = [&](int64_t row, int64_t column) {
-    if (row >= depth) row = 0, column += kBlockColumns;
-    return Block{row, std::min(kBlockDepth, depth - row), column, std::min<int64_t>(kBlockColumns, end - column)};
-  };
+  const int64_t depth = product.right.depth;
   Panel* const panels = static_cast<Panel*>(product.workspace);
-  for (Block block = block_at(0, product.first_column), next; block.width > 0; block = next) {
-    next = block_at(block.first_row + kBlockDepth, block.first_column);
+  ForEachBlock(product, kBlockSteps * kStepDepth<kPairs>, [&](const Block& block, const Block& next) {
     Pack<kPairs>(product.right, block, panels);
     const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>), panel_count = CeilDiv(block.width, kPanelColumns);
     const int64_t tiles = CeilDiv(product.rows, kTileRows) * panel_count;
@@ -151,7 +116,7 @@ void MultiplyBlocks(const Product& product) {
                              prefetcher);
       }
     }
-  }
+  });
 }
 
 template <bool kPairs, typename T>

@@ -8,7 +8,8 @@ namespace pmo::cpu {
 
 struct ActivationGradRow {
   Rows preactivation;
-  const float* upstream;  // y_grad @ w2^T, not yet weighted; null if only weighted_activation is wanted
+  const float* upstream;      // y_grad @ w2^T, not yet weighted; null if only weighted_activation is wanted
+  const float* smooth_scale;  // multiplies `upstream`, unless null
   float weight;
   Rows weighted_activation, preactivation_grad;  // operands; the data of either may be null
 };

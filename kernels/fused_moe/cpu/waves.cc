@@ -115,14 +115,19 @@ void Stages::Gather(const Wave& wave, const void* tokens, Rows to) const {
 }
 
 void Stages::Project(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums) const {
+  ForEachProduct(wave, left, weights, transposed, sums, [&](const Product& product, int) {
+    (product.rows <= kFewRows && !transposed ? PMO_FOR_BEST_ISA(MultiplyFewRows) : PMO_FOR_BEST_ISA(Multiply))(product);
+  });
+}
+
+void Stages::ForEachProduct(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums,
+                            const std::function<void(const Product&, int)>& body) const {
   const std::vector<Share> shares = ShareOut(wave, transposed ? weights.rows : weights.columns);
   ParallelFor(shares.size(), [&](int64_t task, int thread) {
     const Share& share = shares[task];
-    const auto multiply =
-        share.rows <= kFewRows && !transposed ? PMO_FOR_BEST_ISA(MultiplyFewRows) : PMO_FOR_BEST_ISA(Multiply);
-    multiply({left.From(share.first_row), share.rows, MatrixOf(weights, in_.dtype, share.expert, transposed),
-              share.first_column, share.width, sums.From(share.first_row, share.first_column), false,
-              Workspace(thread)});
+    body({left.From(share.first_row), share.rows, MatrixOf(weights, in_.dtype, share.expert, transposed),
+          share.first_column, share.width, sums.From(share.first_row, share.first_column), false, Workspace(thread)},
+         share.first_row);
   });
 }
 

@@ -32,6 +32,11 @@ inline int ExpertOf(const MoeInputs& in, int64_t pair) {
   return id >= 0 && id < in.experts ? id : -1;
 }
 
+// Null if there is none.
+inline const float* SmoothScaleOf(const MoeInputs& in, int expert) {
+  return in.smooth_scale ? in.smooth_scale + expert * in.intermediate() : nullptr;
+}
+
 inline Rows RowsOf(const void* tensor, DType dtype, int64_t width) { return {const_cast<void*>(tensor), dtype, width}; }
 
 // Calls body(begin, end) on ranges that cover [0, rows), on all threads if rows of this width make that worth it.
@@ -54,6 +59,9 @@ class Stages {
   void Gather(const Wave& wave, const void* tokens, Rows to) const;
   // sums[row] = left[row] @ weights[the row's expert], or its transpose
   void Project(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums) const;
+  // Calls body(product, its first row) on each share of that work.
+  void ForEachProduct(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums,
+                      const std::function<void(const Product&, int)>& body) const;
   // totals[the row's token - first_token] += (rows[row] + bias[the row's expert]) * weights[the row's pair], in the
   // order of the rows. The bias and the weights may be null.
   void Combine(const Wave& wave, Rows rows, const void* bias, const float* weights, int64_t first_token,
