@@ -7,6 +7,7 @@ import paddle
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from tests.moe_cases import Weight, rounding_slack, slack_tolerance
 from tests.tensors import relative_error, rounded, to_numpy, to_tensor
 
 DIFFERENTIABLE = ("x", "w1", "w2", "topk_weights", "b1", "b2")
@@ -15,6 +16,8 @@ TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 
 def random_quantized(rng, format, shape, k_order="natural", codes="integer"):
     """A QuantizedWeight of random bytes on the current device. `codes` is wint2's "integer", "float" or "any"."""
+    if not format.startswith("wint2"):
+        return Weight.random(rng, tuple(shape), format, None).on(paddle.get_device())
     experts, rows, columns = shape
     unit, per_group, rms = {"wint2": ("u1", 16, 160), "wint2.5": ("i2", 10, 11000), "wint2.75": ("i1", 22, 40)}[format]
     packed = {
@@ -77,17 +80,22 @@ class Problem:
         grads = paddle.grad(y, [tensors[name] for name in wanted], to_tensor(self.y_grad))
         return {"y": to_numpy(y), **dict(zip(wanted, map(to_numpy, grads), strict=True))}
 
-    def expected(self):
+    def reference_arguments(self):
         arrays = {
             name: value if isinstance(value, np.ndarray) else to_numpy(value.dequantize())
             for name, value in self.inputs.items()
         }
-        grads = reference.fused_moe_grad(**arrays, y_grad=self.y_grad, activation=self.activation)
-        return {"y": reference.fused_moe(**arrays, activation=self.activation), **grads}
+        formats = tuple(getattr(self.inputs[name], "format", None) for name in ("w1", "w2"))
+        return arrays | {"activation": self.activation, "formats": formats}
+
+    def expected(self):
+        arguments = self.reference_arguments()
+        return {"y": reference.fused_moe(**arguments), **reference.fused_moe_grad(**arguments, y_grad=self.y_grad)}
 
     def check(self, results):
         expected = self.expected()
         for name, actual in results.items():
             assert actual.dtype == self.inputs["x" if name == "y" else name].dtype, name
-            assert relative_error(actual, expected[name]) <= TOLERANCE[self.y_grad.dtype.name], name
+            slack = slack_tolerance(expected["y"], rounding_slack(self.reference_arguments())) if name == "y" else 0
+            assert relative_error(actual, expected[name]) <= TOLERANCE[self.y_grad.dtype.name] + slack, name
         return results

@@ -7,7 +7,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops.ops._arguments import dtype_name
 from paddle_moe_ops.reference.route import sigmoid
-from tests.moe_cases import TOLERANCE, assert_close
+from tests.moe_cases import TOLERANCE, assert_close, rounding_slack
 from tests.tensors import relative_error, rounded, to_numpy, to_tensor
 
 HIDDEN = 64
@@ -43,14 +43,26 @@ def arrays(layer):
     return {name: to_numpy(tensor).copy() for name, tensor in layer.state_dict().items()}
 
 
-def expected(moe, x):
+def reference_arguments(moe, x):
+    """The keywords of reference.fused_moe for the routed experts."""
     state = {name: array.astype(np.float64) for name, array in arrays(moe).items()}
-    w1, w2 = (to_numpy(w.dequantize() if isinstance(w, pmo.QuantizedWeight) else w) for w in moe.expert_weights())
-    x = x.astype(np.float64)
+    weights = moe.expert_weights()
+    w1, w2 = (to_numpy(w.dequantize() if isinstance(w, pmo.QuantizedWeight) else w) for w in weights)
     rule = {name: getattr(moe, name) for name in ("scoring", "renormalize", "num_groups", "top_groups", "scale")}
-    logits = x @ state["router.weight"] + state.get("router.bias", 0)
-    routing = reference.route(logits, moe.top_k, bias=state.get("selection_bias"), **rule)
-    y = reference.fused_moe(x, w1, w2, *routing, activation=moe.activation, b1=state.get("b1"), b2=state.get("b2"))
+    logits = x.astype(np.float64) @ state["router.weight"] + state.get("router.bias", 0)
+    topk_weights, topk_ids = reference.route(logits, moe.top_k, bias=state.get("selection_bias"), **rule)
+    inputs = {"x": x, "w1": w1, "w2": w2, "topk_weights": topk_weights, "topk_ids": topk_ids}
+    options = {"activation": moe.activation, "formats": tuple(getattr(w, "format", None) for w in weights)}
+    return inputs | options | {name: state.get(name) for name in ("b1", "b2", "smooth_scale")}
+
+
+def slack(moe, x):
+    return rounding_slack(reference_arguments(moe, x))
+
+
+def expected(moe, x):
+    y = reference.fused_moe(**reference_arguments(moe, x))
+    state, x = {name: array.astype(np.float64) for name, array in arrays(moe).items()}, x.astype(np.float64)
     if "shared.w1" in state:
         weights = sigmoid(x @ state["shared.gate"]) if "shared.gate" in state else np.ones((*x.shape[:-1], 1))
         shared = state["shared.w1"][None], state["shared.w2"][None]
@@ -77,5 +89,5 @@ def check(parent, x, run=None):
     """Compare the parent, or another function that should equal it, with the reference."""
     y = to_numpy((run or parent)(to_tensor(x)))
     assert (y.shape, y.dtype) == (x.shape, x.dtype)
-    assert_close(y, expected(parent.moe, x), TOLERANCE[x.dtype.name])
+    assert_close(y, expected(parent.moe, x), TOLERANCE[x.dtype.name], slack(parent.moe, x))
     return y

@@ -7,14 +7,22 @@ import numpy as np
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from paddle_moe_ops.reference import scaled
+from paddle_moe_ops.reference.fused_moe import activate
 from tests.tensors import relative_error, rounded, to_numpy, to_tensor
 
 # Of the whole result's norm. Weights, the activation and the result may each be rounded once to a 16-bit dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_clamped")
-FORMATS = ("wint2", "wint2.5", "wint2.75")
+EIGHT_BIT = ("w8a8", "fp8")
+WINT2_FAMILY = ("wint2", "wint2.5", "wint2.75")
+WEIGHT_ONLY = (*WINT2_FAMILY, "wint4", "wint8")
+FORMATS = (*WEIGHT_ONLY, *EIGHT_BIT)
 # A wint2 weight's variants: the other row order, and a code map of arbitrary floats in place of the encoder's.
-QUANTIZED = (*FORMATS, "wint2-permuted", "wint2-float", "wint2-float-permuted")
+_WINT2 = ("wint2-permuted", "wint2-float", "wint2-float-permuted")
+# Scales for groups of rows, and their type.
+GROUPED = ("wint4-64-float16", "wint4-128-float32", "wint8-64-float32", "wint8-128-bfloat16")
+QUANTIZED = (*FORMATS, *_WINT2, *GROUPED)
 
 
 def random_wint2(generator, shape, k_order):
@@ -37,6 +45,10 @@ def _quantized(shape, kind):
     k_order = "permuted" if "permuted" in variant else "natural"
     if "float" in variant:
         weight = random_wint2(generator, shape, k_order)
+    elif variant and variant[0].isdigit():
+        sizes = generator.uniform(0.5, 1.5, (shape[0], shape[1] // 64, shape[2])).repeat(64, axis=1)
+        values = rounded(generator.standard_normal(shape, np.float32) * sizes / shape[1] ** 0.5, variant[1])
+        weight = pmo.quantize(values, format, group_size=int(variant[0]))
     else:
         weight = pmo.quantize(generator.standard_normal(shape, np.float32) / shape[1] ** 0.5, format, k_order=k_order)
     weight = weight.to("cpu")
@@ -56,6 +68,10 @@ class Weight:
         weight, values = _quantized(shape, kind)
         return cls(values, weight)
 
+    @property
+    def format(self):
+        return self.quantized and self.quantized.format
+
     def on(self, device):
         return self.quantized.to(device) if self.quantized else to_tensor(self.values, device)
 
@@ -70,6 +86,7 @@ class Case:
     activation: str = "silu"
     b1: np.ndarray | None = None
     b2: np.ndarray | None = None
+    smooth_scale: np.ndarray | None = None
 
     @classmethod
     def random(
@@ -105,6 +122,8 @@ class Case:
         """The keywords of fused_moe."""
         arrays = {"x": self.x, "topk_weights": self.weights, "topk_ids": self.ids, "b1": self.b1, "b2": self.b2}
         tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
+        if self.smooth_scale is not None:
+            tensors["smooth_scale"] = to_tensor(self.smooth_scale, device)
         return tensors | {"w1": self.w1.on(device), "w2": self.w2.on(device), "activation": self.activation}
 
     def run(self, device):
@@ -112,13 +131,21 @@ class Case:
         assert y.place.is_gpu_place() == (device == "gpu")
         return to_numpy(y)
 
+    def reference_arguments(self):
+        arrays = {"x": self.x, "w1": self.w1.values, "w2": self.w2.values, "b1": self.b1, "b2": self.b2}
+        routing = {"topk_weights": self.weights, "topk_ids": self.ids}
+        options = {"activation": self.activation, "formats": (self.w1.format, self.w2.format)}
+        return arrays | routing | options | {"smooth_scale": self.smooth_scale}
+
     def expected(self):
-        options = {"activation": self.activation, "b1": self.b1, "b2": self.b2}
-        return reference.fused_moe(self.x, self.w1.values, self.w2.values, self.weights, self.ids, **options)
+        return reference.fused_moe(**self.reference_arguments())
+
+    def slack(self):
+        return rounding_slack(self.reference_arguments())
 
     def compare(self, y):
         assert (y.shape, y.dtype) == (self.x.shape, self.x.dtype)
-        assert_close(y, self.expected(), TOLERANCE[y.dtype.name])
+        assert_close(y, self.expected(), TOLERANCE[y.dtype.name], self.slack())
 
     def check(self, device):
         y = self.run(device)
@@ -126,11 +153,47 @@ class Case:
         return y
 
 
-def assert_close(actual, expected, tolerance):
+def rounding_slack(arguments):
+    """For the keywords of reference.fused_moe, how far each token's result may move because of an 8-bit w2.
+
+    An activation within a quarter of the tolerance of the middle between two levels may rightly go to either. In
+    float32 that is rare, so most tokens get no slack.
+    """
+    x, w1, w2, formats = (arguments[name] for name in ("x", "w1", "w2", "formats"))
+    squares = np.zeros(x.shape[:-1]).ravel()
+    if formats[1] in EIGHT_BIT:
+        tokens = scaled.float_tokens(x, arguments.get("x_scale"), formats[0])
+        ids, weights = (arguments[name].reshape(-1, arguments[name].shape[-1]) for name in ("topk_ids", "topk_weights"))
+        b1, smooth_scale = arguments.get("b1"), arguments.get("smooth_scale")
+        largest, doubt = (
+            scaled.LARGEST_LEVEL[formats[1]],
+            TOLERANCE[np.dtype(arguments.get("out_dtype", x.dtype)).name] / 4,
+        )
+        for expert in np.unique(ids[(ids >= 0) & (ids < len(w1))]):
+            rows = np.flatnonzero((ids == expert).any(-1))
+            u = tokens[rows] @ w1[expert].astype(float) + (0 if b1 is None else b1[expert].astype(float))
+            values = activate(u, arguments["activation"], w1.shape[2] != w2.shape[1])
+            values = np.abs(values if smooth_scale is None else values * smooth_scale[expert])
+            scale = values.max(-1, keepdims=True) / largest
+            ratios = values / np.maximum(scale, 1e-300)
+            spacing = 1 if formats[1] == "w8a8" else 2 ** np.floor(np.log2(np.maximum(ratios, 2**-6))) / 8
+            reach = doubt * (ratios + np.sqrt(np.mean(ratios**2, -1, keepdims=True)))
+            in_doubt = np.abs(ratios % spacing - spacing / 2) <= reach
+            steps = in_doubt * spacing * scale * np.where(ids[rows] == expert, weights[rows], 0).sum(-1, keepdims=True)
+            squares[rows] += steps**2 @ np.square(w2[expert], dtype=float).sum(-1)
+    return np.sqrt(squares).reshape(x.shape[:-1])
+
+
+def slack_tolerance(expected, slack):
+    """What that adds to the relative error of the whole."""
+    return np.linalg.norm(slack) / max(np.linalg.norm(expected), 1e-300)
+
+
+def assert_close(actual, expected, tolerance, slack=0.0):
     """As a whole and token by token, since one wrong token among thousands hardly moves the whole."""
-    assert relative_error(actual, expected) <= tolerance
+    assert relative_error(actual, expected) <= tolerance + slack_tolerance(expected, slack)
     if expected.size:
         sizes = np.linalg.norm(expected, axis=-1)
         errors = np.linalg.norm(actual.astype(np.float64) - expected, axis=-1)
         # A token's terms may cancel, so a small result is held to the typical size.
-        assert (errors <= 3 * tolerance * np.maximum(sizes, np.sqrt(np.mean(sizes**2)))).all()
+        assert (errors <= 3 * tolerance * np.maximum(sizes, np.sqrt(np.mean(sizes**2))) + 2 * slack).all()

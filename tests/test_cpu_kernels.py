@@ -36,6 +36,10 @@ def problems():
         yield Problem.random(*shape).quantize("w1", "wint2.5").quantize("w2", "wint2.75")
         yield Problem.random(*shape).quantize("w1", "wint2").quantize("w2", "wint2", k_order="permuted", codes="float")
         yield Problem.random(tokens, 77, 64, 3, 2, dtype).quantize("w2", "wint2", codes="any")
+        yield Problem.random(*shape).quantize("w1", "wint4-64-float16").quantize("w2", "wint8-128-bfloat16")
+        yield Problem.random(tokens, 1088, 64, 3, 2, dtype).quantize("w1", "w8a8").quantize("w2", "fp8")
+        yield Problem.random(tokens, 576, 37, 3, 2, dtype).quantize("w1", "fp8")
+        yield Problem.random(tokens, 77, 64, 3, 2, dtype).quantize("w2", "w8a8")
 
 
 def checked_results():

@@ -137,11 +137,10 @@ def test_in_a_static_graph(change, message):
         ({"w1_format": [2, 1, 128, 128]}, "w1 is quantised and its data has shape"),
         ({"w1_format": []}, "but must have shape [experts, rows, columns]"),
         ({"w2": zeros(5, 8)}, "w2 is quantised and its data is float32 but must be uint8"),
-        ({"w2": zeros(5, 3840, dtype="uint8")}, "w2 holds bytes that were not packed for its format and shape"),
+        ({"w2": zeros(5, 5888, dtype="uint8")}, "w2 holds bytes that were not packed for its format and shape"),
         ({"activation": 9}, "uses an activation, which needs a newer version"),
-        ({"out_dtype": 1}, "uses out_dtype, which needs a newer version"),
+        ({"out_dtype": 9}, "uses an out_dtype, which needs a newer version"),
         ({"options": [1]}, "uses options of fused_moe, which needs a newer version"),
-        *[({name: zeros(1)}, f"uses {name}, which") for name in ("x_scale", "smooth_scale")],
     ],
 )
 def test_a_graph_from_elsewhere(change, message):

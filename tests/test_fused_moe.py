@@ -44,7 +44,7 @@ def test_quantized_columns_that_fill_no_strip(device, tokens, kind):
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 300])
-@pytest.mark.parametrize("kind", ["plain", "wint2-float"])
+@pytest.mark.parametrize("kind", ["plain", "wint2-float", "wint4-128-float32", "w8a8", "fp8"])
 def test_long_sums(device, tokens, kind):
     Case.random(tokens, 2624, 576, experts=3, kind=kind).check(device)
 

@@ -76,7 +76,7 @@ def test_tokens_of_very_different_sizes(device, case):
     case.x, case.b1, case.b2 = rounded(case.x.astype(np.float32) * scales[:, None], "bfloat16"), None, None
     y, expected = case.run(device), case.expected()
     for size in range(3):
-        assert_close(y[size::3], expected[size::3], TOLERANCE["bfloat16"])
+        assert_close(y[size::3], expected[size::3], TOLERANCE["bfloat16"], case.slack()[size::3])
 
 
 @pytest.mark.parametrize("tokens", [3, 700])

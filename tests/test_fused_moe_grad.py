@@ -5,6 +5,7 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from tests.gradient_problems import DIFFERENTIABLE, Problem
+from tests.moe_cases import FORMATS, GROUPED
 from tests.tensors import FLOATS, assert_same_bits, relative_error, to_numpy, to_tensor
 
 EXPERT_KINDS = [(name, gated) for name in ("silu", "gelu", "gelu_tanh", "relu") for gated in (True, False)]
@@ -68,7 +69,11 @@ def test_one_input_trains_and_the_rest_are_frozen(device, name, dtype):
 @pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize(
     ("format", "options"),
-    [("wint2", {}), ("wint2", {"k_order": "permuted", "codes": "float"}), ("wint2.5", {}), ("wint2.75", {})],
+    [
+        ("wint2", {}),
+        ("wint2", {"k_order": "permuted", "codes": "float"}),
+        *((name, {}) for name in (*FORMATS[1:], *GROUPED)),
+    ],
 )
 def test_through_quantised_experts(device, format, options, tokens, dtype):
     problem = Problem.random(tokens, 192, 128, 5, 3, dtype)

@@ -13,7 +13,7 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from tests.granite import Granite
-from tests.moe_cases import FORMATS, assert_close
+from tests.moe_cases import WINT2_FAMILY, assert_close
 from tests.tensors import rounded, to_numpy, to_tensor
 
 LAYER, TOP_K = 12, 8
@@ -58,7 +58,7 @@ def quantized(prepared, format, name):
     return pmo.QuantizedWeight.from_packed(format, k_order="natural", **tensors)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", WINT2_FAMILY)
 def test_quantized(device, prepared, inputs, format):
     x, logits = rounded(inputs[0], "bfloat16"), inputs[1]
     w1, w2 = (quantized(prepared, format, name) for name in ("w1", "w2"))

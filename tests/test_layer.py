@@ -82,7 +82,8 @@ def test_quantize(device, format, dtype):
     parent, x = Parent(dtype=dtype, **EVERYTHING), tokens(20, dtype=dtype)
     before, keys = check(parent, x), set(parent.state_dict())
     assert parent.moe.quantize(format) is parent.moe
-    assert 0.01 < relative_error(check(parent, x), before) < 0.6
+    least, most = (0.004, 0.07) if format.endswith("8") else (0.01, 0.6)
+    assert least < relative_error(check(parent, x), before) < most
     assert set(parent.state_dict()) == keys
     assert {name for name, _ in parent.named_buffers()} == {"moe.w1", "moe.w2", "moe.selection_bias"}
     assert f"w1={format}" in repr(parent)

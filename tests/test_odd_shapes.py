@@ -26,6 +26,14 @@ LAYERS = pytest.mark.parametrize(
         (64, 37, "float32", "wint2-float", "plain"),
         (64, 37, "bfloat16", "wint2.75", "plain"),
         (75, 64, "bfloat16", "plain", "wint2.5"),
+        (192, 64, "bfloat16", "wint4", "wint8-64-float32"),
+        (64, 192, "float16", "wint8", "wint4-128-float32"),
+        (192, 37, "bfloat16", "wint8-128-bfloat16", "plain"),
+        (75, 192, "float32", "plain", "wint4-64-float16"),
+        (192, 64, "bfloat16", "w8a8", "fp8"),
+        (64, 192, "float16", "fp8", "w8a8"),
+        (64, 37, "float32", "w8a8", "plain"),
+        (75, 64, "bfloat16", "plain", "fp8"),
     ],
 )
 ROUTERS = pytest.mark.parametrize(

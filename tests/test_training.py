@@ -11,7 +11,7 @@ from paddle_moe_ops import reference
 from paddle_moe_ops._library import PADDLE_2
 from tests.gradient_problems import TOLERANCE
 from tests.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, assert_all_close, gradients, tokens
-from tests.moe_cases import FORMATS
+from tests.moe_cases import WEIGHT_ONLY
 from tests.tensors import assert_same_bits, to_numpy, to_tensor
 
 FULL_GRAPH = [True] if PADDLE_2 else [True, False]
@@ -69,7 +69,7 @@ def test_gradients_accumulate(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", WEIGHT_ONLY)
 def test_gradients_through_quantised_experts_are_those_of_their_values(device, format, dtype):
     parent, x = Parent(format=format, dtype=dtype, **EVERYTHING), tokens(40, dtype=dtype)
     plain = Parent(**EVERYTHING)

@@ -1,6 +1,7 @@
 """Quantises one layer of a checkpoint, and measures what that does to its output."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,8 +12,7 @@ from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn._quantize import quantize_experts
-from paddle_moe_ops.ops.fused_moe import fused_moe
-from paddle_moe_ops.quant import QuantizedWeight, host
+from paddle_moe_ops.quant import host
 
 PROBE_TOKENS = 128
 
@@ -30,13 +30,15 @@ def encode_layer(
         file = stored.projections["w1"].entries[0].file
         raise CheckpointError(file.path, f"cannot quantise layer {stored.number}: {error}") from error
     tensors: dict[str, np.ndarray] = {}
-    for name, weight in quantized.items():
-        tensors |= _packed_tensors(weight, stored.packed_stem(name))
+    for name in formats:
+        packed = quantized[name].to(paddle.CPUPlace()).to_packed()
+        if name == "w2":
+            packed["smooth_scale"] = quantized.get("smooth_scale")
+        tensors |= _by_expert(packed, stored.packed_stem(name))
     return tensors, _output_error(layer, quantized, _probe(layer, states, stored.dtype))
 
 
-def _packed_tensors(weight: QuantizedWeight, stem: str) -> dict[str, np.ndarray]:
-    packed = weight.to(paddle.CPUPlace()).to_packed()
+def _by_expert(packed: Mapping[str, Any], stem: str) -> dict[str, np.ndarray]:
     return {
         packed_name(stem, expert, name): values
         for name, tensor in packed.items()
@@ -53,9 +55,9 @@ def _probe(layer: MoE, states: np.ndarray | None, dtype: str) -> paddle.Tensor:
     return host.as_tensor(states[rows].astype(host.numpy_type(dtype)), paddle.get_device())
 
 
-def _output_error(layer: MoE, quantized: Mapping[str, QuantizedWeight], x: paddle.Tensor) -> float:
-    original, routing = layer(x, return_routing=True)
-    w1, w2 = quantized.get("w1", layer.w1), quantized.get("w2", layer.w2)
-    changed = fused_moe(x, w1, w2, routing.weights, routing.ids, activation=layer.activation, b1=layer.b1, b2=layer.b2)
+def _output_error(layer: MoE, quantized: Mapping[str, Any], x: paddle.Tensor) -> float:
+    original = layer(x)
+    layer.set_expert_weights(**{"w1": layer.w1, "w2": layer.w2, **quantized})
+    changed = layer(x)
     original, changed = (host.as_array(y).astype(np.float64) for y in (original, changed))
     return float(np.linalg.norm(changed - original) / (np.linalg.norm(original) or 1))

@@ -25,7 +25,10 @@ def load_layer(kind: type[_Layer], stored: StoredLayer, dtype: Any = None, k_ord
     layer = kind(**stored.checkpoint.settings, weight_attr=_Unallocated(), dtype=dtype)
     targets = layer.state_dict()
     for key, tensor in stored.read_rest(dtype).items():
-        _adopt(targets[key], tensor)
+        if key == "smooth_scale":
+            layer._set_smooth_scale(tensor)
+        else:
+            _adopt(targets[key], tensor)
     for name in stored.projections:
         weight = stored.read_experts(name, dtype, k_order)
         if isinstance(weight, QuantizedWeight):

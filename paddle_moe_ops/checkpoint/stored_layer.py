@@ -10,13 +10,13 @@ from paddle_moe_ops.checkpoint.config import CONFIG
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.matrices import Matrices, find_matrices, float_type
 from paddle_moe_ops.checkpoint.namings import NAMINGS
-from paddle_moe_ops.checkpoint.projections import FloatProjection, PackedProjection, Selection
+from paddle_moe_ops.checkpoint.projections import FloatProjection, PackedProjection, Selection, packed_name
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.tensor_file import Entry
 from paddle_moe_ops.ops._arguments import FLOATS, choice
 from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS, find_format
+from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS, EightBitFormat, find_format
 
 
 class Share(NamedTuple):
@@ -44,6 +44,7 @@ class StoredLayer:
         self._matrices = {"router.weight": self._dense((naming.router,), hidden, experts)}
         self._vectors: dict[str, Entry] = {}
         self.projections = {"w1": self._experts("w1", naming.w1), "w2": self._experts("w2", (naming.w2,))}
+        self._smooth_scales = self._find_smooth_scales(experts, width)
         if shared := settings.get("shared_intermediate_size"):
             halves = [f"{family.shared}.{name}" for name in naming.shared_w1]
             self._matrices["shared.w1"] = self._dense(halves, hidden, 2 * shared)
@@ -94,7 +95,7 @@ class StoredLayer:
         return host.moved(projection.read(selection, dtype), paddle.get_device())
 
     def read_rest(self, dtype: str, share: Share = WHOLE) -> dict[str, paddle.Tensor]:
-        """Every other tensor, by its key in the state_dict, on the current device. `share` cuts b1 and b2."""
+        """Every other tensor, by its key in the state_dict, on the current device. `share` cuts the experts'."""
         arrays = {}
         for key, (projection, rows, columns) in self._matrices.items():
             arrays[key] = host.as_array(projection.read(Selection([0], range(rows), [range(columns)]), dtype))[0]
@@ -108,6 +109,11 @@ class StoredLayer:
             else:
                 values = values.reshape(-1)
             arrays[key] = values.astype(np.float32 if key == "selection_bias" else host.numpy_type(dtype))
+        if self._smooth_scales:
+            chosen, channels, _ = self._select("w2", share)
+            entries = [self._smooth_scales[expert] for expert in chosen]
+            rows_of_experts = [entry.array().view(float_type(entry))[channels] for entry in entries]
+            arrays["smooth_scale"] = np.stack(rows_of_experts).astype(np.float32)
         return {key: host.as_tensor(array, paddle.get_device()) for key, array in arrays.items()}
 
     def _select(self, weight: str, share: Share) -> Selection:
@@ -152,6 +158,15 @@ class StoredLayer:
             stacks = [self._find(name, (experts, *part), out_first) for name in names]
             parts = [[(stack, (expert,)) for stack in stacks] for expert in range(experts)]  # type: ignore[misc]
         return FloatProjection(parts, self._naming.interleaved and weight == "w1")
+
+    def _find_smooth_scales(self, experts: int, width: int) -> list[Entry]:
+        names = [packed_name(self.packed_stem("w2"), expert, "smooth_scale") for expert in range(experts)]
+        shards = self.checkpoint.shards
+        if not any(name in shards for name in names):
+            return []
+        if not isinstance(FORMATS.get(self.encodings[1]), EightBitFormat):
+            raise shards.entry(names[0]).fault(f"belongs to w8a8 or fp8 weights, but they are {self.encodings[1]}")
+        return [self._vector(name.removeprefix(self._prefix), (width,)) for name in names]
 
     def _dense(self, names: Sequence[str], rows: int, columns: int) -> tuple[FloatProjection, int, int]:
         parts = [(self._find(name, (rows, columns // len(names)), self._naming.dense_out_first), ()) for name in names]

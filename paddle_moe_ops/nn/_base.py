@@ -51,7 +51,9 @@ class ExactBufferLayer(paddle.nn.Layer):
         state, structured = state_being_loaded()
         if state is not None:
             self._before_loading(
-                lambda name: state.get(structured_name_prefix + name if structured else getattr(self, name).name)
+                lambda name: state.get(
+                    structured_name_prefix + name if structured else getattr(getattr(self, name, None), "name", "")
+                )
             )
         return super()._state_dict_impl(destination, include_sublayers, structured_name_prefix, *arguments, **keywords)
 

@@ -10,7 +10,8 @@ from paddle_moe_ops.nn._base import ExactBufferLayer
 from paddle_moe_ops.nn._parts import Router, create_matrix
 from paddle_moe_ops.ops._arguments import dtype_name
 from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.quant.formats import FORMATS, EightBitFormat
+from paddle_moe_ops.quant.metric import finite_floats
 
 _EXPERT_WEIGHTS = ("w1", "w2")
 _Weight: TypeAlias = paddle.Tensor | QuantizedWeight
@@ -29,6 +30,7 @@ class ExpertWeightsLayer(ExactBufferLayer):
         self._op_attributes: dict[str, list[int]] = {"w1": [], "w2": []}
         self.w1 = create_matrix(self, "w1", w1_shape, attr, dtype)
         self.w2 = create_matrix(self, "w2", w2_shape, attr, dtype)
+        self.smooth_scale = None
 
     def expert_weights(self) -> tuple[_Weight, _Weight]:
         """w1 and w2 as `fused_moe` takes them. They share the layer's memory."""
@@ -38,9 +40,34 @@ class ExpertWeightsLayer(ExactBufferLayer):
         )
         return w1, w2
 
-    def set_expert_weights(self, w1: _Weight, w2: _Weight) -> None:
-        """Replace w1 and w2 by copies of these, quantised or not. Plain ones must have the layer's dtype."""
+    def set_expert_weights(self, w1: _Weight, w2: _Weight, smooth_scale: paddle.Tensor | None = None) -> None:
+        """Replace w1 and w2 by copies of these, quantised or not. Plain ones must have the layer's dtype.
+
+        `smooth_scale` belongs to its w2, so the layer's earlier one is dropped in any case.
+        """
+        factors = self._checked_smooth_scale(smooth_scale, getattr(w2, "format", None))
         self._replace({"w1": w1, "w2": w2})
+        self._set_smooth_scale(factors)
+
+    def _checked_smooth_scale(self, value: Any, w2_format: str | None) -> paddle.Tensor | None:
+        """A float32 [E, I] copy on the layer's device."""
+        if value is None:
+            return None
+        host.require_array(value, "smooth_scale")
+        if not isinstance(FORMATS.get(w2_format or ""), EightBitFormat):
+            raise ValueError("smooth_scale is given, so w2 must be quantised to w8a8 or fp8")
+        experts, width, _ = self._shapes["w2"]
+        if list(value.shape) not in ([experts, width], [experts, 1, width]):
+            raise ValueError(f"smooth_scale has shape {list(value.shape)} but must have shape {[experts, width]}")
+        factors = finite_floats(value, "smooth_scale").astype(np.float32).reshape(experts, width)
+        return host.as_tensor(factors, self.router.weight.place)
+
+    def _set_smooth_scale(self, factors: paddle.Tensor | None) -> None:
+        if factors is None:
+            del self.smooth_scale
+            self.smooth_scale = None
+        else:
+            self._set_buffer("smooth_scale", factors)
 
     def _replace(self, weights: dict[str, _Weight]) -> None:
         place, dtype = self.router.weight.place, dtype_name(self.router.weight)
@@ -74,11 +101,16 @@ class ExpertWeightsLayer(ExactBufferLayer):
                 continue
             if dtype_name(value) == "uint8":
                 weight = _stored_weight(name, value, self._shapes[name])
-                if weight.format != self._formats[name]:
+                if weight.op_attribute != self._op_attributes[name]:
                     changed[name] = weight
             elif self._formats[name]:
                 changed[name] = value
+        w2_format = getattr(changed["w2"], "format", None) if "w2" in changed else self._formats["w2"]
+        factors = self._checked_smooth_scale(find("smooth_scale"), w2_format)
         self._replace(changed)
+        # One that stays keeps its memory, which a traced graph may hold.
+        if (factors is None) != (self.smooth_scale is None) and (factors is not None or find("w2") is not None):
+            self._set_smooth_scale(factors)
 
 
 def _stored_weight(name: str, data: paddle.Tensor, shape: list[int]) -> QuantizedWeight:

@@ -1,7 +1,7 @@
 """Quantises a layer's routed experts, plainly or to suit a sample of its inputs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -10,9 +10,9 @@ import paddle
 from paddle_moe_ops._library import call
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from paddle_moe_ops.quant import QuantizedWeight, host, quantize
-from paddle_moe_ops.quant.calibration import Covariance, Sample
+from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
-from paddle_moe_ops.quant.formats import find_format
+from paddle_moe_ops.quant.formats import EightBitFormat, find_format
 from paddle_moe_ops.quant.metric import Array, finite_floats, metric_of
 
 if TYPE_CHECKING:
@@ -23,9 +23,16 @@ ROUTED_AT_ONCE = 8192  # tokens
 
 
 def quantize_experts(
-    layer: "MoE", formats: Mapping[str, str], calibration: Array | None = None, k_order: str = "natural"
-) -> dict[str, QuantizedWeight]:
-    """Those of "w1" and "w2" that `formats` names, quantised; the layer is not changed. `k_order` is wint2's."""
+    layer: "MoE",
+    formats: Mapping[str, str],
+    calibration: Array | None = None,
+    k_order: str = "natural",
+    group_size: int | None = None,
+) -> dict[str, Any]:
+    """Those of "w1" and "w2" that `formats` names, quantised; the layer is not changed. `k_order` is wint2's.
+
+    A calibrated w8a8 or fp8 w2 comes with its "smooth_scale".
+    """
     weights = dict(zip(("w1", "w2"), layer.expert_weights(), strict=True))
     orders = {}
     for name, format in formats.items():
@@ -33,15 +40,21 @@ def quantize_experts(
         if isinstance(weight, QuantizedWeight):
             raise ValueError(f"{name} is already {weight.format}; quantise the original weights instead")
         found.check_shape(weight.shape, name)
+        found.check_group_size(group_size)
         orders[name] = found.check_k_order(k_order if found.has_code_map else "natural")
     if calibration is None:
-        return {name: quantize(weights[name], format, k_order=orders[name]) for name, format in formats.items()}
+        return {
+            name: quantize(weights[name], format, group_size=group_size, k_order=orders[name])
+            for name, format in formats.items()
+        }
 
     for name, weight in weights.items():
         if isinstance(weight, paddle.Tensor):
             require_finite(weight, name)
     sample = _sample(layer, calibration)
-    results: dict[str, QuantizedWeight] = {}
+    results: dict[str, Any] = {}
+    if "w2" in formats and isinstance(find_format(formats["w2"]), EightBitFormat):
+        results["smooth_scale"], factors = host.zeros(weights["w2"].shape[:2], np.dtype(np.float32))
 
     def w1_hessian(expert: int) -> np.ndarray:
         tokens, importance = sample.tokens(expert)
@@ -50,19 +63,29 @@ def quantize_experts(
     def w2_problem(expert: int) -> Problem:
         tokens, importance = sample.tokens(expert)
         original = host.expert_array(weights["w2"], expert)
-        covariance = Covariance(_activations(layer, results.get("w1", weights["w1"]), expert, tokens) * importance)
+        activations = _activations(layer, results.get("w1", weights["w1"]), expert, tokens)
+        covariance = Covariance(activations * importance)
         matrix = original
         if "w1" in results:
             exact = _activations(layer, weights["w1"], expert, tokens) * importance
             largest = float(ml_dtypes.finfo(original.dtype).max)
             matrix = covariance.refit(original.astype(np.float32), exact).clip(-largest, largest).astype(original.dtype)
+        if "smooth_scale" in results:
+            matrix = matrix.astype(np.float32)
+            factors[expert] = smoothing(activations, matrix)
+            matrix, covariance = (
+                matrix / factors[expert, :, None],
+                Covariance(activations * factors[expert] * importance),
+            )
         return matrix, metric_of(covariance.hessian(), "hessian", row_order(len(matrix), orders["w2"]))
 
     if "w1" in formats:
-        results["w1"] = quantize(weights["w1"], formats["w1"], k_order=orders["w1"], hessian=w1_hessian)
+        results["w1"] = quantize(
+            weights["w1"], formats["w1"], group_size=group_size, k_order=orders["w1"], hessian=w1_hessian
+        )
     if "w2" in formats:
         place, shape = host.place_of(weights["w2"]), weights["w2"].shape
-        results["w2"] = encode_experts(find_format(formats["w2"]), shape, orders["w2"], place, w2_problem)
+        results["w2"] = encode_experts(find_format(formats["w2"]), shape, orders["w2"], place, w2_problem, group_size)
     return results
 
 

@@ -121,20 +121,36 @@ class MoE(ExpertWeightsLayer):
         logits = self.router(x)
         weights, ids = self._route(logits)
         w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
-        y = call_fused_moe(x, self.w1, self.w2, weights, ids, self.b1, self.b2, self.activation, w1_format, w2_format)
+        y = call_fused_moe(
+            x,
+            self.w1,
+            self.w2,
+            weights,
+            ids,
+            self.b1,
+            self.b2,
+            self.activation,
+            w1_format,
+            w2_format,
+            smooth_scale=self.smooth_scale,
+        )
         if self.shared is not None:
             y = self.shared(x, y)
         if return_routing:
             return y, Routing(logits, weights, ids, count_pairs(ids, self.num_experts))
         return y
 
-    def quantize(self, format: str, calibration: paddle.Tensor | np.ndarray | None = None) -> "MoE":
+    def quantize(
+        self, format: str, calibration: paddle.Tensor | np.ndarray | None = None, *, group_size: int | None = None
+    ) -> "MoE":
         """Quantise the routed experts in place, and return the layer. If that fails, the layer is unchanged.
 
         `calibration` holds inputs of this layer, [..., H]. With them the error of the output is kept small, not that
-        of the weights.
+        of the weights, and w8a8 and fp8 get a `smooth_scale`. `group_size` is as in `quantize`.
         """
-        self.set_expert_weights(**quantize_experts(self, {"w1": format, "w2": format}, calibration))
+        self.set_expert_weights(
+            **quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size)
+        )
         return self
 
     def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

@@ -7,6 +7,20 @@ LEAST_SHARED_TOKENS = 1024
 SAMPLE_DAMPING = 0.25  # times sqrt(K / tokens), which is how far a sample's covariance strays from the true one
 MOST_SHRINKAGE = 0.95
 REFIT_DAMPING = 2.5  # times the covariance's own
+LEAST_PEAK = 0.5  # of the median channel's: a channel that is quiet in the sample may not stay so
+
+
+def smoothing(activations: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """SmoothQuant's float32 factors [K] for activations [n, K] and a matrix [K, N], which is to be divided by them.
+
+    They give each channel's activations and weights the same largest magnitude, up to a common factor.
+    """
+    logs = []
+    for peaks in (np.abs(matrix).max(axis=1), np.abs(activations).max(axis=0)):
+        typical = np.median(peaks[peaks > 0]) if peaks.any() else 1
+        logs.append(np.log(np.maximum(peaks.astype(np.float64), LEAST_PEAK * float(typical))))
+    halves = (logs[0] - logs[1]) / 2
+    return np.exp(halves - np.median(halves)).astype(np.float32)
 
 
 class Sample:
