@@ -27,8 +27,10 @@ PROMPT, TIMED_TOKENS = "The three longest rivers of Europe are", 64
 
 def run(module: str, *arguments: object) -> dict[str, float]:
     """What a command costs, in a process of its own."""
+    # Importing Paddle set this to 1, which would give the command's NumPy fewer threads than it has from a shell.
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], stdout=sys.stderr)
+    process = subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], stdout=sys.stderr, env=environment)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:

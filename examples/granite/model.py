@@ -20,7 +20,7 @@ class Weights:
         self.folder, self.config = folder, json.loads((folder / "config.json").read_bytes())
         if self.config.get("model_type") != "granitemoe":
             raise ValueError(f"{folder} holds a {self.config.get('model_type')} model, not a granitemoe one")
-        files = [safe_open(path, "numpy") for path in folder.glob("*.safetensors")]
+        files = [safe_open(path, "numpy") for path in folder.glob("model*.safetensors")]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     def __call__(self, *names: str) -> paddle.Tensor:
