@@ -21,7 +21,7 @@ EVERYTHING = {
 
 
 class Parent(paddle.nn.Layer):
-    def __init__(self, seed=0, format=None, **options):
+    def __init__(self, seed=0, format=None, calibrated=False, **options):
         super().__init__()
         self.moe = pmo.nn.MoE(HIDDEN, 64, 6, 2, **options)
         generator = np.random.default_rng(seed)
@@ -29,7 +29,7 @@ class Parent(paddle.nn.Layer):
             values = rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))
             tensor.set_value(to_tensor(values))
         if format:
-            self.moe.quantize(format)
+            self.moe.quantize(format, tokens(300) if calibrated else None)
 
     def forward(self, x):
         return self.moe(x)

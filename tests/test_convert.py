@@ -136,6 +136,22 @@ def test_calibration(device, source, out, tmp_path):
     assert json.loads((out / "config.json").read_text())["quantization_config"]["calibrated"] is True
 
 
+def test_smooth_scale_is_written_and_loaded(device, source, out, tmp_path):
+    from paddle_moe_ops.checkpoint.reader import Checkpoint
+    from paddle_moe_ops.checkpoint.stored_layer import Share, StoredLayer
+
+    states, file = calibration_states(), tmp_path / "states.safetensors"
+    checkpoints.safetensors.save_file(states, file)
+    assert command("quantize", source, out, "--format=w8a8", "--rule=3:down=wint4", "--calibration", file) == 0
+    expected, found = load(source, 2).quantize("w8a8", states["layers.2"]).state_dict(), load(out, 2).state_dict()
+    assert set(found) == set(expected)
+    for key, tensor in expected.items():
+        assert_same_bits(to_numpy(found[key]), to_numpy(tensor))
+    part = StoredLayer(Checkpoint(out), 2).read_rest("bfloat16", Share([2, 0], range(64, 128)))
+    assert_same_bits(to_numpy(part["smooth_scale"]), to_numpy(expected["smooth_scale"])[[2, 0], 64:128])
+    assert load(out, 3).smooth_scale is None
+
+
 @pytest.mark.parametrize(
     "states, message",
     [

@@ -13,7 +13,7 @@ from paddle.static import InputSpec
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._library import PADDLE_2
-from tests.layer_cases import EVERYTHING, HIDDEN, Parent, check, expected, tokens
+from tests.layer_cases import EVERYTHING, HIDDEN, Parent, check, expected, slack, tokens
 from tests.moe_cases import TOLERANCE, Case, assert_close
 from tests.tensors import to_numpy, to_tensor
 
@@ -23,6 +23,8 @@ MODELS = {
     "everything": {"dtype": "bfloat16", **EVERYTHING},
     "wint2": {"dtype": "bfloat16", "format": "wint2"},
     "wint2.5-everything": {"dtype": "float32", "format": "wint2.5", **EVERYTHING},
+    "wint4": {"dtype": "float16", "format": "wint4"},
+    "smoothed": {"dtype": "float32", "format": "w8a8", "calibrated": True},
 }
 SHAPES = [(1, 1), (2, 7), (3, 50), *([] if PADDLE_2 else [(0, 4)])]  # Paddle 2's matmul refuses an empty batch
 FULL_GRAPH = [True] if PADDLE_2 else [True, False]  # Paddle 2's other tracer does not support Python 3.12
@@ -86,7 +88,7 @@ def test_an_exported_layer_in_a_fresh_process(exported, model):
     for (x,), results in zip(calls, served(folder), strict=True):
         for y in results:
             assert y.dtype == x.dtype
-            assert_close(y, expected(parent.moe, x), TOLERANCE[x.dtype.name])
+            assert_close(y, expected(parent.moe, x), TOLERANCE[x.dtype.name], slack(parent.moe, x))
 
 
 class Experts(paddle.nn.Layer):

@@ -31,7 +31,7 @@ class Router(paddle.nn.Layer):
         self.bias = self.create_parameter([num_experts], dtype=dtype, is_bias=True) if has_bias else None
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return _logits(x, self.weight, self.bias)
+        return router_logits(x, self.weight, self.bias)
 
 
 class SharedExpert(paddle.nn.Layer):
@@ -58,7 +58,7 @@ class SharedExpert(paddle.nn.Layer):
 
 
 @traced_whole
-def _logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
+def router_logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
     # Checked here because matmul's own errors would not name the argument.
     require_tensors(x=x)
     if dtype_name(x) not in FLOATS:
@@ -88,7 +88,7 @@ def _add_shared(
             ids = paddle.zeros_like(x[..., :1], "int32")
             weights = paddle.ones_like(ids, "float32")
         else:
-            weights, ids = route(_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
+            weights, ids = route(router_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
         w1, w2 = w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape])
     shared = fused_moe(x, w1, w2, weights, ids, activation=activation)
     with no_auto_cast():

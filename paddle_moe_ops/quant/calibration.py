@@ -8,6 +8,7 @@ SAMPLE_DAMPING = 0.25  # times sqrt(K / tokens), which is how far a sample's cov
 MOST_SHRINKAGE = 0.95
 REFIT_DAMPING = 2.5  # times the covariance's own
 LEAST_PEAK = 0.5  # of the median channel's: a channel that is quiet in the sample may not stay so
+DOUBTED_TOKENS = 8  # the peaks of so few count half
 
 
 def smoothing(activations: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -19,7 +20,7 @@ def smoothing(activations: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     for peaks in (np.abs(matrix).max(axis=1), np.abs(activations).max(axis=0)):
         typical = np.median(peaks[peaks > 0]) if peaks.any() else 1
         logs.append(np.log(np.maximum(peaks.astype(np.float64), LEAST_PEAK * float(typical))))
-    halves = (logs[0] - logs[1]) / 2
+    halves = (logs[0] - logs[1] * len(activations) / (len(activations) + DOUBTED_TOKENS)) / 2
     return np.exp(halves - np.median(halves)).astype(np.float32)
 
 
