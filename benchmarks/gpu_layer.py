@@ -18,7 +18,7 @@ from benchmarks.gpu_inputs import Batch, Weight, expected_result, layer_weights
 from benchmarks.gpu_tools import (
     checked,
     paddle_graph_us,
-    read_bytes_per_us,
+    read_us,
     time_us,
     to_paddle,
     to_torch,
@@ -85,7 +85,7 @@ def measure(shape: Shape, format: str, tokens: int, with_peers: bool = True) -> 
     case, expected = f"{shape.name}, {format}, {tokens}", expected_result(batches[0], w1, w2)
     error = checked(case, to_torch(calls[0]()), expected)
     us = time_us(calls[0]) if large else paddle_graph_us(calls)
-    limit_us = balanced_products_us(shape, tokens) if large else touched / read_bytes_per_us()
+    limit_us = balanced_products_us(shape, tokens) if large else read_us(touched)
     peers = {}
     if with_peers and format == "bf16":
         peers = _plain_peers(batches, w1, w2, copies, expected)

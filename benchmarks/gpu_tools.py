@@ -1,15 +1,19 @@
 """Timing on the GPU, and sharing tensors with PyTorch, which makes the inputs and runs the peers."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import paddle
 import torch
+import triton
+import triton.language as tl
 from paddle.device.cuda.graphs import CUDAGraph
 
 SAMPLES, SAMPLE_SECONDS = 5, 0.01
+READ_BLOCK = 8192
 REST_SECONDS = 0.1  # a card at its power limit slows down, and would pass that on to whatever is timed next
 
 
@@ -76,10 +80,17 @@ def torch_graph_us(calls: Sequence[Callable[[], object]]) -> float:
     return time_us(graph.replay) / len(calls)
 
 
-@cache
-def read_bytes_per_us() -> float:
-    data = torch.rand(1 << 30, device="cuda")
-    return data.nbytes / time_us(data.sum)
+@triton.jit
+def _read(data, sink, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    total = tl.sum(tl.load(data + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)))
+    tl.store(sink, total, total < 0)  # never, but the compiler cannot know
+
+
+def read_us(size: float) -> float:
+    """One kernel reading this many bytes that are not in L2."""
+    programs = round(size / (4 * READ_BLOCK))
+    data = torch.rand(max(4, math.ceil(1e9 / size)), programs * READ_BLOCK, device="cuda")
+    return torch_graph_us([partial(_read[(programs,)], part, data, READ_BLOCK, num_warps=8) for part in data])
 
 
 @cache

@@ -50,6 +50,12 @@ def test_gradient_tiles(force, tile_rows, dtype):
     problem.check(problem.solve())
 
 
+@pytest.mark.parametrize("kind", ["plain", "wint2-float"])
+def test_wide_experts_get_their_tokens_spread(force, kind):
+    force(EXPAND, 128)
+    ragged_case(300, 64, 4096, kind=kind).check("gpu")
+
+
 @pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (16, (1, 1)), (32, (2, 1)), (8, (1, 2))])
 def test_decoding_tiles(force, tile_rows, splits, kind):

@@ -58,12 +58,12 @@ KERNEL = Kernel(
     variants=[
         *variants(
             [dict(DTYPE=dtype, PARTS=dtype) for dtype in ("fp32", "fp16", "bf16")],
-            [dict(ALIGNED=True, TERMS=8, BLOCK_N=256), dict(ALIGNED=False, TERMS=4, BLOCK_N=64)],
-            SPLIT=[False], num_warps=[1],
+            [dict(ALIGNED=True, TERMS=8, BLOCK_N=1024), dict(ALIGNED=False, TERMS=4, BLOCK_N=256)],
+            SPLIT=[False], num_warps=[4],
         ),
         *variants(
-            [dict(SPLIT=False, TERMS=8, BLOCK_N=128), dict(SPLIT=True, TERMS=32, BLOCK_N=64)],
-            DTYPE=["fp16", "bf16"], PARTS=["fp32"], ALIGNED=[True], num_warps=[1],
+            [dict(SPLIT=False, TERMS=8, BLOCK_N=512, num_warps=4), dict(SPLIT=True, TERMS=16, BLOCK_N=32, num_warps=1)],
+            DTYPE=["fp16", "bf16"], PARTS=["fp32"], ALIGNED=[True],
         ),
     ],
     keys=["DTYPE", "PARTS", "ALIGNED", "SPLIT"],

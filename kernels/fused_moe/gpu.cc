@@ -11,6 +11,7 @@
 #include "kernels/fused_moe/gpu_weights.h"
 #include "kernels/fused_moe/gpu_workspace.h"
 #include "kernels/fused_moe/quantize_rows_kernel.h"
+#include "kernels/fused_moe/spread_kernel.h"
 #include "kernels/fused_moe/stage_kernel.h"
 #include "kernels/fused_moe/up_kernel.h"
 
@@ -33,6 +34,7 @@ struct Chunk {
       ActivateParts();
     } else {
       const Rows tokens = in.w1.eight_bit() && !in.x_scale ? Quantized(0) : Rows{in.x, in.x_scale};
+      if (plan.spread) SpreadTokens();
       weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w); });
       if (plan.Decodes(in.w2)) StageRows(workspace.hidden, in.pairs(), sorted.order, in.w2, workspace.inputs[1]);
     }
@@ -116,6 +118,17 @@ struct Chunk {
     return {into.values, into.scales};
   }
 
+  // Into the second product's result, which is free until then.
+  void SpreadTokens() const {
+    Spread::Launch(device, {in.dtype, plan.aligned},
+                   {.source = in.x,
+                    .rows = sorted.rows,
+                    .out = workspace.parts[1],
+                    .top_k = in.top_k,
+                    .width = in.hidden(),
+                    .tokens = in.tokens});
+  }
+
   void MultiplyUp(Rows tokens, const Matrices& w) const {
     const int64_t width = in.intermediate();
     const auto hidden = triton::RaggedRows(workspace.hidden, in.pairs(), width);
@@ -124,7 +137,8 @@ struct Chunk {
       return start ? triton::RaggedRows(start, in.pairs(), width, in.w1.columns) : hidden;  // then never used
     };
     Up::Launch(device, {w.format, in.dtype, in.gated(), plan.aligned, plan.BlockM(in, in.w1)},
-               {.x = tokens.values,
+               {.x = plan.spread ? nullptr : tokens.values,
+                .sorted_x_map = triton::RaggedRows(workspace.parts[1], in.pairs(), in.hidden()),
                 .x_scales = tokens.scales,
                 .w = w.view.data,
                 .w_map = w.view,

@@ -11,8 +11,9 @@ namespace {
 
 constexpr int kMaxSplits = 4;        // MAX_SPLITS in activate_kernel.py
 constexpr int kDecodeColumns = 128;  // of one program in decode_product_kernel.py
-constexpr double kMostRowsToDecode = 128;
-constexpr int64_t kMostPairsAtOnce = 1 << 30;  // of RaggedRows
+constexpr double kMostRowsToDecode = 176;
+constexpr int64_t kLeastColumnsToSpread = 8192;  // the copy then costs under 3% of the product
+constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
 constexpr int kFirstArchWithFp8 = 89;
 
 struct {
@@ -48,7 +49,8 @@ int BlockFor(const MoeInputs& in, const Plan& plan, const ExpertWeights& w, doub
 // Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
 int TileRows(const MoeInputs& in, const Plan& plan) {
   const double mean = MeanRows(in, plan.chunk_tokens);
-  const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, mean + std::sqrt(mean));
+  const double usual = mean + std::sqrt(mean) * (plan.decode ? 0.5 : 1);  // a wider tile slows decoding
+  const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, usual);
   return std::min(BlockFor(in, plan, in.w1, rows), BlockFor(in, plan, in.w2, rows));
 }
 
@@ -85,6 +87,7 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gp
   plan.tile_rows = TileRows(in, plan);
   plan.sorted =
       plan.chunk_tokens > 1 || out.preactivation || plan.Expands(in.w1) || plan.Expands(in.w2) || forced.tile_rows > 16;
+  plan.spread = gpu.arch >= 90 && plan.tile_rows == 128 && !in.w1.eight_bit() && in.w1.columns >= kLeastColumnsToSpread;
 
   const double mean_rows = MeanRows(in, plan.chunk_tokens);
   const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);

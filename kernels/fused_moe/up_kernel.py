@@ -81,7 +81,8 @@ _RESULTS = "DTYPE[1, 1, 64, 128]"
 KERNEL = Kernel(
     up,
     arguments=dict(
-        x="*OPERAND%16?", x_scales="*fp32", w="*OPERAND%16?", w_map="OPERAND[1, 128 if FORMAT else 64, 128]",
+        x="*OPERAND%16?", sorted_x_map="OPERAND[1, 1, 64, 128 if FORMAT else 64]", x_scales="*fp32",
+        w="*OPERAND%16?", w_map="OPERAND[1, 128 if FORMAT else 64, 128]",
         w_scales="*fp32%16", bias="*DTYPE%16?", preactivation="*DTYPE%16?", kept_gate_map=_RESULTS,
         kept_up_map=_RESULTS, hidden="*DTYPE%16", hidden_map=_RESULTS, tiles="*i32%16", tile_starts="*i32",
         order="*i32", counter="*i32", ids="*i32", wide_ids="i32", experts="i32", first_expert="i32", end_expert="i32",

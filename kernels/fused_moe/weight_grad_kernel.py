@@ -43,7 +43,7 @@ KERNEL = Kernel(
     ),
     variants=[
         *variants(
-            [dict(function=large_weight_grad, **pipeline.TILE), tile(128, 128, 32, warps=4, stages=4)],
+            [pipeline.TILE | dict(function=large_weight_grad, BAND=16), tile(128, 128, 32, warps=4, stages=4)],
             grouped.SIXTEEN_BITS,
         ),
         *variants([tile(64, 64, 32, warps=4, stages=3)], [dict(DTYPE="fp32", ALIGNED=True), *grouped.UNALIGNED]),

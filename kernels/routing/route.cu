@@ -49,25 +49,28 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
     biases[i] = expert < args.experts && args.bias ? args.bias[expert] : 0.0f;
     largest = fmaxf(largest, logits[i]);
   }
+  // Ranking by logit leaves the softmax's division to the chosen few.
+  const bool grouped = args.num_groups > 1, ranks_scores = args.bias || grouped;
   if (args.scoring == Scoring::kSoftmax) {
     largest = WarpMax(largest);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) total += scores[i] = expf(logits[i] - largest);
     total = WarpSum(total);
+    if (ranks_scores) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) scores[i] /= total;
+      for (int i = 0; i < kPerLane; ++i) scores[i] /= total;
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) scores[i] = args.scoring == Scoring::kSigmoid ? Sigmoid(logits[i]) : logits[i];
   }
 
-  const bool grouped = args.num_groups > 1;
   float* values = shared_values[warp];
   uint32_t keys[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarpSize + lane;
-    values[expert] = args.bias || grouped ? scores[i] + biases[i] : logits[i];
+    values[expert] = ranks_scores ? scores[i] + biases[i] : logits[i];
     keys[i] = expert < args.experts ? RankKey(values[expert]) : kNeverChosen;
   }
   if (grouped) {
@@ -87,6 +90,7 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
 
   const int expert = TopK(keys, args.top_k);
   float weight = lane < args.top_k ? values[expert] : 0.0f;
+  if (args.scoring == Scoring::kSoftmax && !ranks_scores) weight /= total;
   if (args.renormalize) {
     const float sum = WarpSum(weight);
     weight /= args.scoring == Scoring::kSoftmax ? fmaxf(sum, kSoftmaxSumFloor) : sum + kSumEpsilon;

@@ -43,11 +43,10 @@ __device__ T WarpSum(T value) {
   return value;
 }
 
+// Ignores NaN.
 __device__ inline float WarpMax(float value) {
-  for (int distance = kWarpSize / 2; distance; distance /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
-  }
-  return value;
+  const uint32_t key = __reduce_max_sync(kWholeWarp, RankKey(value));
+  return __uint_as_float(key & 0x80000000 ? key ^ 0x80000000 : ~key);
 }
 
 }  // namespace pmo::gpu

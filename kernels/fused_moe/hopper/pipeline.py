@@ -6,7 +6,7 @@ A kernel supplies three functions of its `problem`, which is any tuple:
 
     describe(problem, work) -> tile                 FIELDS integers, starting with its steps along K and its rows
     load(problem, tile, ring, position)             claims and fills a stage for each step
-    finish(problem, tile, HALF, total, staging)     stores the [64, 256] sums
+    finish(problem, tile, HALF, halves, staging)    stores the sums, two float32 [64, 128]
 """
 
 from triton.experimental import gluon
@@ -14,15 +14,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from kernels.fused_moe.grouped import split_columns
+
 STAGES, HALF_M, BLOCK_N, HALF_N, FIELDS = map(gl.constexpr, (4, 64, 256, 128, 8))
 RIGHT_BYTES, STAGE_BYTES = gl.constexpr(32768), gl.constexpr(49152)
 EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS.value], [32], [4], [0]))
 # 384 threads start with 168 registers each, and trade them.
-TILE = dict(BLOCK_M=128, BLOCK_N=256, BAND=8, PERSISTENT=True, num_warps=4, maxnreg=168, min_arch=90)
+TILE = dict(BLOCK_M=128, BLOCK_N=256, BAND=20, PERSISTENT=True, num_warps=4, maxnreg=168, min_arch=90)
 
 
 @gluon.constexpr_function
-def _swizzled(dtype):
+def _swizzled(dtype: gl.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(128, dtype.primitive_bitwidth, rank=2)
 
 
@@ -113,33 +115,65 @@ def _release(ring, position, wanted):
     mbarrier.arrive(ring[4].index(position & (STAGES - 1)), pred=wanted)
 
 
+@gluon.constexpr_function
+def _sum_layout(dtype: gl.dtype, columns: int) -> gl.NVMMADistributedLayout:
+    widest = HALF_N.value if dtype.is_int() else columns  # Triton has no integer product 256 wide
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, widest, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def _multiply(ring, position, steps, HALF: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr):
+    left, right, _, full, _ = ring
+    total = gl.zeros(
+        (HALF_M, BLOCK_N), gl.int32 if left.dtype.is_int() else gl.float32, _sum_layout(left.dtype, BLOCK_N)
+    )
+    total = hopper.warpgroup_mma_init(total)
+    for step in range(steps):
+        stage = _await(full, position + step, 0)
+        a, b = left.index(2 * stage + HALF), right.index(stage)
+        a, b = a.permute((1, 0)) if FLIP_LEFT else a, b.permute((1, 0)) if FLIP_RIGHT else b
+        total = hopper.warpgroup_mma(a, b, total, is_async=True)
+        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [total]))
+        _release(ring, position + step - 1, step > 0)
+    sums = hopper.warpgroup_mma_wait(0, [total])
+    _release(ring, position + steps - 1, True)
+    return split_columns(sums.to(gl.float32))
+
+
+@gluon.jit
+def _multiply_fp8(ring, position, steps, HALF: gl.constexpr):
+    """The tensor cores keep only about 14 bits of a sum of fp8 products, so each stage's is added up outside them."""
+    left, right, _, full, _ = ring
+    part = gl.zeros((HALF_M, HALF_N), gl.float32, _sum_layout(left.dtype, HALF_N))
+    first, second = part, part
+    for step in range(steps):
+        stage = _await(full, position + step, 0)
+        a, b = left.index(2 * stage + HALF), right.index(stage)
+        b = b._reinterpret(b.dtype, (2, HALF_N, b.shape[1]), b.layout)
+        part = hopper.warpgroup_mma(a, b.index(0).permute((1, 0)), part, use_acc=False)
+        first += part
+        part = hopper.warpgroup_mma(a, b.index(1).permute((1, 0)), part, use_acc=False)
+        _release(ring, position + step, True)
+        second += part
+    return first, second
+
+
 @gluon.jit
 def _multiply_tiles(
     finish: gl.constexpr, problem, ring, staging, HALF: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr
 ):
-    left, right, _, full, _ = ring
-    DEPTH: gl.constexpr = 256 // left.dtype.primitive_bitwidth
-    WIDTH: gl.constexpr = HALF_N if left.dtype.is_int() else BLOCK_N  # Triton has no integer product 256 wide
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, DEPTH])
-    SUM: gl.constexpr = gl.int32 if left.dtype.is_int() else gl.float32
     position = gl.to_tensor(0)
     tile = _next_tile(ring, position)
     while tile[0] > 0:
         if tile[1] > HALF * HALF_M:
-            total = hopper.warpgroup_mma_init(gl.zeros((HALF_M, BLOCK_N), SUM, LAYOUT))
-            for step in range(tile[0]):
-                stage = _await(full, position + step, 0)
-                a, b = left.index(2 * stage + HALF), right.index(stage)
-                a, b = a.permute((1, 0)) if FLIP_LEFT else a, b.permute((1, 0)) if FLIP_RIGHT else b
-                total = hopper.warpgroup_mma(a, b, total, is_async=True)
-                total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [total]))
-                _release(ring, position + step - 1, step > 0)
-            sums = hopper.warpgroup_mma_wait(0, [total])
-            _release(ring, position + tile[0] - 1, True)
+            if ring[0].dtype.is_fp8():
+                sums = _multiply_fp8(ring, position, tile[0], HALF)
+            else:
+                sums = _multiply(ring, position, tile[0], HALF, FLIP_LEFT, FLIP_RIGHT)
             finish(problem, tile, HALF, sums, staging.index(HALF))
         else:  # an expert's last few rows: the other half gets the tensor cores to itself
             for step in range(tile[0]):
-                _await(full, position + step, 0)
+                _await(ring[3], position + step, 0)
                 _release(ring, position + step, True)
         position += tile[0]
         tile = _next_tile(ring, position)

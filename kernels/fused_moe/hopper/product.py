@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kernels.common.device_functions import follow_previous_kernel
-from kernels.fused_moe.grouped import split_columns, tile_and_block, tile_range
+from kernels.fused_moe.grouped import tile_and_block, tile_range
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
 
@@ -12,10 +12,16 @@ from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
 @gluon.jit
 def describe(problem, work):
     """For a problem that starts with this tuple: the tile's steps, rows, first row, expert and block of columns."""
-    tiles, tile_count, blocks, steps, band = problem[0]
-    tile, block = tile_and_block(work, tile_count, blocks, band)
-    entry = tiles + 4 * tile
-    return steps, gl.load(entry + 2), gl.load(entry + 1), gl.load(entry), block
+    tiles, tile_starts, first_tile, blocks, steps, band = problem[0]
+    # Bands never span two experts, so each brings one matrix from memory.
+    expert = gl.load(tiles + 4 * (first_tile + work // blocks))
+    start = gl.load(tile_starts + expert)
+    count = gl.load(tile_starts + expert + 1) - start
+    tile, block = tile_and_block(
+        work - (start - first_tile) * blocks, count, blocks, gl.cdiv(count, gl.cdiv(count, band))
+    )
+    entry = tiles + 4 * (start + tile)
+    return steps, gl.load(entry + 2), gl.load(entry + 1), expert, block
 
 
 @gluon.jit
@@ -44,15 +50,14 @@ def _load(problem, tile, ring, position):
 
 
 @gluon.jit
-def _finish(problem, tile, HALF: gl.constexpr, total, staging):
+def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
     out_map, row_scales, w_scales, expert_stride, width = problem[2]
     _, rows, first_row, expert, block = tile[:5]
-    halves = split_columns(total)
     for i in gl.static_range(2):
         values, column = halves[i], block * BLOCK_N + i * HALF_N
         if problem[1][1].dtype.primitive_bitwidth == 8:
             row = rows_of(values, HALF)
-            values = values.to(gl.float32) * gl.load(row_scales + first_row + row, row < rows)[:, None]
+            values *= gl.load(row_scales + first_row + row, row < rows)[:, None]
             values *= along_columns(w_scales + expert * (expert_stride // 4), column, width, values)
         pipeline.store(out_map, in_run(first_row, rows, HALF * HALF_M, column), values, staging)
 
@@ -64,7 +69,7 @@ def large_product(
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
-    schedule = (tiles + 4 * first_tile, tile_count, blocks, steps, gl.to_tensor(BAND))
+    schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
     problem = (schedule, (source_map, w_map, first_expert), (out_map, row_scales, w_scales, expert_stride, width))
     follow_previous_kernel(True)
     pipeline.run(

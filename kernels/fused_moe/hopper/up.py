@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe.activations import activate
-from kernels.fused_moe.grouped import split_columns, tile_range
+from kernels.fused_moe.grouped import tile_range
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
 from kernels.fused_moe.hopper.product import along_columns, describe, rows_of
@@ -22,39 +22,50 @@ def _halves(block, width, GATED: gl.constexpr):
 
 
 @gluon.jit
-def _load(problem, tile, ring, position):
-    x, w_map, order, first_expert, top_k, depth, width = problem[1]
-    steps, rows, first_row, expert, block = tile
-    BLOCK_K: gl.constexpr = ring[0].shape[2]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [4, 1], [1, 0])
-    row, k_range = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
-    tokens = ()
+def _load_weights(problem, tile, k, weights, barrier):
+    _, _, w_map, _, first_expert, _, _, width = problem[1]
+    columns, _ = _halves(tile[4], width, problem[4])
+    halves = weights._reinterpret(weights.dtype, (2, w_map.block_shape[1], HALF_N), weights.layout)
     for i in gl.static_range(2):
-        pair = gl.load(order + first_row + i * HALF_M + row, i * HALF_M + row < rows, other=0)
-        tokens += (x + (pair // top_k).to(gl.int64)[:, None] * depth + k_range[None, :],)
-    columns, _ = _halves(block, width, problem[4])
-    for step in range(steps):
-        top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.RIGHT_BYTES)
-        k = step * BLOCK_K
-        halves = weights._reinterpret(weights.dtype, (2, BLOCK_K, HALF_N), weights.layout)
-        for i in gl.static_range(2):
-            corner = (columns[i], k) if weights.shape[0] == BLOCK_N else (k, columns[i])
-            pipeline.load(w_map, (expert - first_expert, corner[0], corner[1]), halves.index(i), barrier)
-        inside = (k_range < depth - k)[None, :]
-        async_copy.async_copy_global_to_shared(top, tokens[0] + k, (row < rows)[:, None] & inside)
-        async_copy.async_copy_global_to_shared(bottom, tokens[1] + k, (row < rows - HALF_M)[:, None] & inside)
-        async_copy.mbarrier_arrive(barrier, increment_count=False)
+        corner = (columns[i], k) if weights.shape[0] == BLOCK_N else (k, columns[i])
+        pipeline.load(w_map, (tile[3] - first_expert, corner[0], corner[1]), halves.index(i), barrier)
 
 
 @gluon.jit
-def _finish(problem, tile, HALF: gl.constexpr, total, staging):
-    _, w_map, order, _, top_k, _, width = problem[1]
+def _load(problem, tile, ring, position):
+    x, sorted_x_map, _, order, _, top_k, depth, _ = problem[1]
+    steps, rows, first_row = tile[:3]
+    BLOCK_K: gl.constexpr = ring[0].shape[2]
+    if present(x):
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [4, 1], [1, 0])
+        row, k_range = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
+        pairs = [gl.load(order + first_row + i * HALF_M + row, i * HALF_M + row < rows, other=0) for i in (0, 1)]
+        tokens = [x + (pair // top_k).to(gl.int64)[:, None] * depth + k_range[None, :] for pair in pairs]
+        for step in range(steps):
+            top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.RIGHT_BYTES)
+            k = step * BLOCK_K
+            _load_weights(problem, tile, k, weights, barrier)
+            inside = (k_range < depth - k)[None, :]
+            async_copy.async_copy_global_to_shared(top, tokens[0] + k, (row < rows)[:, None] & inside)
+            async_copy.async_copy_global_to_shared(bottom, tokens[1] + k, (row < rows - HALF_M)[:, None] & inside)
+            async_copy.mbarrier_arrive(barrier, increment_count=False)
+    else:
+        for step in range(steps):
+            top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
+            _load_weights(problem, tile, step * BLOCK_K, weights, barrier)
+            pipeline.load(sorted_x_map, in_run(first_row, rows, 0, step * BLOCK_K), top, barrier)
+            pipeline.load(sorted_x_map, in_run(first_row, rows, HALF_M, step * BLOCK_K), bottom, barrier)
+            async_copy.mbarrier_arrive(barrier, increment_count=False)
+
+
+@gluon.jit
+def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
+    _, _, w_map, order, _, top_k, _, width = problem[1]
     x_scales, w_scales, expert_stride, bias, activation = problem[2]
     preactivation, kept_maps, hidden_map = problem[3]
     GATED: gl.constexpr = problem[4]
     _, rows, first_row, expert, block = tile[:5]
     columns, ends = _halves(block, width, GATED)
-    halves = split_columns(total.to(gl.float32))
     if w_map.dtype.primitive_bitwidth == 8:
         row = rows_of(halves[0], HALF)
         x_scale = gl.load(x_scales + gl.load(order + first_row + row, row < rows, other=0) // top_k)[:, None]
@@ -74,16 +85,17 @@ def _finish(problem, tile, HALF: gl.constexpr, total, staging):
 
 @gluon.jit
 def large_up(
-    x, x_scales, w_map, w_scales, bias, preactivation, kept_gate_map, kept_up_map, hidden_map, tiles, tile_starts,
-    order, counter, first_expert, end_expert, top_k, expert_stride, depth, width, activation,
+    x,  # null to read sorted_x_map instead, where Plan::spread has put the tokens
+    sorted_x_map, x_scales, w_map, w_scales, bias, preactivation, kept_gate_map, kept_up_map, hidden_map, tiles,
+    tile_starts, order, counter, first_expert, end_expert, top_k, expert_stride, depth, width, activation,
     GATED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
     EIGHT_BITS: gl.constexpr = w_map.dtype.primitive_bitwidth == 8
     follow_previous_kernel(True)
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, HALF_N if GATED else BLOCK_N), gl.cdiv(depth, w_map.block_shape[1])
-    schedule = (tiles + 4 * first_tile, tile_count, blocks, steps, gl.to_tensor(BAND))
-    inputs = (x, w_map, order, first_expert, top_k, depth // 64 * 64 if EIGHT_BITS else depth, width)
+    schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
+    inputs = (x, sorted_x_map, w_map, order, first_expert, top_k, depth // 64 * 64 if EIGHT_BITS else depth, width)
     epilogue = (x_scales, w_scales, expert_stride, bias, activation)
     outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
     pipeline.run(

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kernels.common.device_functions import follow_previous_kernel
-from kernels.fused_moe.grouped import split_columns, tile_and_block
+from kernels.fused_moe.grouped import tile_and_block
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
 
@@ -34,9 +34,8 @@ def _load(problem, tile, ring, position):
 
 
 @gluon.jit
-def _finish(problem, tile, HALF: gl.constexpr, total, staging):
+def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
     expert, top, column = tile[4:7]
-    halves = split_columns(total)
     for i in gl.static_range(2):
         pipeline.store(problem[3], (expert, top + HALF * HALF_M, column + i * HALF_N), halves[i], staging)
 
