@@ -46,6 +46,11 @@ def in_mode(mode, operator, tensors, *constants):
     layer = (CallWithOne, CallWithTwo, CallWithThree)[len(tensors) - 1](operator, *constants)
     if mode == "eager":
         return layer
+    if mode == "sot":
+        # All these layers share a few functions, and SOT gives up on a function after tracing it twenty times.
+        from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+
+        OpcodeExecutorCache().clear()
     if mode != "loaded":
         return paddle.jit.to_static(layer, full_graph=mode == "full_graph")
     shapes = [[None, *tensor.shape[1:]] if tensor.shape else [] for tensor in tensors]
