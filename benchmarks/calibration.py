@@ -12,6 +12,7 @@ from examples.granite.model import Granite
 
 # A format, and how many calibration tokens it gets; None is all of them.
 CASES = [("wint2", None), ("wint2", 512), ("wint2", 16), ("wint2.5", None), ("wint2.75", None)]
+CASES += [(format, None) for format in ("wint4", "wint8", "w8a8", "fp8")]
 
 
 def _states(layer: int) -> list[np.ndarray]:
@@ -56,7 +57,7 @@ def main() -> None:
         seconds = time.process_time() - start
         (before, parts_before), (after, parts) = plain[format], _errors(layer, original, x)
         worst = (parts[parts_before > 0] / parts_before[parts_before > 0]).max()
-        cells = f"{before:.3f} | {after:.3f} | {after / before:.2f} | {worst:.2f} | {seconds:.0f}"
+        cells = f"{before:.3g} | {after:.3g} | {after / before:.2f} | {worst:.2f} | {seconds:.0f}"
         print(f"| {format} | {len(seen[:tokens])} | {cells} |", flush=True)
 
 

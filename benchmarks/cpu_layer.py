@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 import paddle_moe_ops as pmo
 from benchmarks.cpu_limits import dense_limit, read_limit
 from paddle_moe_ops import reference
+from paddle_moe_ops.quant.formats import FORMATS
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
 ROTATED_BYTES = 384 << 20
@@ -42,7 +43,7 @@ class Case(NamedTuple):
 
 CASES = [
     *(Case(dtype, *rest) for dtype in ("float32", "bfloat16") for rest in [(1,), (16,), (512,), (512, True)]),
-    *(Case(weights, tokens) for weights in ("float16", "wint2", "wint2.5", "wint2.75") for tokens in (1, 16, 512)),
+    *(Case(weights, tokens) for weights in ("float16", *FORMATS) for tokens in (1, 16, 512)),
 ]
 
 
@@ -119,11 +120,12 @@ def _checked_error(
     logits: paddle.Tensor,
     layer: Sequence[np.ndarray],
     y_grad: paddle.Tensor | None,
+    format: str,
 ) -> float:
     """The largest relative error among y and the gradients of x, the logits, w1 and w2, as far as they are given."""
     weights, ids = reference.route(_array(logits), TOP_K)
     inputs = (_array(x), layer[0], layer[1], weights, ids)
-    expected = [reference.fused_moe(*inputs)]
+    expected = [reference.fused_moe(*inputs, formats=(format, format))]
     if y_grad is not None:
         grads = reference.fused_moe_grad(*inputs, _array(y_grad))
         expected += [
@@ -162,7 +164,7 @@ def _turn(case: Case, layers: list[list[Any]], loop: bool = False) -> tuple[list
     calls = [partial(_step, forward, x, each, layers[i % len(layers)], upstream) for i, each in enumerate(logits)]
     touched = np.mean([len(np.unique(reference.route(routing, TOP_K)[1])) for routing in routings]) / EXPERTS
     results = calls[0]()[: 3 if loop else None]
-    error = _checked_error(results, x, logits[0], arrays if loop else [*map(_array, arrays)], upstream)
+    error = _checked_error(results, x, logits[0], arrays if loop else [*map(_array, arrays)], upstream, case.weights)
     return [*calls], error, float(touched)
 
 
