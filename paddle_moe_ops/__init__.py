@@ -1,6 +1,6 @@
 """Fast Mixture-of-Experts operators for PaddlePaddle."""
 
-from paddle_moe_ops import compat, nn
+from paddle_moe_ops import compat, distributed, nn
 from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.integrations.paddleformers import patch
 from paddle_moe_ops.ops.combine import moe_combine
@@ -17,6 +17,7 @@ __all__ = [
     "QuantizedWeight",
     "compat",
     "cpu_threads",
+    "distributed",
     "dot_interaction",
     "fused_moe",
     "index_fill",

@@ -153,6 +153,13 @@ def cpu_instructions() -> str:
     return ("portable", "AVX2", "AVX-512")[number]  # in the order of Isa in kernels/common/isa.h
 
 
+def record_all_reduce(tensor: paddle.Tensor, group_id: int) -> paddle.Tensor:
+    """Add a sum over a group to a static graph, where paddle.distributed.all_reduce takes no group."""
+    if PADDLE_2:
+        raise ValueError("a sharded layer enters a static graph only under Paddle 3; run it eagerly")
+    return paddle._C_ops.all_reduce(tensor, group_id, paddle.distributed.ReduceOp.SUM)
+
+
 def cpu_threads() -> int:
     """How many threads the CPU kernels use: PADDLE_MOE_OPS_NUM_THREADS, else every core that the process may use."""
     count: int = ctypes.CDLL(str(_LIBRARY)).pmo_thread_count()

@@ -1,8 +1,5 @@
 """auto_cast, amp.decorate and GradScaler."""
 
-import sys
-from types import SimpleNamespace
-
 import numpy as np
 import paddle
 import pytest
@@ -11,37 +8,15 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_moe_ops as pmo
 from paddle_moe_ops._library import PADDLE_2
 from paddle_moe_ops.ops._arguments import dtype_name
+from tests.amp_on_cpu import HALVES, allow_amp
 from tests.gradient_problems import TOLERANCE, Problem
 from tests.layer_cases import EVERYTHING, Parent, arrays, assert_all_close, gradients, tokens
 from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
-HALVES = ("float16", "bfloat16")
-
-
-class _TracerOnGpu:
-    _expected_place = SimpleNamespace(
-        is_gpu_place=lambda: True, is_xpu_place=lambda: False, is_custom_place=lambda: False
-    )
-
-    def __init__(self, tracer):
-        vars(self)["tracer"] = tracer
-
-    def __getattr__(self, name):
-        return getattr(self.tracer, name)
-
-    def __setattr__(self, name, value):
-        setattr(self.tracer, name, value)
-
 
 @pytest.fixture(autouse=True)
 def _allow_amp_on_the_cpu(monkeypatch):
-    """auto_cast and GradScaler turn themselves off on the CPU. Paddle's eager operators still cast nothing there."""
-    auto_cast, scaler = sys.modules["paddle.amp.auto_cast"], sys.modules["paddle.amp.grad_scaler"]
-    tracer = auto_cast._dygraph_tracer
-    for module in (auto_cast, scaler):
-        monkeypatch.setattr(module, "_dygraph_tracer", lambda: tracer() and _TracerOnGpu(tracer()))
-    for dtype in HALVES:
-        monkeypatch.setattr(auto_cast, f"_is_gpu_{dtype}_supported", lambda: True)
+    allow_amp(monkeypatch)
 
 
 def under(function, **settings):

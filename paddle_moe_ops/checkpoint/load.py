@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 import paddle
 
-from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
+from paddle_moe_ops.checkpoint.stored_layer import WHOLE, Share, StoredLayer
+from paddle_moe_ops.distributed.sharding import Sharding
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn.moe import checked_dtype
-from paddle_moe_ops.quant import QuantizedWeight
 
 _Layer = TypeVar("_Layer", bound=MoE)
 
@@ -19,24 +19,28 @@ class _Unallocated(paddle.nn.initializer.Initializer):
         pass
 
 
-def load_layer(kind: type[_Layer], stored: StoredLayer, dtype: Any = None, k_order: str | None = None) -> _Layer:
-    """On the current device."""
+def load_layer(
+    kind: type[_Layer],
+    stored: StoredLayer,
+    dtype: Any = None,
+    k_order: str | None = None,
+    group: Any = None,
+    mode: str = "expert",
+    tokens: str = "split",
+) -> _Layer:
+    """On the current device; whole if there is no group."""
     dtype = stored.dtype if dtype is None else checked_dtype(dtype)
     layer = kind(**stored.checkpoint.settings, weight_attr=_Unallocated(), dtype=dtype)
-    targets = layer.state_dict()
-    for key, tensor in stored.read_rest(dtype).items():
+    sharding = Sharding.of(layer, group, mode, tokens)
+    share = Share(*sharding.share) if sharding else WHOLE
+    for key, tensor in stored.read_rest(dtype, share).items():
         if key == "smooth_scale":
             layer._set_smooth_scale(tensor)
         else:
-            _adopt(targets[key], tensor)
+            layer._adopt(key, tensor)
+    if sharding:
+        sharding.check_formats(layer, stored.encodings)
+        sharding.attach(layer)
     for name in stored.projections:
-        weight = stored.read_experts(name, dtype, k_order)
-        if isinstance(weight, QuantizedWeight):
-            layer._replace({name: weight})
-        else:
-            _adopt(targets[name], weight)
+        layer._adopt(name, stored.read_experts(name, dtype, k_order, share))
     return layer
-
-
-def _adopt(target: paddle.Tensor, source: paddle.Tensor) -> None:
-    target.get_tensor()._share_data_with(source.get_tensor())

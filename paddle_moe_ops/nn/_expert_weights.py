@@ -1,7 +1,7 @@
 """The routed experts' weights of a layer, which are parameters when plain and uint8 buffers when quantised."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -13,6 +13,9 @@ from paddle_moe_ops.quant import QuantizedWeight, host
 from paddle_moe_ops.quant.formats import FORMATS, EightBitFormat
 from paddle_moe_ops.quant.metric import finite_floats
 
+if TYPE_CHECKING:
+    from paddle_moe_ops.distributed.sharding import Sharding
+
 _EXPERT_WEIGHTS = ("w1", "w2")
 _Weight: TypeAlias = paddle.Tensor | QuantizedWeight
 
@@ -21,6 +24,7 @@ class ExpertWeightsLayer(ExactBufferLayer):
     """Holds w1 and w2. The router's weight, which is never quantised, tells the layer's device and dtype."""
 
     router: Router
+    _sharding: "Sharding | None" = None
 
     def _create_expert_weights(
         self, w1_shape: list[int], w2_shape: list[int], attr: paddle.ParamAttr, dtype: str
@@ -68,6 +72,8 @@ class ExpertWeightsLayer(ExactBufferLayer):
             self.smooth_scale = None
         else:
             self._set_buffer("smooth_scale", factors)
+        if self._sharding:
+            self._sharding.mark(self)
 
     def _replace(self, weights: dict[str, _Weight]) -> None:
         place, dtype = self.router.weight.place, dtype_name(self.router.weight)
@@ -89,9 +95,32 @@ class ExpertWeightsLayer(ExactBufferLayer):
                 self._formats[name], self._op_attributes[name] = None, []
             with paddle.no_grad():
                 getattr(self, name).copy_(host.as_tensor(host.as_array(weight), place), True)
+        if self._sharding:
+            self._sharding.mark(self)
+
+    def _adopt(self, name: str, value: _Weight) -> None:
+        """Make a tensor of the layer take over this one's memory and shape. A parameter keeps its identity."""
+        if isinstance(value, QuantizedWeight):
+            self._replace({name: value})
+            return
+        target = self.state_dict()[name]
+        if not target.stop_gradient:
+            target.clear_gradient(False)
+        target.get_tensor()._share_data_with(value.get_tensor())
+
+    def _require_same_share(self, find: Callable[[str], Any]) -> None:
+        """Paddle would load another rank's experts without a word, and skip a whole layer's with a warning."""
+        incoming, own = find("shard_bounds"), self._sharding and self._sharding.share.bounds
+        incoming = None if incoming is None else host.as_array(incoming).tolist()
+        if incoming != own and any(find(name) is not None for name in _EXPERT_WEIGHTS):
+            theirs, ours = (f"the shard {bounds}" if bounds else "a whole layer" for bounds in (incoming, own))
+            raise ValueError(
+                f"the state_dict holds {theirs} but this is {ours}; load it with distributed.set_state_dicts"
+            )
 
     def _before_loading(self, find: Callable[[str], Any]) -> None:
         """Take the form of the incoming weights, so that a quantised model loads without being quantised again."""
+        self._require_same_share(find)
         changed: dict[str, _Weight] = {}
         for name in _EXPERT_WEIGHTS:
             value = find(name)
@@ -100,7 +129,7 @@ class ExpertWeightsLayer(ExactBufferLayer):
             if not isinstance(value, paddle.Tensor):
                 continue
             if dtype_name(value) == "uint8":
-                weight = _stored_weight(name, value, self._shapes[name])
+                weight = stored_weight(name, value, self._shapes[name])
                 if weight.op_attribute != self._op_attributes[name]:
                     changed[name] = weight
             elif self._formats[name]:
@@ -113,7 +142,7 @@ class ExpertWeightsLayer(ExactBufferLayer):
             self._set_smooth_scale(factors)
 
 
-def _stored_weight(name: str, data: paddle.Tensor, shape: list[int]) -> QuantizedWeight:
+def stored_weight(name: str, data: paddle.Tensor, shape: list[int]) -> QuantizedWeight:
     """The weight whose bytes a state_dict holds; their header names the format."""
     for format in FORMATS:
         try:

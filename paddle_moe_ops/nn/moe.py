@@ -100,7 +100,15 @@ class MoE(ExpertWeightsLayer):
 
     @classmethod
     def from_pretrained(
-        cls, checkpoint: str | os.PathLike[str], layer: int, *, dtype: Any = None, k_order: str | None = None
+        cls,
+        checkpoint: str | os.PathLike[str],
+        layer: int,
+        *,
+        dtype: Any = None,
+        k_order: str | None = None,
+        group: Any = None,
+        mode: str = "expert",
+        tokens: str = "split",
     ) -> "MoE":
         """Load one MoE block of a safetensors checkpoint onto the current device. Needs the `models` extra.
 
@@ -109,31 +117,22 @@ class MoE(ExpertWeightsLayer):
             layer: the decoder layer's number, as in the tensors' names.
             dtype: float32, float16 or bfloat16. The checkpoint's own by default.
             k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.
+            group, mode, tokens: as in `distributed.shard`. With a group, only this rank's share is read.
         """
         # Imported here because they build on this module, and need optional packages.
         from paddle_moe_ops.checkpoint.load import load_layer
         from paddle_moe_ops.checkpoint.reader import Checkpoint
         from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
-        return load_layer(cls, StoredLayer(Checkpoint(checkpoint), layer), dtype, k_order)
+        return load_layer(cls, StoredLayer(Checkpoint(checkpoint), layer), dtype, k_order, group, mode, tokens)
 
     def forward(self, x: paddle.Tensor, return_routing: bool = False) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
         logits = self.router(x)
         weights, ids = self._route(logits)
-        w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
-        y = call_fused_moe(
-            x,
-            self.w1,
-            self.w2,
-            weights,
-            ids,
-            self.b1,
-            self.b2,
-            self.activation,
-            w1_format,
-            w2_format,
-            smooth_scale=self.smooth_scale,
-        )
+        if self._sharding is None:
+            y = self._run_experts(x, weights, ids, self.b2)
+        else:
+            y = self._sharding.run(self, x, weights, ids)
         if self.shared is not None:
             y = self.shared(x, y)
         if return_routing:
@@ -148,10 +147,23 @@ class MoE(ExpertWeightsLayer):
         `calibration` holds inputs of this layer, [..., H]. With them the error of the output is kept small, not that
         of the weights, and w8a8 and fp8 get a `smooth_scale`. `group_size` is as in `quantize`.
         """
-        self.set_expert_weights(
-            **quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size)
-        )
+        if self._sharding and (self._sharding.mode == "tensor" or calibration is not None):
+            raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
+        self.set_expert_weights(**quantize_experts(self, {"w1": format, "w2": format}, calibration))
         return self
+
+    def _run_experts(
+        self,
+        x: paddle.Tensor,
+        weights: paddle.Tensor,
+        ids: paddle.Tensor,
+        b2: paddle.Tensor | None,
+        expert_mask: paddle.Tensor | None = None,
+    ) -> paddle.Tensor:
+        w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
+        return call_fused_moe(
+            x, self.w1, self.w2, weights, ids, self.b1, b2, self.activation, w1_format, w2_format, expert_mask
+        )
 
     def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         return route(

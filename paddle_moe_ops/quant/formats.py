@@ -80,9 +80,7 @@ class Format:
         first, last = self._in_units(rows, GROUP_ROWS, "rows")
         kept = {**packed, "qweight": packed["qweight"][first * self.qweight_rows : last * self.qweight_rows]}
         if self.has_code_map:
-            pairs = packed["local_scale"]
-            scales = np.stack([pairs >> 4, pairs & 15], axis=1).reshape(-1, pairs.shape[1])
-            kept["local_scale"] = pack_local_scale(scales[first:last])
+            kept["local_scale"] = pack_local_scale(unpack_local_scale(packed["local_scale"])[first:last])
         return {name: _side_by_side(array, columns) for name, array in kept.items()}
 
     def _in_units(self, run: range, unit: int, name: str) -> tuple[int, int]:
@@ -176,13 +174,11 @@ class WeightOnlyFormat(ScaledFormat):
     def cut(self, packed: Mapping[str, np.ndarray], rows: range, columns: Sequence[range]) -> dict[str, np.ndarray]:
         together, scale = 16 // self.bits, packed["scale"]
         blocks = packed["qweight"].reshape(-(-scale.shape[-1] // together), -1, 2 * GROUP_ROWS)
-        if scale.ndim == 2:
-            size = GROUP_ROWS if len(scale) == blocks.shape[1] else 2 * GROUP_ROWS
-            to_the_end = rows.stop == blocks.shape[1] * GROUP_ROWS  # where a group may be short
-            scale = scale[
-                slice(*self._in_units(range(rows.start, len(scale) * size) if to_the_end else rows, size, "rows"))
-            ]
         groups = slice(*self._in_units(rows, GROUP_ROWS, "rows"))
+        if scale.ndim == 2:
+            # A piece that starts inside a group of 128 rows gets the same scales in groups of 64.
+            step = 1 if len(scale) == blocks.shape[1] or groups.start % 2 else 2
+            scale = scales_for_64_rows(scale, blocks.shape[1])[groups][::step]
         kept = np.concatenate([blocks[slice(*self._in_units(run, together, "columns")), groups] for run in columns])
         return {"qweight": kept.reshape(-1, len(rows)), "scale": _side_by_side(scale, columns)}
 
@@ -222,6 +218,16 @@ def pack_local_scale(scales: np.ndarray) -> np.ndarray:
     pairs = scales[0::2].astype(np.uint8) << 4
     pairs[: len(scales) // 2] |= scales[1::2].astype(np.uint8)
     return pairs
+
+
+def unpack_local_scale(pairs: np.ndarray) -> np.ndarray:
+    """L, with a spare last row if the groups are odd."""
+    return np.stack([pairs >> 4, pairs & 15], axis=1).reshape(-1, pairs.shape[1])
+
+
+def scales_for_64_rows(scale: np.ndarray, groups: int) -> np.ndarray:
+    """[groups, N] from the scales of a wint4 or wint8 weight of 64 * groups rows, in groups of 64 or 128."""
+    return scale if len(scale) == groups else scale.repeat(2, axis=0)[:groups]
 
 
 def _side_by_side(array: np.ndarray, columns: Sequence[range]) -> np.ndarray:

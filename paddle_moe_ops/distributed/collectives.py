@@ -1,0 +1,86 @@
+"""The communication that a sharded layer needs, on any backend, and its gradients."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_moe_ops._library import record_all_reduce
+from paddle_moe_ops.ops._amp import no_auto_cast
+from paddle_moe_ops.ops._arguments import widened
+
+Group = Any  # paddle.distributed's class has no public name
+Map = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+def all_reduce(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
+    """The sum over the group. It may overwrite the tensor."""
+    if 0 in tensor.shape:
+        return tensor
+    total = widened(tensor) if group.backend == "GLOO" else tensor  # gloo adds float16 wrongly
+    if paddle.in_dynamic_mode():
+        dist.all_reduce(total, group=group)
+    else:
+        total = record_all_reduce(total, group.id)
+    return total if total.dtype == tensor.dtype else total.astype(tensor.dtype)
+
+
+def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group: Group) -> paddle.Tensor:
+    """Send each rank its run of rows, and return those that arrive, by rank. The lists hold the runs' lengths."""
+    result = paddle.empty([sum(received), *rows.shape[1:]], rows.dtype)
+    if group.backend != "GLOO":
+        dist.alltoall_single(
+            out_tensor=result, in_tensor=rows, in_split_sizes=sent, out_split_sizes=received, group=group
+        )
+        return result
+    # gloo has no all-to-all, and its send blocks. All ranks visit the pairs in one order, so none can deadlock.
+    runs = []
+    for rank, (peer, outgoing) in enumerate(zip(group.ranks, _runs(rows, sent), strict=True)):
+        incoming = outgoing
+        if rank > group.rank and outgoing is not None:
+            dist.send(outgoing, peer, group)
+        if rank != group.rank:
+            incoming = paddle.empty([received[rank], *rows.shape[1:]], rows.dtype) if received[rank] else None
+            if incoming is not None:
+                dist.recv(incoming, peer, group)
+        if rank < group.rank and outgoing is not None:
+            dist.send(outgoing, peer, group)
+        runs += [] if incoming is None else [incoming]
+    return paddle.concat(runs) if runs else result
+
+
+def _runs(rows: paddle.Tensor, lengths: list[int]) -> list[paddle.Tensor | None]:
+    bounds = itertools.pairwise([0, *itertools.accumulate(lengths)])
+    return [rows._slice(start, stop) if stop > start else None for start, stop in bounds]
+
+
+def _view(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A PyLayer that returned its input, even detached, would be taken to have changed it."""
+    return paddle.empty(tensor.shape, tensor.dtype) if 0 in tensor.shape else tensor.unsqueeze(0).squeeze(0)
+
+
+class _Linear(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context: Any, function: Map, transpose: Map, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        context.transpose = transpose
+        return tuple(function(_view(tensor)) for tensor in tensors)
+
+    @staticmethod
+    def backward(context: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        with no_auto_cast():
+            return tuple(map(context.transpose, gradients))
+
+
+def apply_linear(function: Map, transpose: Map, *tensors: paddle.Tensor) -> Sequence[paddle.Tensor]:
+    """Apply a linear function to each tensor, and its transpose to their gradients.
+
+    Those that want a gradient share one node, so that every rank's backward pass communicates in the same order.
+    """
+    with no_auto_cast():
+        if not paddle.in_dynamic_mode() or not paddle.is_grad_enabled():
+            return [*map(function, tensors)]
+        trained = [tensor for tensor in tensors if not tensor.stop_gradient]
+        results = iter(_Linear.apply(function, transpose, *trained) if trained else ())
+        return [function(tensor) if tensor.stop_gradient else next(results) for tensor in tensors]

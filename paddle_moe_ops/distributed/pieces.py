@@ -1,0 +1,95 @@
+"""Builds one share of a layer's tensor from other shares, without changing any value."""
+
+from typing import TypeAlias
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.distributed.sharding import Share
+from paddle_moe_ops.quant import QuantizedWeight, host
+from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.quant.joining import join_columns, join_rows
+from paddle_moe_ops.quant.weight import assemble
+
+Stack: TypeAlias = paddle.Tensor | np.ndarray | QuantizedWeight  # with a leading expert axis
+_Piece: TypeAlias = dict[str, np.ndarray]  # of one expert: its packed arrays, or its "values"
+
+
+class Pieces:
+    """Collects the wanted share of the tensor `name`, which is one of CUT_NAMES."""
+
+    def __init__(self, name: str, wanted: Share, hidden: int, gated: bool) -> None:
+        self._name, self._hidden = name, hidden
+        self._halves = 2 if gated and name in ("w1", "b1") else 1
+        self._wanted = self._with_own_channels(wanted)
+        self._kind: tuple[str, str] | None = None  # a format and its k_order, or a dtype and ""
+        # For each expert and run of channels, a piece of each half.
+        self._found: dict[int, dict[range, list[_Piece]]] = {expert: {} for expert in wanted.experts}
+
+    def shape(self, share: Share) -> list[int]:
+        experts, channels = map(len, self._with_own_channels(share))
+        width = channels * self._halves
+        return [experts, *{"w1": [self._hidden, width], "w2": [width, self._hidden]}.get(self._name, [width])]
+
+    def add(self, stack: Stack, held: Share) -> None:
+        """Keep a copy of what `stack`, which is the share `held`, has of the wanted one."""
+        if list(stack.shape) != self.shape(held):
+            raise ValueError(f"{self._name} has shape {list(stack.shape)} but must have shape {self.shape(held)}")
+        if isinstance(stack, QuantizedWeight):
+            kind = stack.format, stack.k_order
+        else:
+            kind = host.numpy_type(stack.dtype).name, ""
+        if self._kind not in (None, kind):
+            raise ValueError(f"{self._name} is {self._kind} in one state_dict and {kind} in another")
+        self._kind, held = kind, self._with_own_channels(held)
+
+        experts, channels = map(_common, held, self._wanted)
+        starts = [half * len(held.channels) + channels.start - held.channels.start for half in range(self._halves)]
+        runs = [range(start, start + len(channels)) for start in starts]
+        for expert in experts if channels else ():
+            if channels not in self._found[expert]:
+                self._found[expert][channels] = self._cut(stack, expert - held.experts.start, runs)
+
+    def result(self, place: host.Place) -> paddle.Tensor | QuantizedWeight:
+        """It gives up the pieces as it goes."""
+        assert self._kind
+        (format, k_order), shape, experts = self._kind, self.shape(self._wanted), self._wanted.experts
+        if format in FORMATS:
+            return assemble(FORMATS[format], shape, k_order, place, lambda local: self._joined(experts[local]))
+        tensor, values = host.zeros(shape, host.numpy_type(format))
+        for target, expert in zip(values, experts, strict=True):
+            target[...] = self._joined(expert)["values"]
+        return host.moved(tensor, place)
+
+    def _with_own_channels(self, share: Share) -> Share:
+        return share._replace(channels=range(self._hidden)) if self._name == "b2" else share
+
+    def _cut(self, stack: Stack, expert: int, runs: list[range]) -> list[_Piece]:
+        if not isinstance(stack, QuantizedWeight):
+            values, axis = host.expert_array(stack, expert), 0 if self._name == "w2" else -1
+            return [{"values": values.take(run, axis)} for run in runs]
+        packed, hidden = stack._layout.read(host.expert_array(stack.data, expert)), range(self._hidden)
+        if len(runs[0]) == len(self._wanted.channels) and stack.shape[1:] == self.shape(self._wanted)[1:]:
+            return [{name: array.copy() for name, array in packed.items()}]
+        cut = FORMATS[stack.format].cut
+        return [cut(packed, run, [hidden]) if self._name == "w2" else cut(packed, hidden, [run]) for run in runs]
+
+    def _joined(self, expert: int) -> _Piece:
+        found = self._found.pop(expert)
+        runs = sorted(found, key=lambda run: run.start)
+        if [channel for run in runs for channel in run] != list(self._wanted.channels):
+            raise ValueError(
+                f"the state_dicts have {'channels ' + str(runs) if runs else 'nothing'} of expert {expert} in "
+                f"{self._name} but must have {self._wanted.channels}; give those of all the ranks of one group"
+            )
+        pieces = [piece for half in zip(*map(found.__getitem__, runs), strict=True) for piece in half]
+        if len(pieces) == 1:
+            return pieces[0]
+        assert self._kind
+        if format := FORMATS.get(self._kind[0]):
+            return (join_rows if self._name == "w2" else join_columns)(format, pieces)
+        return {"values": np.concatenate([piece["values"] for piece in pieces], 0 if self._name == "w2" else -1)}
+
+
+def _common(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))

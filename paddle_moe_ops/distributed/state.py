@@ -1,0 +1,124 @@
+"""Gives layers their shares: from their own weights, or from state_dicts saved at any degree."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from paddle_moe_ops.distributed.collectives import Group
+from paddle_moe_ops.distributed.pieces import Pieces, Stack
+from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
+from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn._expert_weights import stored_weight
+from paddle_moe_ops.quant import QuantizedWeight, host
+from paddle_moe_ops.quant.formats import as_floats
+
+
+def shard(layer: MoE, group: Group | None, mode: str = "expert", tokens: str = "split") -> MoE:
+    """Keep only this rank's share of the routed experts, in place, and return the layer. Nothing is communicated.
+
+    Args:
+        layer: whole, with the same weights on every rank. If sharding fails, it is unchanged.
+        group: from paddle.distributed, or None for all ranks. A group of one leaves the layer whole.
+        mode: "expert" gives each rank a run of experts; "tensor", a run of every expert's intermediate channels.
+        tokens: "split" if each rank has tokens of its own; "replicated" if all have the same ones.
+    """
+    if not isinstance(layer, MoE):
+        raise TypeError(f"layer is a {type(layer).__name__} but must be a paddle_moe_ops.nn.MoE")
+    if layer._sharding is not None:
+        raise ValueError("layer is already sharded; load its state into a new layer with set_state_dicts")
+    if group is None and dist.get_world_size() > 1:
+        if not dist.is_initialized():
+            raise ValueError("group is None but there is no default group; call paddle.distributed.init_parallel_env()")
+        group = dist.get_group()
+    sharding = Sharding.of(layer, group, mode, tokens)
+    if sharding is None:
+        return layer
+    stacks = {name: getattr(layer, name, None) for name in sharding.cut_names}
+    stacks["w1"], stacks["w2"] = layer.expert_weights()
+    sharding.check_formats(layer, (stack.format for stack in stacks.values() if isinstance(stack, QuantizedWeight)))
+    kept = {}
+    for name, stack in stacks.items():
+        if stack is not None:
+            pieces = Pieces(name, sharding.share, layer.hidden_size, layer.gated)
+            pieces.add(stack, Share.whole(layer))
+            kept[name] = pieces.result(layer.router.weight.place)
+    sharding.attach(layer)
+    for name, stack in kept.items():
+        layer._adopt(name, stack)
+    return layer
+
+
+def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, Any]]) -> tuple[list[str], list[str]]:
+    """Like `model.set_state_dict`, for state saved at any degree and in either mode. Nothing is communicated.
+
+    Args:
+        model: an MoE layer or any parent; sharded or whole.
+        state_dicts: one of a whole model, or one from each rank of a group. They are read one at a time, so a generator
+            keeps only one in memory. What is not sharded comes from the first.
+
+    Returns:
+        The missing keys and the unexpected ones.
+    """
+    if isinstance(state_dicts, Mapping):
+        raise TypeError("state_dicts is one state_dict but must be a list of them, or another iterable")
+    layers = _layers_by_prefix(model)
+    state: dict[str, Any] = {}
+    collected: dict[tuple[str, str], Pieces] = {}
+    for source in state_dicts:
+        if not isinstance(source, Mapping):
+            raise TypeError(f"state_dicts holds a {type(source).__name__} but must hold dictionaries")
+        rest = dict(source)
+        for prefix, layer in layers.items():
+            held = _held_share(layer, rest.pop(f"{prefix}shard_bounds", None))
+            for name in (name for name in CUT_NAMES if prefix + name in rest):
+                if (prefix, name) not in collected:
+                    wanted = layer._sharding.share if layer._sharding else Share.whole(layer)
+                    collected[prefix, name] = Pieces(name, wanted, layer.hidden_size, layer.gated)
+                pieces = collected[prefix, name]
+                stack = _stack(prefix + name, rest.pop(prefix + name), pieces.shape(held))
+                if layer._sharding and isinstance(stack, QuantizedWeight):
+                    layer._sharding.check_formats(layer, [stack.format])
+                pieces.add(stack, held)
+        state = rest | state
+        del source, rest  # before the next is read
+    if not state and not collected:
+        raise ValueError("state_dicts is empty but must hold a state_dict")
+    for (prefix, name), pieces in collected.items():
+        stack = pieces.result(paddle.CPUPlace())
+        state[prefix + name] = stack.data if isinstance(stack, QuantizedWeight) else stack
+    state |= {f"{prefix}shard_bounds": layer.shard_bounds for prefix, layer in layers.items() if layer._sharding}
+    return model.set_state_dict(state)
+
+
+def _layers_by_prefix(model: paddle.nn.Layer) -> dict[str, MoE]:
+    """Found through the keys, since wrappers such as DataParallel leave their own name out of them."""
+    if not isinstance(model, paddle.nn.Layer):
+        raise TypeError(f"model is a {type(model).__name__} but must be a paddle.nn.Layer")
+    layers = {id(layer.router.weight): layer for layer in model.sublayers(include_self=True) if isinstance(layer, MoE)}
+    state = model.state_dict()
+    return {
+        key.removesuffix("router.weight"): layers[id(tensor)] for key, tensor in state.items() if id(tensor) in layers
+    }
+
+
+def _held_share(layer: MoE, bounds: Any) -> Share:
+    whole = Share.whole(layer)
+    if bounds is None:
+        return whole
+    values = host.as_array(bounds).ravel().tolist()
+    if len(values) == 4:
+        share = Share(range(*values[:2]), range(*values[2:]))
+        if all(0 <= part.start < part.stop <= full.stop for part, full in zip(share, whole, strict=True)):
+            return share
+    raise ValueError(f"shard_bounds is {values} but must lie within the layer's, which are {whole.bounds}")
+
+
+def _stack(key: str, value: Any, shape: list[int]) -> Stack:
+    host.require_array(value, key)
+    if host.numpy_type(value.dtype) == np.uint8:
+        data = host.as_tensor(value, paddle.CPUPlace()) if isinstance(value, np.ndarray) else value
+        return stored_weight(key, data, shape)
+    return as_floats(value, key) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,50 @@
+"""Seeded layers for the tests of sharding."""
+
+import numpy as np
+import paddle
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops.ops._arguments import dtype_name
+from paddle_moe_ops.quant.formats import FORMATS
+from tests.layer_cases import EVERYTHING, HIDDEN
+from tests.tensors import rounded, to_tensor
+
+EXPERTS = 7  # which no degree under test divides
+
+
+def quantized(weight, format, **options):
+    if format.startswith("wint2"):
+        return pmo.quantize(weight, format, **options)
+    shapes, generator = FORMATS[format].packed_shapes(weight.shape, **options), np.random.default_rng(weight.shape)
+    qweight = generator.integers(-126, 127, shapes["qweight"], np.int8)
+    qweight[qweight == -1] = 0  # NaN in fp8
+    scale = generator.uniform(0.5, 1, shapes["scale"]) / {"wint4": 32}.get(format, 512)
+    return pmo.QuantizedWeight.from_packed(format, qweight=qweight, scale=rounded(scale, "bfloat16"))
+
+
+class Model(paddle.nn.Layer):
+    def __init__(self, width=50, format=None, seed=0, top_k=3, experts=EXPERTS, quantize=None, **options):
+        super().__init__()
+        self.moe = pmo.nn.MoE(HIDDEN, width, experts, top_k, **EVERYTHING | options)
+        generator = np.random.default_rng(seed)
+        for tensor in self.state_dict().values():
+            tensor.set_value(to_tensor(rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))))
+        if format:
+            weights = self.moe.expert_weights()
+            self.moe.set_expert_weights(*(quantized(weight, format, **quantize or {}) for weight in weights))
+
+    def forward(self, x):
+        return self.moe(x)
+
+
+def part_of(name, whole, mode, rank, ranks, gated=True):
+    """What a rank should hold of a whole array with this key."""
+    name = name.removeprefix("moe.")
+    if name not in ("w1", "w2", "b1", "b2", "smooth_scale") or (name, mode) == ("b2", "tensor"):
+        return whole
+    axis = 0 if mode == "expert" else 1 if name == "w2" else -1
+    halves = np.split(whole, 2 if gated and mode == "tensor" and name in ("w1", "b1") else 1, axis)
+    size = halves[0].shape[axis]
+    return np.concatenate(
+        [half.take(range(rank * size // ranks, (rank + 1) * size // ranks), axis) for half in halves], axis
+    )

@@ -1,0 +1,242 @@
+"""Cutting, saving and loading shares. None of these communicates, so one process plays every rank."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops._library import call
+from paddle_moe_ops.distributed import set_state_dicts, shard
+from tests.distributed.layers import EXPERTS, Model, part_of
+from tests.layer_cases import HIDDEN, arrays, tokens
+from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
+
+QUANTIZED = {
+    "wint2": ("wint2", {}),
+    "wint2-permuted": ("wint2", {"k_order": "permuted"}),
+    **{format: (format, {}) for format in ("wint2.5", "wint2.75", "wint4", "wint8", "w8a8", "fp8")},
+    "wint4-64": ("wint4", {"group_size": 64}),
+    "wint4-128": ("wint4", {"group_size": 128}),
+    "wint8-128": ("wint8", {"group_size": 128}),
+}
+
+
+def group(rank, ranks):
+    """One with no connections, in which this process has that rank."""
+    members = list(range(1, ranks))
+    members.insert(rank, 0)
+    return paddle.distributed.collective.Group(rank, 1, members)
+
+
+def shards(whole, mode, ranks):
+    models = [copy.deepcopy(whole) for _ in range(ranks)]
+    for rank, model in enumerate(models):
+        assert shard(model.moe, group(rank, ranks), mode) is model.moe
+    return models
+
+
+def values(model):
+    """The state, with quantised weights expanded."""
+    state = {name: array for name, array in arrays(model).items() if name != "moe.shard_bounds"}
+    for name, weight in zip(("moe.w1", "moe.w2"), model.moe.expert_weights(), strict=True):
+        if isinstance(weight, pmo.QuantizedWeight):
+            state[name] = to_numpy(weight.dequantize())
+    return state
+
+
+def assert_holds_its_part(model, whole, mode, rank, ranks):
+    found = values(model)
+    assert set(found) == set(whole)
+    for name, array in whole.items():
+        assert_same_bits(found[name], part_of(name, array, mode, rank, ranks, model.moe.gated))
+
+
+def check_every_move(whole, fresh, degrees):
+    """Shard at each mode and degree; then load that at the next, and as a whole layer."""
+    expected = values(whole)
+    for (mode, ranks), (next_mode, next_ranks) in zip(degrees, [*degrees[1:], degrees[0]], strict=True):
+        saved = shards(whole, mode, ranks)
+        for rank, model in enumerate(saved):
+            assert_holds_its_part(model, expected, mode, rank, ranks)
+        for rank, model in enumerate(shards(fresh, next_mode, next_ranks)):
+            assert set_state_dicts(model, (part.state_dict() for part in saved[::-1])) == ([], [])
+            assert_holds_its_part(model, expected, next_mode, rank, next_ranks)
+            assert model.moe.w1.no_sync
+        merged = copy.deepcopy(fresh)
+        set_state_dicts(merged, [part.state_dict() for part in saved])
+        assert_holds_its_part(merged, expected, mode, 0, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"gated": False}, {"dtype": "bfloat16"}])
+def test_plain_layers_move_between_degrees(device, options):
+    degrees = [("expert", 2), ("expert", 7), ("tensor", 4), ("tensor", 3)]
+    check_every_move(Model(**options), Model(seed=1, **options), degrees)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_quantised_layers_move_between_degrees_with_no_loss(device, kind):
+    format, options = QUANTIZED[kind]
+    whole, fresh = Model(384, format, experts=3, quantize=options), Model(384, seed=1, experts=3)
+    check_every_move(whole, fresh, [("expert", 2), ("tensor", 2), ("tensor", 3), ("tensor", 6)])
+
+
+@pytest.mark.parametrize("format", [None, "wint2"])
+@pytest.mark.parametrize("mode", ["expert", "tensor"])
+def test_the_work_of_eight_ranks_sums_to_the_whole_layers(device, mode, format):
+    whole = Model(8 * 192 if mode == "tensor" else 64, format, experts=9, dtype="bfloat16")
+    x = to_tensor(tokens(21, dtype="bfloat16"))
+    routing = pmo.route(to_tensor(tokens(21)[:, :9]), 3)
+    expected, total = to_numpy(whole.moe._run_experts(x, *routing, None)), 0
+    for model in shards(whole, mode, 8):
+        total += to_numpy(model.moe._run_experts(x, *routing, None, getattr(model.moe, "expert_mask", None))).astype(
+            float
+        )
+    assert relative_error(total, expected) <= 1e-2
+
+
+@pytest.mark.parametrize(("count", "top_k", "experts", "ranks"), [(1, 1, 64, 64), (70, 8, 61, 8), (5000, 6, 1024, 3)])
+def test_the_plan_sends_a_token_once_to_each_owner(device, count, top_k, experts, ranks):
+    ids = np.random.default_rng(0).integers(-1, experts + 1, (count, top_k), np.int32)
+    sent, rows, counts = map(to_numpy, call("pmo_plan_exchange", to_tensor(ids), experts, ranks))
+    held = [part_of("w1", np.arange(experts), "expert", rank, ranks) for rank in range(ranks)]
+    wanted = [np.flatnonzero(np.isin(ids, owned).any(-1)) for owned in held]
+    assert counts.tolist() == [*map(len, wanted)]
+    assert sent.tolist() == [*np.concatenate(wanted), *[-1] * (ids.size - counts.sum())]
+    assert sorted(rows[rows >= 0]) == [*range(counts.sum())]
+    assert (sent[rows[rows >= 0]] == np.nonzero(rows >= 0)[0]).all()
+
+
+@pytest.mark.parametrize("format", ["keep", "wint2", "wint2.5"])
+@pytest.mark.parametrize("mode", ["expert", "tensor"])
+def test_from_pretrained_reads_one_share(device, tmp_path, mode, format):
+    from tests import checkpoints
+
+    folder = checkpoints.save(tmp_path / "source")
+    if format != "keep":
+        assert checkpoints.command("quantize", folder, tmp_path / "out", "--format=keep", f"--rule=2={format}") == 0
+        folder = tmp_path / "out"
+    for rank in range(3):
+        expected = shard(pmo.nn.MoE.from_pretrained(folder, 2), group(rank, 3), mode)
+        layer = pmo.nn.MoE.from_pretrained(folder, 2, group=group(rank, 3), mode=mode, tokens="replicated")
+        assert (layer.w1.no_sync, layer.w2.no_sync, layer._sharding.tokens) == (True, True, "replicated")
+        assert arrays(layer).keys() == arrays(expected).keys()
+        for name, array in arrays(expected).items():
+            assert_same_bits(arrays(layer)[name], array)
+    if format != "keep":
+        with pytest.raises(ValueError, match=f"192 channels of {format} experts into equal multiples of 64"):
+            pmo.nn.MoE.from_pretrained(folder, 2, group=group(0, 2), mode="tensor")
+
+
+@pytest.mark.parametrize(("format", "dtype"), [(None, "bfloat16"), ("wint2", "float32")])
+@pytest.mark.parametrize("return_numpy", [False, True])
+def test_through_files(tmp_path, format, dtype, return_numpy):
+    whole, merged = Model(128, format, dtype=dtype), Model(128, seed=1, dtype=dtype)
+    for rank, model in enumerate(shards(whole, "tensor", 2)):
+        paddle.save(model.state_dict(), f"{tmp_path}/{rank}")
+    set_state_dicts(merged, (paddle.load(f"{tmp_path}/{rank}", return_numpy=return_numpy) for rank in (0, 1, 0)))
+    for name, array in arrays(whole).items():
+        assert_same_bits(arrays(merged)[name], array)
+
+
+def test_parameters_keep_their_identity_and_lose_their_old_gradients():
+    model = Model()
+    model.moe.w2.stop_gradient = True
+    model(to_tensor(tokens(4))).sum().backward()
+    before = dict(model.named_parameters())
+    shard(model.moe, group(1, 2))
+    assert all(weight is before[name] for name, weight in model.named_parameters())
+    assert model.moe.w2.stop_gradient
+    (model.moe.w1 * 2).sum().backward()
+    assert_same_bits(to_numpy(model.moe.w1.grad), np.full((4, HIDDEN, 100), 2, np.float32))
+
+
+@pytest.mark.parametrize(("mode", "own"), [("expert", {"b2"}), ("tensor", set())])
+def test_only_the_shards_are_marked(mode, own):
+    layer = shard(Model().moe, group(0, 2), mode)
+    layer.to(dtype="float16")
+    for attribute in ("no_sync", "is_distributed"):
+        marked = {name for name, tensor in layer.state_dict().items() if getattr(tensor, attribute, False)}
+        assert marked == {"w1", "w2", "b1", "shard_bounds"} | own
+
+
+def test_quantising_after_sharding():
+    (_, late), (_, early) = shards(Model(128), "expert", 2), shards(Model(128, "wint2"), "expert", 2)
+    with pytest.raises(ValueError, match="quantise it first"):
+        late.moe.quantize("wint2", tokens(9))
+    with pytest.raises(ValueError, match="quantise it first"):
+        shards(Model(128), "tensor", 2)[0].moe.quantize("wint2")
+    late.moe.quantize("wint2")
+    assert_same_bits(to_numpy(late.moe.w1), to_numpy(early.moe.w1))
+    assert late.moe.w1.no_sync
+
+
+def test_one_process_keeps_the_layer_whole():
+    model = Model()
+    before = to_numpy(model(to_tensor(tokens(4))))
+    shard(model.moe, None)
+    assert_same_bits(to_numpy(model(to_tensor(tokens(4)))), before)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (([0, 1],), TypeError, "group is a list but must be a group"),
+        ((group(0, 2), "pipeline"), ValueError, "mode is 'pipeline' but must be one of expert, tensor"),
+        ((group(0, 2), "expert", "both"), ValueError, "tokens is 'both' but must be one of split, replicated"),
+        ((group(0, 8),), ValueError, f"group has 8 ranks but must have at most {EXPERTS}"),
+        ((group(0, 2), "tensor"), ValueError, "the 192 channels of wint2 experts into equal multiples of 64"),
+    ],
+)
+def test_a_refusal_leaves_the_layer_whole(arguments, error, message):
+    model = Model(192, "wint2")
+    before = to_numpy(model(to_tensor(tokens(4))))
+    with pytest.raises(error, match=message):
+        shard(model.moe, *arguments)
+    assert_same_bits(to_numpy(model(to_tensor(tokens(4)))), before)
+
+
+def test_only_a_whole_moe_layer_is_sharded():
+    with pytest.raises(TypeError, match="layer is a Model"):
+        shard(Model(), group(0, 2))
+    with pytest.raises(ValueError, match="already sharded"):
+        shard(shard(Model().moe, group(0, 2)), group(0, 2))
+
+
+def test_set_state_dict_takes_only_the_same_share():
+    whole = Model(experts=8)
+    (first, second), (other, _) = shards(whole, "expert", 2), shards(Model(seed=1, experts=8), "expert", 2)
+    for target, source in ((first, second), (first, whole), (whole, first)):
+        with pytest.raises(ValueError, match=r"load it with distributed\.set_state_dicts"):
+            target.set_state_dict(source.state_dict())
+    other.set_state_dict(first.state_dict())
+    assert_holds_its_part(other, values(whole), "expert", 0, 2)
+
+
+def test_bad_state_dicts_change_nothing():
+    def states(mode, ranks, **options):
+        return [model.state_dict() for model in shards(Model(128, **options), mode, ranks)]
+
+    model = Model(128, seed=1)
+    before, halves = values(model), states("tensor", 2)
+    for state_dicts, error, message in [
+        (halves[0], TypeError, "state_dicts is one state_dict"),
+        (["rank-0.pdparams"], TypeError, "state_dicts holds a str"),
+        ([], ValueError, "state_dicts is empty"),
+        (halves[:1], ValueError, r"channels \[range\(0, 64\)\] of expert 0 in w1"),
+        (states("expert", 2)[:1], ValueError, "nothing of expert 3 in w1"),
+        ([halves[0], states("tensor", 2, format="wint2")[1]], ValueError, "w1 is .*float32.* and .*wint2"),
+        ([Model(64).state_dict()], ValueError, r"w1 has shape \[7, 64, 128\] but must have shape \[7, 64, 256\]"),
+        (states("expert", 2, experts=9), ValueError, r"shard_bounds is \[4, 9, 0, 128\]"),
+        ([states("tensor", 2, format="wint2", seed=seed)[seed] for seed in (0, 1)], ValueError, "not cut from one"),
+    ]:
+        with pytest.raises(error, match=message):
+            set_state_dicts(model, state_dicts)
+        assert_holds_its_part(model, before, "expert", 0, 1)
+
+
+def test_split_tokens_cannot_be_exported(tmp_path):
+    model, _ = shards(Model(), "expert", 2)
+    with pytest.raises(ValueError, match="only with tokens='replicated'"):
+        paddle.jit.save(model, f"{tmp_path}/model", [paddle.static.InputSpec([None, HIDDEN])])
