@@ -1,6 +1,5 @@
 """The communication that a sharded layer needs, on any backend, and its gradients."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe_ops._library import record_all_reduce
+from paddle_moe_ops.distributed import gloo
 from paddle_moe_ops.ops._amp import no_auto_cast
 from paddle_moe_ops.ops._arguments import widened
 
@@ -29,31 +29,11 @@ def all_reduce(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
 
 def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group: Group) -> paddle.Tensor:
     """Send each rank its run of rows, and return those that arrive, by rank. The lists hold the runs' lengths."""
+    if group.backend == "GLOO":
+        return gloo.all_to_all(rows, sent, received, group)
     result = paddle.empty([sum(received), *rows.shape[1:]], rows.dtype)
-    if group.backend != "GLOO":
-        dist.alltoall_single(
-            out_tensor=result, in_tensor=rows, in_split_sizes=sent, out_split_sizes=received, group=group
-        )
-        return result
-    # gloo has no all-to-all, and its send blocks. All ranks visit the pairs in one order, so none can deadlock.
-    runs = []
-    for rank, (peer, outgoing) in enumerate(zip(group.ranks, _runs(rows, sent), strict=True)):
-        incoming = outgoing
-        if rank > group.rank and outgoing is not None:
-            dist.send(outgoing, peer, group)
-        if rank != group.rank:
-            incoming = paddle.empty([received[rank], *rows.shape[1:]], rows.dtype) if received[rank] else None
-            if incoming is not None:
-                dist.recv(incoming, peer, group)
-        if rank < group.rank and outgoing is not None:
-            dist.send(outgoing, peer, group)
-        runs += [] if incoming is None else [incoming]
-    return paddle.concat(runs) if runs else result
-
-
-def _runs(rows: paddle.Tensor, lengths: list[int]) -> list[paddle.Tensor | None]:
-    bounds = itertools.pairwise([0, *itertools.accumulate(lengths)])
-    return [rows._slice(start, stop) if stop > start else None for start, stop in bounds]
+    dist.alltoall_single(out_tensor=result, in_tensor=rows, in_split_sizes=sent, out_split_sizes=received, group=group)
+    return result
 
 
 def _view(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -149,7 +149,9 @@ class MoE(ExpertWeightsLayer):
         """
         if self._sharding and (self._sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
-        self.set_expert_weights(**quantize_experts(self, {"w1": format, "w2": format}, calibration))
+        self.set_expert_weights(
+            **quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size)
+        )
         return self
 
     def _run_experts(
@@ -162,7 +164,18 @@ class MoE(ExpertWeightsLayer):
     ) -> paddle.Tensor:
         w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
         return call_fused_moe(
-            x, self.w1, self.w2, weights, ids, self.b1, b2, self.activation, w1_format, w2_format, expert_mask
+            x,
+            self.w1,
+            self.w2,
+            weights,
+            ids,
+            self.b1,
+            b2,
+            self.activation,
+            w1_format,
+            w2_format,
+            expert_mask,
+            smooth_scale=self.smooth_scale,
         )
 
     def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

@@ -5,21 +5,10 @@ import paddle
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.ops._arguments import dtype_name
-from paddle_moe_ops.quant.formats import FORMATS
 from tests.layer_cases import EVERYTHING, HIDDEN
 from tests.tensors import rounded, to_tensor
 
 EXPERTS = 7  # which no degree under test divides
-
-
-def quantized(weight, format, **options):
-    if format.startswith("wint2"):
-        return pmo.quantize(weight, format, **options)
-    shapes, generator = FORMATS[format].packed_shapes(weight.shape, **options), np.random.default_rng(weight.shape)
-    qweight = generator.integers(-126, 127, shapes["qweight"], np.int8)
-    qweight[qweight == -1] = 0  # NaN in fp8
-    scale = generator.uniform(0.5, 1, shapes["scale"]) / {"wint4": 32}.get(format, 512)
-    return pmo.QuantizedWeight.from_packed(format, qweight=qweight, scale=rounded(scale, "bfloat16"))
 
 
 class Model(paddle.nn.Layer):
@@ -31,7 +20,11 @@ class Model(paddle.nn.Layer):
             tensor.set_value(to_tensor(rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))))
         if format:
             weights = self.moe.expert_weights()
-            self.moe.set_expert_weights(*(quantized(weight, format, **quantize or {}) for weight in weights))
+            factors = to_tensor(generator.uniform(0.5, 2, (experts, width)).astype(np.float32))
+            self.moe.set_expert_weights(
+                *(pmo.quantize(weight, format, **quantize or {}) for weight in weights),
+                smooth_scale=factors if format in ("w8a8", "fp8") else None,
+            )
 
     def forward(self, x):
         return self.moe(x)

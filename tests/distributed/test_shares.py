@@ -7,6 +7,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops import reference
 from paddle_moe_ops._library import call
 from paddle_moe_ops.distributed import set_state_dicts, shard
 from tests.distributed.layers import EXPERTS, Model, part_of
@@ -108,7 +109,7 @@ def test_the_plan_sends_a_token_once_to_each_owner(device, count, top_k, experts
     assert (sent[rows[rows >= 0]] == np.nonzero(rows >= 0)[0]).all()
 
 
-@pytest.mark.parametrize("format", ["keep", "wint2", "wint2.5"])
+@pytest.mark.parametrize("format", ["keep", "wint2", "wint4"])
 @pytest.mark.parametrize("mode", ["expert", "tensor"])
 def test_from_pretrained_reads_one_share(device, tmp_path, mode, format):
     from tests import checkpoints
@@ -240,3 +241,18 @@ def test_split_tokens_cannot_be_exported(tmp_path):
     model, _ = shards(Model(), "expert", 2)
     with pytest.raises(ValueError, match="only with tokens='replicated'"):
         paddle.jit.save(model, f"{tmp_path}/model", [paddle.static.InputSpec([None, HIDDEN])])
+
+
+@pytest.mark.parametrize("format", ["w8a8", "fp8"])
+def test_each_rank_quantises_its_own_channels(device, format):
+    """So the ranks' sum is not the whole layer's result, but it is no further from the unquantised activations'."""
+    whole, x = Model(256, format, expert_bias=False, dtype="float16"), tokens(50, dtype="float16")
+    routing = pmo.route(to_tensor(tokens(50)[:, :EXPERTS]), 3)
+    state = values(whole)
+    w2 = state["moe.w2"] * state["moe.smooth_scale"][..., None]
+    exact = reference.fused_moe(x, state["moe.w1"], w2, *map(to_numpy, routing))
+    alone, *parts = (
+        to_numpy(model.moe._run_experts(to_tensor(x), *routing, None)).astype(float)
+        for model in (whole, *shards(whole, "tensor", 4))
+    )
+    assert relative_error(sum(parts), exact) <= 1.05 * relative_error(alone, exact) < 0.1

@@ -129,9 +129,14 @@ def only_some_ranks_want_their_tokens_gradient():
     compare("expert", "split", make, run=functools.partial(step, x_trains=world().rank == 1))
 
 
-@case(*[(*way, format) for way in WAYS[::3] for format in ("wint2", "wint2.5", "wint2.75")])
+@case(*[(*way, format) for way in WAYS[::3] for format in ("wint2", "wint2.5", "wint2.75", "wint4", "wint8")])
 def quantised_experts(mode, tokens, format):
     compare(mode, tokens, functools.partial(Model, 256, format, experts=5))
+
+
+@case(*itertools.product(("split", "replicated"), ("w8a8", "fp8")))
+def smoothed_eight_bit_experts(tokens, format):
+    compare("expert", tokens, functools.partial(Model, 64, format))
 
 
 @case(*WAYS)
@@ -228,6 +233,9 @@ def in_groups_smaller_than_the_world():
     if ranks > 2:
         compare("expert", "split", group=mine)
         compare("tensor", "replicated", group=mine)
+        three = dist.new_group([1, 2, 3])
+        for dtype, counts in zip(TOLERANCE, [(5, 0, 30), (1, 1, 1), (0, 0, 0)], strict=True) if world().rank else ():
+            compare("expert", "split", counts=counts, dtype=dtype, group=three)
     else:
         assert pmo.distributed.shard(Model().moe, mine).w1.shape[0] == EXPERTS
     with pytest.raises(ValueError, match="must include this one"):
