@@ -6,6 +6,7 @@ A case communicates first and asserts afterwards, so that one rank's failure doe
 import functools
 import itertools
 import json
+import socket
 import sys
 import traceback
 from pathlib import Path
@@ -28,6 +29,7 @@ WAYS = list(itertools.product(("expert", "tensor"), ("split", "replicated")))
 # The ranks' partial results are rounded before they are summed, which the whole layer's are not.
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 CASES = {}
+GROUP_NUMBERS, STORES = itertools.count(100), []
 
 
 def case(*variants):
@@ -40,6 +42,24 @@ def case(*variants):
 
 def world():
     return dist.get_group()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def new_group(ranks):
+    """On gloo, Paddle's own new_group races: every group posts its addresses under the same keys of one store."""
+    ports, number = [], next(GROUP_NUMBERS)
+    dist.all_gather_object(ports, free_port())
+    if world().rank not in ranks or len(ranks) == 1:
+        return dist.collective.Group(-1, number, ranks)
+    rank = ranks.index(world().rank)
+    STORES.append(paddle.base.core.TCPStore("127.0.0.1", ports[ranks[0]], rank == 0, len(ranks)))
+    connections = paddle.base.core.ProcessGroupGloo.create(STORES[-1], rank, len(ranks), number)
+    return dist.collective.Group(rank, number, ranks, connections)
 
 
 def batches(counts, dtype="float32"):
@@ -228,12 +248,12 @@ def data_parallelism_averages_all_but_the_shards(mode):
 @case()
 def in_groups_smaller_than_the_world():
     ranks = world().nranks
-    groups = [dist.new_group(list(range(first, ranks, 2))) for first in (0, 1)]
+    groups = [new_group(list(range(first, ranks, 2))) for first in (0, 1)]
     mine = groups[world().rank % 2]
     if ranks > 2:
         compare("expert", "split", group=mine)
         compare("tensor", "replicated", group=mine)
-        three = dist.new_group([1, 2, 3])
+        three = new_group([1, 2, 3])
         for dtype, counts in zip(TOLERANCE, [(5, 0, 30), (1, 1, 1), (0, 0, 0)], strict=True) if world().rank else ():
             compare("expert", "split", counts=counts, dtype=dtype, group=three)
     else:
