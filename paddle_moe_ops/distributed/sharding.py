@@ -82,7 +82,7 @@ class Sharding:  # not a dataclass, whose methods SOT cannot call
                 )
 
     def attach(self, layer: "MoE") -> None:
-        """Make the layer expect this share. The caller then has it adopt the cut tensors."""
+        """Make the layer expect this share. The caller has it adopt the cut tensors."""
         experts, channels = map(len, self.share)
         place, hidden = layer.router.weight.place, layer.hidden_size
         layer._shapes = {"w1": [experts, hidden, channels * (1 + layer.gated)], "w2": [experts, channels, hidden]}
@@ -94,9 +94,9 @@ class Sharding:  # not a dataclass, whose methods SOT cannot call
         self.mark(layer)
 
     def mark(self, layer: paddle.nn.Layer) -> None:
-        """Set the attributes by which DataParallel and fleet know not to broadcast or average a tensor."""
-        for name in (*self.cut_names, "shard_bounds", "expert_mask"):
-            if (tensor := getattr(layer, name, None)) is not None:
+        """Set the attributes by which DataParallel and fleet know not to broadcast or average a parameter."""
+        for name, tensor in layer.named_parameters(include_sublayers=False):
+            if name in self.cut_names:
                 tensor.no_sync = tensor.is_distributed = True
                 tensor.expert = self.mode == "expert"
 

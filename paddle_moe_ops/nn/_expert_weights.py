@@ -72,8 +72,6 @@ class ExpertWeightsLayer(ExactBufferLayer):
             self.smooth_scale = None
         else:
             self._set_buffer("smooth_scale", factors)
-        if self._sharding:
-            self._sharding.mark(self)
 
     def _replace(self, weights: dict[str, _Weight]) -> None:
         place, dtype = self.router.weight.place, dtype_name(self.router.weight)
@@ -107,6 +105,16 @@ class ExpertWeightsLayer(ExactBufferLayer):
         if not target.stop_gradient:
             target.clear_gradient(False)
         target.get_tensor()._share_data_with(value.get_tensor())
+
+    # What DataParallel broadcasts. Buffers cannot be marked like parameters: Paddle 2's take no attributes.
+    def _obtain_parameters_buffers(
+        self, destination: Any = None, include_sublayers: bool = True, structured_name_prefix: str = ""
+    ) -> Any:
+        tensors = super()._obtain_parameters_buffers(destination, include_sublayers, structured_name_prefix)
+        for name in (*self._sharding.cut_names, "shard_bounds") if self._sharding else ():
+            if name in self._buffers:
+                tensors.pop(structured_name_prefix + name, None)
+        return tensors
 
     def _require_same_share(self, find: Callable[[str], Any]) -> None:
         """Paddle would load another rank's experts without a word, and skip a whole layer's with a warning."""

@@ -64,7 +64,6 @@ def check_every_move(whole, fresh, degrees):
         for rank, model in enumerate(shards(fresh, next_mode, next_ranks)):
             assert set_state_dicts(model, (part.state_dict() for part in saved[::-1])) == ([], [])
             assert_holds_its_part(model, expected, next_mode, rank, next_ranks)
-            assert model.moe.w1.no_sync
         merged = copy.deepcopy(fresh)
         set_state_dicts(merged, [part.state_dict() for part in saved])
         assert_holds_its_part(merged, expected, mode, 0, 1)
@@ -121,7 +120,8 @@ def test_from_pretrained_reads_one_share(device, tmp_path, mode, format):
     for rank in range(3):
         expected = shard(pmo.nn.MoE.from_pretrained(folder, 2), group(rank, 3), mode)
         layer = pmo.nn.MoE.from_pretrained(folder, 2, group=group(rank, 3), mode=mode, tokens="replicated")
-        assert (layer.w1.no_sync, layer.w2.no_sync, layer._sharding.tokens) == (True, True, "replicated")
+        assert layer._sharding.tokens == "replicated"
+        assert format != "keep" or (layer.w1.no_sync and layer.w2.no_sync)
         assert arrays(layer).keys() == arrays(expected).keys()
         for name, array in arrays(expected).items():
             assert_same_bits(arrays(layer)[name], array)
@@ -159,7 +159,7 @@ def test_only_the_shards_are_marked(mode, own):
     layer.to(dtype="float16")
     for attribute in ("no_sync", "is_distributed"):
         marked = {name for name, tensor in layer.state_dict().items() if getattr(tensor, attribute, False)}
-        assert marked == {"w1", "w2", "b1", "shard_bounds"} | own
+        assert marked == {"w1", "w2", "b1"} | own
 
 
 def test_quantising_after_sharding():
@@ -170,6 +170,7 @@ def test_quantising_after_sharding():
         shards(Model(128), "tensor", 2)[0].moe.quantize("wint2")
     late.moe.quantize("wint2")
     assert_same_bits(to_numpy(late.moe.w1), to_numpy(early.moe.w1))
+    set_state_dicts(late, [Model(128).state_dict()])
     assert late.moe.w1.no_sync
 
 

@@ -3,6 +3,7 @@
 A case communicates first and asserts afterwards, so that one rank's failure does not leave the others waiting.
 """
 
+import copy
 import functools
 import itertools
 import json
@@ -22,7 +23,7 @@ from paddle_moe_ops._library import PADDLE_2
 from paddle_moe_ops.distributed import collectives, exchange
 from tests.amp_on_cpu import allow_amp
 from tests.distributed.layers import EXPERTS, Model, part_of
-from tests.layer_cases import HIDDEN
+from tests.layer_cases import HIDDEN, arrays
 from tests.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 
 WAYS = list(itertools.product(("expert", "tensor"), ("split", "replicated")))
@@ -243,6 +244,15 @@ def data_parallelism_averages_all_but_the_shards(mode):
         part = part_of(name, expected[name], mode, rank, ranks)
         averaged = part.shape == expected[name].shape
         assert relative_error(to_numpy(weight.grad) * (ranks if averaged else 1), part) <= 1e-5, name
+
+
+@case()
+def data_parallelism_leaves_quantised_shards_alone():
+    model = Model(64, "w8a8")
+    pmo.distributed.shard(model.moe, None)
+    before = arrays(model)
+    for name, array in arrays(paddle.DataParallel(copy.deepcopy(model))).items():
+        assert_same_bits(array, before[name])
 
 
 @case()
