@@ -105,6 +105,12 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     return _append_to_program(name, arguments)
 
 
+def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """`call` for an op that has none. A Program would look for it, whatever stop_gradient says."""
+    results = call(name, *arguments)
+    return [result.detach() for result in results] if PADDLE_2 and not paddle.in_dynamic_mode() else results
+
+
 def absent(like: paddle.Tensor) -> Any:
     """What to pass for an optional input that has a gradient: a graph that omits it cannot be differentiated."""
     if paddle.in_dynamic_mode():

@@ -10,6 +10,7 @@ from paddle_moe_ops._library import record_all_reduce
 from paddle_moe_ops.distributed import gloo
 from paddle_moe_ops.ops._amp import no_auto_cast
 from paddle_moe_ops.ops._arguments import widened
+from paddle_moe_ops.quant import host
 
 Group = Any  # paddle.distributed's class has no public name
 Map = Callable[[paddle.Tensor], paddle.Tensor]
@@ -38,7 +39,9 @@ def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group:
 
 def _view(tensor: paddle.Tensor) -> paddle.Tensor:
     """A PyLayer that returned its input, even detached, would be taken to have changed it."""
-    return paddle.empty(tensor.shape, tensor.dtype) if 0 in tensor.shape else tensor.unsqueeze(0).squeeze(0)
+    if 0 in tensor.shape:
+        return paddle.empty(tensor.shape, tensor.dtype)
+    return host.contiguous(tensor)._slice(0, tensor.shape[0])
 
 
 class _Linear(paddle.autograd.PyLayer):

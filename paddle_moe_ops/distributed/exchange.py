@@ -22,9 +22,9 @@ class Plan(NamedTuple):
 
 def plan_for_owners(ids: paddle.Tensor, experts: int, ranks: int) -> Plan:
     """Each token goes once to every rank that holds one of its experts."""
-    if not ids.shape[0]:
+    if 0 in ids.shape:
         return Plan(None, None, host.as_tensor(np.zeros(ranks, np.int32), paddle.get_device()))
-    return Plan(*call("pmo_plan_exchange", ids, experts, ranks))
+    return Plan(*call("pmo_plan_exchange", ids.reshape([-1, ids.shape[-1]]), experts, ranks))
 
 
 def plan_for_all(tokens: int, ranks: int) -> Plan:
@@ -37,7 +37,7 @@ class Exchange:
     """Making one is collective, and is the only step that waits for the device. `collect` is `spread`'s transpose."""
 
     def __init__(self, plan: Plan, group: Group, x: paddle.Tensor, weights: paddle.Tensor) -> None:
-        self._plan, self._group = plan, group
+        self._plan, self._group, self._token_axes = plan, group, x.shape[:-1]
         # Sent with the counts, because ranks that disagreed on these would hang or misread each other's bytes.
         facts = np.array([FLOATS.index(dtype_name(x)), not x.stop_gradient, not weights.stop_gradient], np.int32)
         ones = [1] * group.nranks
@@ -52,15 +52,21 @@ class Exchange:
         self.trained_anywhere = bool(x_trains.any()), bool(weights_train.any())
 
     def spread(self, tokens: paddle.Tensor) -> paddle.Tensor:
-        """[my tokens, width] to [rows that I work on, width]."""
-        if self._plan.tokens is not None:
-            tokens = _gather(tokens, self._plan.tokens._slice(0, sum(self._sent)))
-        return all_to_all(tokens, self._sent, self._received, self._group)
+        """[..., width] for my tokens to [rows that I work on, width]."""
+        width = tokens.shape[-1]
+        if self._plan.tokens is None:
+            rows = paddle.empty([0, width], tokens.dtype)
+        else:
+            rows = _gather(tokens.reshape([-1, width]), self._plan.tokens._slice(0, sum(self._sent)))
+        return all_to_all(rows, self._sent, self._received, self._group)
 
     def collect(self, rows: paddle.Tensor) -> paddle.Tensor:
         """Each of my tokens' sum of the rows that were made from it, in float32 and in a fixed order."""
         rows = all_to_all(rows, self._received, self._sent, self._group)
-        return rows if self._plan.rows is None else _sum_rows(rows, self._plan.rows)
+        shape = [*self._token_axes, rows.shape[-1]]
+        if self._plan.rows is None:
+            return paddle.empty(shape, rows.dtype)
+        return _sum_rows(rows, self._plan.rows).reshape(shape)
 
 
 def _gather(rows: paddle.Tensor, index: paddle.Tensor) -> paddle.Tensor:

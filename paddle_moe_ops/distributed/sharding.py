@@ -151,20 +151,13 @@ def _run_split(
     weights: paddle.Tensor,
     ids: paddle.Tensor,
 ) -> paddle.Tensor:
-    shape, ranks = x.shape, sharding.group.nranks
-    tokens = math.prod(shape[:-1])
-    x, weights, ids = (_reshaped(tensor, [tokens, tensor.shape[-1]]) for tensor in (x, weights, ids))
+    tokens, ranks = math.prod(x.shape[:-1]), sharding.group.nranks
     plan = plan_for_owners(ids, num_experts, ranks) if sharding.mode == "expert" else plan_for_all(tokens, ranks)
     exchange = Exchange(plan, sharding.group, x, weights)
     x, weights = map(_trained_if, exchange.trained_anywhere, (x, weights))
     rows = experts(*apply_linear(exchange.spread, exchange.collect, x, weights), exchange.spread(ids))
     (y,) = apply_linear(exchange.collect, exchange.spread, rows)
-    return _reshaped(y, shape)
-
-
-def _reshaped(tensor: paddle.Tensor, shape: list[int]) -> paddle.Tensor:
-    with no_auto_cast():
-        return tensor if tensor.shape == shape else tensor.reshape(shape)
+    return y
 
 
 def _trained_if(anywhere: bool, tensor: paddle.Tensor) -> paddle.Tensor:

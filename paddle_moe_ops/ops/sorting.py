@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe_ops._library import call, traced_whole
+from paddle_moe_ops._library import call_without_gradient, traced_whole
 from paddle_moe_ops.ops._arguments import constant, integer, optional_constant, require_tensors, widened
 from paddle_moe_ops.ops.route import MAX_EXPERTS
 
@@ -35,7 +35,7 @@ def moe_sorting(
         num_sorted_tiles: [1] int32, the number of used entries with their padding.
     """
     require_tensors(topk_ids=topk_ids, topk_weights=topk_weights)
-    token_ids, weights, expert_ids, used = call(
+    token_ids, weights, expert_ids, used = call_without_gradient(
         "pmo_moe_sorting",
         constant(topk_ids),
         constant(widened(topk_weights)),

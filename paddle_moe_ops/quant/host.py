@@ -38,7 +38,7 @@ def as_array(value: paddle.Tensor | np.ndarray) -> np.ndarray:
     dtype, shape = numpy_type(value.dtype), list(value.shape)
     if 0 in shape:
         return np.empty(shape, dtype)
-    tensor = _contiguous(value)
+    tensor = contiguous(value)
     tensor = tensor if tensor.place.is_cpu_place() else tensor.cpu()
     return np.asarray(_Memory(tensor, dtype.itemsize * int(np.prod(shape)))).view(dtype).reshape(shape)
 
@@ -76,6 +76,6 @@ def moved(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
     return tensor if str(target) == str(tensor.place) else tensor._copy_to(target, True)
 
 
-def _contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
+def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
     # contiguous() changes its own tensor in some versions of Paddle.
     return tensor if tensor.is_contiguous() else tensor.detach().contiguous()

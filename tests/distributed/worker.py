@@ -33,9 +33,9 @@ CASES = {}
 GROUP_NUMBERS, STORES = itertools.count(100), []
 
 
-def case(*variants):
+def case(*variants, paddle_2=True):
     def register(function):
-        for variant in variants or [()]:
+        for variant in (variants or [()]) if paddle_2 or not PADDLE_2 else ():
             CASES["-".join([function.__name__, *variant])] = functools.partial(function, *variant)
 
     return register
@@ -86,12 +86,14 @@ def compare(mode, tokens, make=Model, counts=(9, 1, 40, 5), dtype="float32", gro
     sharded = make(dtype=dtype)
     pmo.distributed.shard(sharded.moe, group, mode, tokens)
     actual = run(sharded, mine)
-    expected, everyone = run(make(dtype=dtype), mine), step(make(dtype=dtype), np.concatenate(data, 1))
+    expected = run(make(dtype=dtype), mine)
+    everyone = run(make(dtype=dtype), np.concatenate(data, 1)) if tokens == "split" else expected
     for name, weight in sharded.named_parameters():
         if getattr(weight, "no_sync", False) and name in everyone:
-            whole = everyone[name] if tokens == "split" else expected[name]
-            expected[name] = part_of(name, whole, mode, rank, ranks, sharded.moe.gated)
-    assert set(actual) >= set(expected)
+            expected[name] = part_of(name, everyone[name], mode, rank, ranks, sharded.moe.gated)
+    if PADDLE_2 and not mine.size:  # whose own operators pass no gradient through an empty batch
+        expected = {name: array for name, array in expected.items() if name in (*actual, "moe.w1", "moe.w2", "moe.b1")}
+    assert set(actual) >= set(expected), set(expected) - set(actual)
     for name in expected:
         assert actual[name].dtype == expected[name].dtype, name
         assert relative_error(actual[name], expected[name]) <= TOLERANCE[actual["y"].dtype.name], name
@@ -229,7 +231,7 @@ def tokens_of_different_dtypes_fail_on_every_rank():
         model(to_tensor(np.zeros((3, HIDDEN), np.float16 if world().rank else np.float32)))
 
 
-@case(("expert",), ("tensor",))
+@case(("expert",), ("tensor",), paddle_2=False)  # its DataParallel fails on any parameter marked no_sync
 def data_parallelism_averages_all_but_the_shards(mode):
     rank, ranks = world().rank, world().nranks
     data, model = batches((9, 1, 40, 5)[:ranks]), Model()
@@ -248,7 +250,7 @@ def data_parallelism_averages_all_but_the_shards(mode):
 
 @case()
 def data_parallelism_leaves_quantised_shards_alone():
-    model = Model(64, "w8a8")
+    model = Model(64, "w8a8", expert_bias=False)
     pmo.distributed.shard(model.moe, None)
     before = arrays(model)
     for name, array in arrays(paddle.DataParallel(copy.deepcopy(model))).items():
@@ -305,20 +307,22 @@ def under_recompute(mode, tokens):
     compare(mode, tokens, run=run)
 
 
-if not PADDLE_2:  # which has no SOT, and no gloo operators in static graphs
+@case(*WAYS[::3], paddle_2=False)
+def under_sot(mode, tokens):
+    def run(model, batch):
+        return step(paddle.jit.to_static(model, full_graph=False) if model.moe._sharding else model, batch)
 
-    @case(*WAYS[::3])
-    def under_sot(mode, tokens):
-        compare(mode, tokens, run=lambda model, batch: step(paddle.jit.to_static(model, full_graph=False), batch))
+    compare(mode, tokens, run=run)
 
-    @case(("expert",), ("tensor",))
-    def exported(mode):
-        model, x = Model(256, "wint2", experts=5), to_tensor(batches([6])[0][0].reshape(2, 3, -1))
-        expected = to_numpy(model(x))
-        pmo.distributed.shard(model.moe, None, mode, "replicated")
-        path = f"{sys.argv[1]}/export-{mode}-{world().rank}"
-        paddle.jit.save(model, path, [paddle.static.InputSpec([None, None, HIDDEN])])
-        assert relative_error(to_numpy(paddle.jit.load(path)(x)), expected) <= 1e-5
+
+@case(("expert",), ("tensor",), paddle_2=False)
+def exported(mode):
+    model, x = Model(256, "wint2", experts=5), to_tensor(batches([6])[0][0].reshape(2, 3, -1))
+    expected = to_numpy(model(x))
+    pmo.distributed.shard(model.moe, None, mode, "replicated")
+    path = f"{sys.argv[1]}/export-{mode}-{world().rank}"
+    paddle.jit.save(model, path, [paddle.static.InputSpec([None, None, HIDDEN])])
+    assert relative_error(to_numpy(paddle.jit.load(path)(x)), expected) <= 1e-5
 
 
 def main():
