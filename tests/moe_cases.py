@@ -157,7 +157,8 @@ def rounding_slack(arguments):
     """For the keywords of reference.fused_moe, how far each token's result may move because of an 8-bit w2.
 
     An activation within a quarter of the tolerance of the middle between two levels may rightly go to either. In
-    float32 that is rare, so most tokens get no slack.
+    float32 that is rare, so most tokens get no slack. float16 gets the whole tolerance, as a GPU's sums of fp8 products
+    keep only about 14 bits, and weights that it expands are rounded.
     """
     x, w1, w2, formats = (arguments[name] for name in ("x", "w1", "w2", "formats"))
     squares = np.zeros(x.shape[:-1]).ravel()
@@ -165,10 +166,8 @@ def rounding_slack(arguments):
         tokens = scaled.float_tokens(x, arguments.get("x_scale"), formats[0])
         ids, weights = (arguments[name].reshape(-1, arguments[name].shape[-1]) for name in ("topk_ids", "topk_weights"))
         b1, smooth_scale = arguments.get("b1"), arguments.get("smooth_scale")
-        largest, doubt = (
-            scaled.LARGEST_LEVEL[formats[1]],
-            TOLERANCE[np.dtype(arguments.get("out_dtype", x.dtype)).name] / 4,
-        )
+        dtype, largest = np.dtype(arguments.get("out_dtype", x.dtype)).name, scaled.LARGEST_LEVEL[formats[1]]
+        doubt = TOLERANCE[dtype] / (1 if dtype == "float16" else 4)
         for expert in np.unique(ids[(ids >= 0) & (ids < len(w1))]):
             rows = np.flatnonzero((ids == expert).any(-1))
             u = tokens[rows] @ w1[expert].astype(float) + (0 if b1 is None else b1[expert].astype(float))

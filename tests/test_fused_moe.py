@@ -141,7 +141,7 @@ def test_equal_inputs_give_equal_bits(device, tokens, kind):
 
 @pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize("kind", ["plain", "wint2"])
-def test_preactivation_is_kept_in_pair_order(device, tokens, kind):
+def test_preactivation_is_kept_by_pair_or_on_a_gpu_by_expert(device, tokens, kind):
     case = Case.random(tokens, kind=kind, biases=(True, False))
     w1, w2 = case.w1.on(device), case.w2.on(device)
     data, formats = (
@@ -152,6 +152,8 @@ def test_preactivation_is_kept_in_pair_order(device, tokens, kind):
     case.compare(to_numpy(y))
     products = np.einsum("th,ehn->ten", case.x.astype(float), case.w1.values.astype(float)) + case.b1.astype(float)
     expected = np.take_along_axis(products, case.ids[..., None], 1).reshape(case.ids.size, -1)
+    if device == "gpu":
+        expected = expected[np.argsort(case.ids.ravel(), kind="stable")]
     assert_close(to_numpy(kept), expected, TOLERANCE["bfloat16"])
     assert _library.call("pmo_fused_moe", *inputs, 0, *formats, 0, 0, [])[1].shape[0] == 0
 

@@ -11,7 +11,7 @@ from paddle_moe_ops import reference
 from tests.differentiate import MODES, in_mode
 from tests.gradient_problems import TOLERANCE, Problem
 from tests.moe_cases import FORMATS, Case, assert_close
-from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
+from tests.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 
 
 def count(tokens):
@@ -53,6 +53,8 @@ def test_rows_past_the_count_may_hold_anything(device, tokens, live, dtype, form
     problem = Problem.random(tokens, 128, 64, 4, 2, dtype)
     if format:
         problem.quantize("w1", format).quantize("w2", format)
+    # A routing weight's gradient is y_grad . result. Among so few, one that cancels by chance would rule the error.
+    problem.y_grad = rounded(problem.y_grad + problem.expected()["y"], dtype)
     filters = {"num_tokens": count(live), "expert_mask": np.array([1, 0, 1, 1, 1], np.int32)}
     clean, dead = check_filtered(problem, **filters), slice(max(live, 0), None)
     problem.inputs["x"][dead] = problem.inputs["topk_weights"][dead] = problem.y_grad[dead] = np.nan

@@ -77,7 +77,8 @@ def _multiply(
                 registers = unpack_wint2_75(packed, tail, PTX)
             else:
                 scale = layout.half_scale(tail, scale_type) if EACH == 2 else tail.to(tl.float32, bitcast=True)
-                registers = unpack_integers(packed, scale * normaliser, FORMAT, PTX)
+                scale = tl.where(group + quarter < groups, scale * normaliser, 0.0)  # another strip's might overflow
+                registers = unpack_integers(packed, scale, FORMAT, PTX)
         part = tl.zeros_like(total)
         for i in tl.static_range(4):
             part = tl.dot(_operand(registers, 8 * i, PTX), tl.load(x + (step * STEP + 64 * i)), part)

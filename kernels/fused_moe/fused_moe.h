@@ -44,9 +44,7 @@ struct MoeInputs {
   int64_t tokens;
   int experts, top_k;
   Activation activation;
-  // Hints for speed alone: topk_ids is already local, and names no expert past the count.
-  int all_experts;            // over which the router spread the pairs: expert_mask's length, else `experts`
-  const int32_t* num_tokens;  // on the device, or null: the whole call's live tokens; may be negative or too large
+  int all_experts;  // over which the router spread the pairs, for choosing tiles: topk_ids is already local
 
   int64_t hidden() const { return w1.rows; }
   int64_t intermediate() const { return w2.rows; }

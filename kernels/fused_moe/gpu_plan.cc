@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxSplits = 4;        // MAX_SPLITS in activate_kernel.py
 constexpr int kDecodeColumns = 128;  // of one program in decode_product_kernel.py
 constexpr double kMostRowsToDecode = 176;
-constexpr int64_t kLeastColumnsToSpread = 8192;  // the copy then costs under 3% of the product
+constexpr int64_t kLeastColumnsToSpread = 2048;  // gathering costs a tenth of the product; the copy, less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
 constexpr int kFirstArchWithFp8 = 89;
 

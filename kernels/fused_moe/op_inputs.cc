@@ -206,7 +206,6 @@ MoeInputs Filtered(MoeInputs in, const Tensor& expert_mask, const Tensor& num_to
   in.topk_ids = args.local_ids;
   in.wide_ids = false;
   in.all_experts = filter.all_experts;
-  in.num_tokens = filter.num_tokens;
   return in;
 }
 
