@@ -110,11 +110,13 @@ class ExpertWeightsLayer(ExactBufferLayer):
     def _obtain_parameters_buffers(
         self, destination: Any = None, include_sublayers: bool = True, structured_name_prefix: str = ""
     ) -> Any:
-        tensors = super()._obtain_parameters_buffers(destination, include_sublayers, structured_name_prefix)
+        tensors = super()._obtain_parameters_buffers(None, include_sublayers, structured_name_prefix)
         for name in (*self._sharding.cut_names, "shard_bounds") if self._sharding else ():
             if name in self._buffers:
                 tensors.pop(structured_name_prefix + name, None)
-        return tensors
+        destination = {} if destination is None else destination
+        destination.update(tensors)
+        return destination
 
     def _require_same_share(self, find: Callable[[str], Any]) -> None:
         """Paddle would load another rank's experts without a word, and skip a whole layer's with a warning."""
