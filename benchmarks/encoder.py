@@ -1,15 +1,20 @@
 """The encoder's speed and relative MSE, beside plain rounding and the least error that its bits allow."""
 
-import time
+import timeit
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import paddle
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops.quant.formats import FORMATS, GROUP_ROWS
+from paddle_moe_ops.quant import host
+from paddle_moe_ops.quant.formats import GROUP_ROWS
 
 SHAPE = (8, 1024, 1024)  # a quarter of w1 in a Granite 3.1 1B layer
+GPU_SHAPE = (32, 2560, 3072)  # half of w1 in an ERNIE-21B layer
+FORMATS = ("wint2", "wint2.5", "wint2.75")
 REPEATS = 3
 
 
@@ -28,40 +33,63 @@ def _plain_two_bits(w: np.ndarray) -> np.ndarray:
     return best.reshape(w.shape)
 
 
-def run() -> list[dict[str, Any]]:
-    rng, rows = np.random.default_rng(0), []
+def _best_seconds(w: np.ndarray | paddle.Tensor, format: str) -> float:
+    """Of the whole call, which waits for a GPU."""
+    return min(timeit.repeat(lambda: pmo.quantize(w, format), number=1, repeat=REPEATS))
+
+
+def _checked_error(found: np.ndarray, exact: np.ndarray, case: str) -> float:
+    error = _relative_mse(found, exact)
+    if not error < 0.25:
+        raise AssertionError(f"{case} has a relative MSE of {error}")
+    return error
+
+
+def gpu_rows() -> Iterator[dict[str, Any]]:
+    expert = (0.02 * np.random.default_rng(0).standard_normal(GPU_SHAPE[1:], np.float32)).astype(ml_dtypes.bfloat16)
+    array = np.repeat(expert[None], GPU_SHAPE[0], axis=0)
+    tensor, device = host.as_tensor(array, paddle.CUDAPlace(0)), paddle.get_device()
+    paddle.set_device("gpu")
+    for format in FORMATS:
+        for source, w in {"GPU": tensor, "host": array}.items():
+            case = f"quantize {format}, from {source} memory"
+            last = host.as_tensor(host.expert_array(pmo.quantize(w, format).data, len(array) - 1)[None], "cpu")
+            found = pmo.QuantizedWeight(format, [1, *expert.shape], last).dequantize().numpy()
+            error, seconds = _checked_error(found[0], expert.astype(np.float32), case), _best_seconds(w, format)
+            yield {
+                "case": case,
+                "device": "gpu",
+                "us": 1e6 * seconds,
+                "error": error,
+                "million_weights_per_second": array.size / seconds / 1e6,
+            }
+    paddle.set_device(device)
+
+
+def run() -> Iterator[dict[str, Any]]:
+    yield from cpu_rows()
+    if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
+        yield from gpu_rows()
+
+
+def cpu_rows() -> Iterator[dict[str, Any]]:
+    rng = np.random.default_rng(0)
     for name, values in {"normal": rng.standard_normal(SHAPE), "Student's t(4)": rng.standard_t(4, SHAPE)}.items():
         w = (0.02 * values).astype(ml_dtypes.bfloat16)
         exact = w.astype(np.float32)
         plain_error = _relative_mse(_plain_two_bits(exact), exact)
         for format in FORMATS:
-            weight = pmo.quantize(w, format).to("cpu")
-            error, bits = _relative_mse(weight.dequantize().numpy(), exact), 8 * weight.nbytes / w.size
-            if not error < 0.25:
-                raise AssertionError(f"{format} has a relative MSE of {error} on {name} weights")
-            seconds = []
-            for _ in range(REPEATS):
-                start = time.perf_counter()
-                pmo.quantize(w, format)
-                seconds.append(time.perf_counter() - start)
-            rows.append(
-                {
-                    "case": f"quantize {format}, {name}",
-                    "device": "cpu",
-                    "us": 1e6 * min(seconds),
-                    "error": error,
-                    "million_weights_per_second": w.size / min(seconds) / 1e6,
-                    "threads": pmo.cpu_threads(),
-                    "bits_per_weight": bits,
-                    "plain_2_bit_error": plain_error,
-                    "rate_distortion_limit": 4.0**-bits if name == "normal" else None,
-                }
-            )
-    return rows
-
-
-if __name__ == "__main__":
-    for row in run():
-        print(
-            ", ".join(f"{key} {value:.4g}" if type(value) is float else f"{key} {value}" for key, value in row.items())
-        )
+            case, weight = f"quantize {format}, {name}", pmo.quantize(w, format)
+            error, bits = _checked_error(weight.dequantize().numpy(), exact, case), 8 * weight.nbytes / w.size
+            seconds = _best_seconds(w, format)
+            yield {
+                "case": case,
+                "device": "cpu",
+                "us": 1e6 * seconds,
+                "error": error,
+                "million_weights_per_second": w.size / seconds / 1e6,
+                "threads": pmo.cpu_threads(),
+                "bits_per_weight": bits,
+                "plain_2_bit_error": plain_error,
+                "rate_distortion_limit": 4.0**-bits if name == "normal" else None,
+            }

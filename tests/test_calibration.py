@@ -171,7 +171,7 @@ def test_a_layer_loses_less_on_unseen_tokens(device, format, options):
 @pytest.mark.parametrize("seen", [correlated(1, HIDDEN), correlated(16, HIDDEN), np.zeros((5, HIDDEN))], ids=len)
 def test_few_tokens_do_no_harm(seen):
     plain, calibrated = plain_and_calibrated_errors("wint2", seen, correlated(2000, HIDDEN, seed=1))
-    assert calibrated < 1.02 * plain
+    assert calibrated <= plain
 
 
 def test_experts_that_saw_no_token_gain_too():

@@ -18,6 +18,7 @@ from tests.tensors import FLOATS, assert_same_bits, relative_error, rounded, to_
 
 NORMAL_LIMITS = {"wint2": 0.108, "wint2.5": 0.096, "wint2.75": 0.079}
 formats = pytest.mark.parametrize("format", NORMAL_LIMITS)
+on_each_device = pytest.mark.usefixtures("device")
 
 
 def normal(*shape):
@@ -34,10 +35,12 @@ def relative_mse(w, format, **options):
 
 @formats
 @pytest.mark.parametrize("shape", [(2, 64, 1001), (3, 448, 70), (1, 8192, 48)])
+@on_each_device
 def test_error_on_normal_weights(format, shape):
     assert relative_mse(normal(*shape), format) <= NORMAL_LIMITS[format]
 
 
+@on_each_device
 def test_permuted_order_encodes_the_permuted_rows():
     w = normal(2, 192, 200)
     weight = pmo.quantize(w, "wint2", k_order="permuted", group_size=64)
@@ -64,6 +67,7 @@ def test_strided_weights():
 
 
 @formats
+@on_each_device
 def test_no_other_word_is_nearer(format):
     w = normal(1, 64, 20)
     packed = {name: to_numpy(value) for name, value in pmo.quantize(w, format).to_packed().items() if name != "k_order"}
@@ -82,6 +86,7 @@ def test_no_other_word_is_nearer(format):
     np.testing.assert_allclose(np.add.reduceat(found, starts), least, rtol=1e-4, atol=1e-3)
 
 
+@on_each_device
 def test_wint2_codes_are_integers_that_every_kernel_decodes_alike():
     weight = pmo.quantize(normal(2, 64, 50), "wint2")
     layout = Layout(FORMATS["wint2"], 64, 50)
@@ -93,18 +98,21 @@ def test_wint2_codes_are_integers_that_every_kernel_decodes_alike():
 
 @formats
 @pytest.mark.parametrize("exponent", [-110, -20, 100])
+@on_each_device
 def test_magnitude_does_not_matter(format, exponent):
     w, factor = normal(1, 128, 20), np.float32(2.0**exponent)
     assert_same_bits(decoded(w * factor, format), decoded(w, format) * factor)
 
 
 @formats
+@on_each_device
 def test_small_float16_weights_keep_their_accuracy(format):
     assert relative_mse(rounded(1e-5 * normal(1, 256, 256), "float16"), format) <= NORMAL_LIMITS[format]
 
 
 @formats
 @pytest.mark.parametrize("dtype", FLOATS)
+@on_each_device
 def test_the_ends_of_a_type_decode_to_finite_values(format, dtype):
     limits, signs = ml_dtypes.finfo(rounded(0, dtype).dtype), np.sign(normal(1, 64, 16))
     huge, tiny = rounded(signs * limits.max, dtype), rounded(signs * limits.smallest_subnormal, dtype)
@@ -113,6 +121,7 @@ def test_the_ends_of_a_type_decode_to_finite_values(format, dtype):
 
 
 @formats
+@on_each_device
 def test_zeros_stay_zeros_and_harm_nothing_else(format):
     w = normal(2, 256, 300)
     w[0, 64:128], w[0, :, 7], w[1] = 0, 0, 0
@@ -122,12 +131,14 @@ def test_zeros_stay_zeros_and_harm_nothing_else(format):
 
 
 @formats
+@on_each_device
 def test_heavy_tails_cost_less_than_twice_the_error(format):
     w = np.random.default_rng(0).standard_t(5, (1, 1024, 128)).astype(np.float32)
     assert relative_mse(w, format) <= 2 * NORMAL_LIMITS[format]
 
 
 @formats
+@on_each_device
 def test_an_outlier_stays_in_its_column_and_no_group_is_worse_than_zeros(format):
     w = normal(1, 256, 32)
     plain = decoded(w, format)
@@ -140,11 +151,33 @@ def test_an_outlier_stays_in_its_column_and_no_group_is_worse_than_zeros(format)
 
 
 @formats
+@on_each_device
 def test_pieces_do_not_change_the_result(monkeypatch, format):
     w = normal(2, 192, 150)
     whole = to_numpy(pmo.quantize(w, format).data)
     monkeypatch.setattr(encoder, "PIECE_WEIGHTS", 1)
+    monkeypatch.setattr(encoder, "UPLOADED_WEIGHTS", 1)
     assert_same_bits(to_numpy(pmo.quantize(w, format).data), whole)
+
+
+@pytest.mark.parametrize(("format", "k_order"), [("wint2", "permuted"), *((name, "natural") for name in NORMAL_LIMITS)])
+@pytest.mark.parametrize("shape", [(3, 64, 1), (2, 448, 70), (2, 512, 256)])
+def test_the_gpu_encodes_as_the_cpu_does(gpu, format, k_order, shape):
+    w = rounded(0.02 * normal(*shape), "bfloat16")
+    on_cpu, on_gpu = (pmo.quantize(to_tensor(w, place), format, k_order=k_order) for place in ("cpu", "gpu"))
+    # The devices round sums differently, which can decide a near tie.
+    assert (to_numpy(on_gpu.data) != to_numpy(on_cpu.data)).mean() < 0.01
+    cpu_error, gpu_error = (relative_error(to_numpy(weight.dequantize()), w) for weight in (on_cpu, on_gpu))
+    assert gpu_error == pytest.approx(cpu_error, rel=1e-4)
+    repacked = pmo.QuantizedWeight.from_packed(format, **on_gpu.to_packed())
+    assert_same_bits(to_numpy(on_gpu.data), to_numpy(repacked.data))
+
+
+def test_the_gpu_encodes_experts_past_its_first_batch(gpu):
+    w = rounded(normal(2, 1024, 2048), "bfloat16")
+    chosen = np.arange(131) % 3 % 2
+    expected = to_numpy(pmo.quantize(w, "wint2.5").data)[chosen]
+    assert_same_bits(to_numpy(pmo.quantize(to_tensor(w[chosen]), "wint2.5").data), expected)
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
@@ -176,6 +209,19 @@ def test_a_weight_that_is_not_finite_is_named(device, dtype, value):
         pmo.quantize(to_tensor(rounded(w, dtype)), "wint2")
 
 
+def test_a_fault_in_a_later_piece_of_an_array_is_named(device, monkeypatch):
+    monkeypatch.setattr(encoder, "UPLOADED_WEIGHTS", 1)
+    w = normal(3, 64, 9)
+    w[2, 1, 4] = np.inf
+    with pytest.raises(ValueError, match=r"w\[2, 1, 4\] is inf"):
+        pmo.quantize(w, "wint2.5")
+
+
+def test_a_tensor_of_another_type_is_named(device):
+    with pytest.raises(TypeError, match="w is int32 but must be float32"):
+        pmo.quantize(to_tensor(np.zeros((1, 64, 8), np.int32)), "wint2")
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -189,6 +235,7 @@ def test_a_weight_that_is_not_finite_is_named(device, dtype, value):
         ({"format": "wint2.5", "k_order": "permuted"}, ValueError, "k_order is 'permuted'"),
     ],
 )
+@on_each_device
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         pmo.quantize(**{"w": normal(1, 64, 8), "format": "wint2"} | change)

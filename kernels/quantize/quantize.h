@@ -26,6 +26,16 @@ struct QuantizeArgs {
   float* column_values;   // [3, N]: super_scale, which is exact in bfloat16; wint2's code_scale and code_zp
 };
 
+struct StackedQuantizeArgs {
+  Format format;
+  DType dtype;
+  bool permuted;  // wint2's k_order
+  int64_t experts, rows, columns;
+  const void* weights;  // [E, K, N]
+  uint8_t* stored;      // [E, expert_bytes], as quantized_layout.h says
+  int32_t* not_finite;  // [E]: 1 where an expert has such a weight, and so meaningless bytes
+};
+
 // Encodes the columns from `first` on that fill one vector.
 // clang-format off
 PMO_DECLARE_FOR_EACH_ISA(
@@ -38,6 +48,9 @@ PMO_DECLARE_FOR_EACH_ISA(
 
 namespace cpu {
 void Quantize(const QuantizeArgs& args, const Device& device);
+}
+namespace gpu {
+void Quantize(const StackedQuantizeArgs& args, const Device& device);
 }
 
 }  // namespace pmo

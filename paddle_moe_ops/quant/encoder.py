@@ -18,12 +18,14 @@ from paddle_moe_ops.quant.formats import (
     find_format,
     pack_local_scale,
 )
+from paddle_moe_ops.quant.layout import Layout
 from paddle_moe_ops.quant.metric import Hessian, metric_of
 from paddle_moe_ops.quant.weight import QuantizedWeight, assemble
 from paddle_moe_ops.reference.wintx import POSITION_OF_PERMUTED_ROW
 
 # Python sees Ctrl-C only between pieces, and each piece is copied.
 PIECE_WEIGHTS = 2**23
+UPLOADED_WEIGHTS = 2**27  # of an array, on the GPU at once
 SECONDS_BEFORE_PROGRESS_BAR = 2.0
 Problem = tuple[np.ndarray, paddle.Tensor | None]  # one expert's finite weights, and the metric of their error
 
@@ -40,7 +42,8 @@ def quantize(
 
     `format` is "wint2", "wint2.5", "wint2.75", "wint4", "wint8", "w8a8" or "fp8". wint4 and wint8 have a scale for each
     column, or for each `group_size` (64 or 128) of its rows. `k_order="permuted"` gives the row order of FastDeploy's
-    CUTLASS kernel for wint2. The work is done on the CPU; the result is on the device of `w`.
+    CUTLASS kernel for wint2. The result is on the device of `w`, or the current one for an array. The wint2.x formats
+    are searched there too, unless there is a `hessian`; all other work is done on the CPU.
 
     `hessian` is the covariance `x.T @ x` of the inputs, at any scale: [K, K], or a function from an expert's number to
     that. With it the error of `x @ w` is kept small, not that of `w`. A matrix of zeros means plain encoding.
@@ -50,6 +53,9 @@ def quantize(
     found.check_group_size(group_size)
     host.require_array(w, "w")
     found.check_shape(w.shape, "w")
+    place = host.place_of(w)
+    if hessian is None and host.is_gpu(place) and not isinstance(found, ScaledFormat):
+        return QuantizedWeight(format, w.shape, _encode_on_gpu(w, found, k_order, place))
     require_finite(w, "w")
     row_at = row_order(w.shape[1], k_order)
     shared = None if hessian is None or callable(hessian) else metric_of(hessian, "hessian", row_at)
@@ -58,7 +64,7 @@ def quantize(
         metric = metric_of(hessian(expert), f"hessian({expert})", row_at) if callable(hessian) else shared
         return as_floats(host.expert_array(w, expert), "w"), metric
 
-    return encode_experts(found, w.shape, k_order, host.place_of(w), problem, group_size)
+    return encode_experts(found, w.shape, k_order, place, problem, group_size)
 
 
 def encode_experts(
@@ -69,13 +75,37 @@ def encode_experts(
     problem: Callable[[int], Problem],
     group_size: int | None = None,
 ) -> QuantizedWeight:
-    total, delay = int(np.prod(shape)), SECONDS_BEFORE_PROGRESS_BAR
-    with tqdm(
-        desc=f"quantising to {format.name}", total=total, unit=" weights", unit_scale=True, delay=delay, leave=None
-    ) as bar:
+    with _progress_bar(format, shape) as bar:
         return assemble(
             format, shape, k_order, place, lambda e: _encode(*problem(e), format, k_order, group_size, bar.update)
         )
+
+
+def _progress_bar(format: Format, shape: Sequence[int]) -> tqdm:
+    total, delay = int(np.prod(shape)), SECONDS_BEFORE_PROGRESS_BAR
+    return tqdm(
+        desc=f"quantising to {format.name}", total=total, unit=" weights", unit_scale=True, delay=delay, leave=None
+    )
+
+
+def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, place: host.Place) -> paddle.Tensor:
+    def encode(experts: paddle.Tensor, first: int) -> paddle.Tensor:
+        stored, not_finite = call("pmo_quantize_on_gpu", experts, format.id, k_order == "permuted")
+        for expert in map(int, first + np.flatnonzero(host.as_array(not_finite))):
+            _require_finite(as_floats(host.expert_array(w, expert), "w"), "w", expert)
+        return stored
+
+    if isinstance(w, paddle.Tensor):
+        as_floats(np.empty(0, host.numpy_type(w.dtype)), "w")
+        return encode(host.contiguous(w.detach()), 0)
+    array, step = as_floats(w, "w"), max(UPLOADED_WEIGHTS // w[0].size, 1)
+    data, stored = host.zeros([len(w), Layout(format, *w.shape[1:]).expert_bytes], np.dtype(np.uint8))
+    with _progress_bar(format, w.shape) as bar:
+        for first in range(0, len(w), step):
+            piece = array[first : first + step]
+            stored[first : first + step] = host.as_array(encode(host.as_tensor(piece, place), first))
+            bar.update(piece.size)
+    return host.moved(data, place)
 
 
 def row_order(rows: int, k_order: str) -> np.ndarray:

@@ -71,6 +71,10 @@ def place_of(*values: object) -> Place:
     return next((tensor.place for tensor in tensors), paddle.get_device())
 
 
+def is_gpu(place: Place) -> bool:
+    return "gpu:" in str(place)  # not "gpu_pinned"
+
+
 def moved(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
     target = paddle.to_tensor(np.zeros(1, np.uint8), place=place).place  # Paddle reads names such as "gpu:1"
     return tensor if str(target) == str(tensor.place) else tensor._copy_to(target, True)
