@@ -22,7 +22,8 @@ from paddle_moe_ops.quant.formats import FORMATS
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
 ROTATED_BYTES = 384 << 20
-LEAST_TURNS, SECONDS_A_CASE = 4, 3.0
+LEAST_TURNS, SECONDS_A_CASE = 5, 3.0
+OPENMP_SPIN_SECONDS = 0.21  # for which the threads of Paddle's loop hold their cores after it
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
@@ -144,6 +145,7 @@ def _best_microseconds(contestants: Sequence[Sequence[Callable[[], object]]]) ->
     """The mean time of a call in each contestant's best turn."""
     best, turns, deadline = [float("inf")] * len(contestants), 0, time.perf_counter() + SECONDS_A_CASE
     while (turns := turns + 1) <= LEAST_TURNS or time.perf_counter() < deadline:
+        time.sleep(OPENMP_SPIN_SECONDS)
         for index, calls in enumerate(contestants):
             start = time.perf_counter()
             for call in calls:

@@ -5,11 +5,12 @@ import ctypes
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from threading import Barrier
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-import paddle
+from paddle.base import core
 
 _READ_BYTES = 384 << 20
 _ROWS, _WIDTH, _PRODUCTS = 512, 1024, 16
@@ -24,7 +25,11 @@ class Limit(NamedTuple):
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, initializer=paddle.base.core.set_num_threads, initargs=(1,))
+    """Threads on which oneDNN starts no more. Paddle's setting is also MKL's, for all threads, so it is put back."""
+    pool, started = ThreadPoolExecutor(threads, initializer=core.set_num_threads, initargs=(1,)), Barrier(threads)
+    list(pool.map(lambda _: started.wait(), range(threads)))
+    core.set_num_threads(threads)
+    return pool
 
 
 def _together(jobs: Sequence[_Job]) -> None:
