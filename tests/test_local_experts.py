@@ -48,7 +48,7 @@ def test_marked_experts_are_renumbered(device, all_experts, marked, mask_type, i
 @pytest.mark.parametrize(
     ("dtype", "format"), [("float32", None), ("bfloat16", None), *[("bfloat16", name) for name in FORMATS]]
 )
-@pytest.mark.parametrize(("tokens", "live"), [(1, 0), (1, 1), (9, -3), (9, 4), (9, 2**31 - 1), (600, 131)])
+@pytest.mark.parametrize(("tokens", "live"), [(1, 0), (1, 1), (9, -3), (24, 13), (9, 2**31 - 1), (600, 131)])
 def test_rows_past_the_count_may_hold_anything(device, tokens, live, dtype, format):
     problem = Problem.random(tokens, 128, 64, 4, 2, dtype)
     if format:
