@@ -39,8 +39,8 @@ CASES = [
 ]
 
 
-def ours(x: paddle.Tensor, logits: paddle.Tensor, top_k: int, w1: Any, w2: Any) -> paddle.Tensor:
-    return pmo.fused_moe(x, w1, w2, *pmo.route(logits, top_k))
+def ours(x: paddle.Tensor, logits: paddle.Tensor, top_k: int, w1: Any, w2: Any, **options: Any) -> paddle.Tensor:
+    return pmo.fused_moe(x, w1, w2, *pmo.route(logits, top_k), **options)
 
 
 def balanced_products_us(shape: Shape, tokens: int, backward: bool = False) -> float:
@@ -97,7 +97,20 @@ def measure(shape: Shape, format: str, tokens: int, with_peers: bool = True) -> 
     return {"case": case, "device": "gpu", "us": us, "limit_us": limit_us, "peers": peers, "error": error, **rates}
 
 
+def measure_count(shape: Shape, format: str, rows: int, tokens: int) -> dict[str, Any]:
+    """A graph made for `rows` tokens, of which num_tokens says that only `tokens` count."""
+    weights, count = layer_weights(shape, format), to_paddle(torch.tensor([tokens], dtype=torch.int32, device="cuda"))
+    batches, copies = [Batch.random(shape, rows) for _ in range(GRAPH_CALLS)], [w.copy_for_paddle() for w in weights]
+    calls = [partial(ours, to_paddle(b.x), to_paddle(b.logits), b.top_k, *copies, num_tokens=count) for b in batches]
+    case, expected = f"{shape.name}, {format}, {tokens} of {rows}", expected_result(batches[0], *weights)
+    expected[tokens:] = 0
+    error = checked(case, to_torch(calls[0]()), expected)
+    return {"case": case, "device": "gpu", "us": paddle_graph_us(calls), "error": error}
+
+
 def run() -> Iterator[dict[str, Any]]:
     torch.manual_seed(0)
     for case in CASES:
         yield measure(*case)
+    for tokens in (1, 16):
+        yield measure_count(ERNIE_21B, "bf16", 128, tokens)
