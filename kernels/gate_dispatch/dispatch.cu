@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) FillRows(DispatchArgs args, const in
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      if (rows[i] >= 0) column[rows[i] * units] = value;
+      if (rows[i] >= 0) __stcs(column + rows[i] * units, value);
     }
   }
 }

@@ -5,7 +5,7 @@
 namespace pmo::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kPacksPerThread = 2;
 constexpr int kPacksPerBlock = kThreads * kPacksPerThread;
 constexpr int kMarkThreads = 1024;
