@@ -111,11 +111,16 @@ def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:
     return [result.detach() for result in results] if PADDLE_2 and not paddle.in_dynamic_mode() else results
 
 
+@functools.cache
+def _empty(dtype: Any) -> paddle.Tensor:
+    return paddle.empty([0], dtype)
+
+
 def absent(like: paddle.Tensor) -> Any:
     """What to pass for an optional input that has a gradient: a graph that omits it cannot be differentiated."""
     if paddle.in_dynamic_mode():
         # Paddle 2 crashes on None under saved_tensors_hooks, which recompute uses.
-        return paddle.empty([0], like.dtype) if PADDLE_2 and paddle.is_grad_enabled() else None
+        return _empty(like.dtype) if PADDLE_2 and paddle.is_grad_enabled() else None
     return _ABSENT if PADDLE_2 else paddle.empty([0], like.dtype)
 
 
