@@ -18,7 +18,6 @@ from threadpoolctl import threadpool_limits
 import paddle_moe_ops as pmo
 from benchmarks.cpu_limits import dense_limit, read_limit
 from paddle_moe_ops import reference
-from paddle_moe_ops.quant.formats import FORMATS
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
 ROTATED_BYTES = 384 << 20
@@ -44,7 +43,8 @@ class Case(NamedTuple):
 
 CASES = [
     *(Case(dtype, *rest) for dtype in ("float32", "bfloat16") for rest in [(1,), (16,), (512,), (512, True)]),
-    *(Case(weights, tokens) for weights in ("float16", *FORMATS) for tokens in (1, 16, 512)),
+    *(Case("wint2", tokens) for tokens in (1, 16, 512)),
+    *(Case(weights, 1) for weights in ("wint2.5", "wint2.75", "float16")),
 ]
 
 
@@ -143,14 +143,15 @@ def _checked_error(
 
 def _best_microseconds(contestants: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
     """The mean time of a call in each contestant's best turn."""
+    clock = time.process_time if pmo.cpu_threads() == 1 else time.perf_counter  # the first leaves out other processes
     best, turns, deadline = [float("inf")] * len(contestants), 0, time.perf_counter() + SECONDS_A_CASE
     while (turns := turns + 1) <= LEAST_TURNS or time.perf_counter() < deadline:
         time.sleep(OPENMP_SPIN_SECONDS)
         for index, calls in enumerate(contestants):
-            start = time.perf_counter()
+            start = clock()
             for call in calls:
                 call()
-            best[index] = min(best[index], (time.perf_counter() - start) / len(calls) * 1e6)
+            best[index] = min(best[index], (clock() - start) / len(calls) * 1e6)
     return best
 
 
