@@ -50,10 +50,12 @@ def test_gradient_tiles(force, tile_rows, dtype):
     problem.check(problem.solve())
 
 
-@pytest.mark.parametrize("kind", ["plain", "wint2-float"])
-def test_wide_experts_get_their_tokens_spread(force, kind):
+@pytest.mark.parametrize("kind", ["plain", "wint2-float", "w8a8", "fp8"])
+def test_wide_experts(force, kind):
+    """Few tokens get the wide tiles, and many are spread before the first product."""
+    ragged_case(9, 192, 2112, kind=kind).check("gpu")
     force(EXPAND, 128)
-    ragged_case(300, 64, 4096, kind=kind).check("gpu")
+    ragged_case(300, 192, 1024, kind=kind).check("gpu")
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)

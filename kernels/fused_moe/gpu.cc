@@ -34,7 +34,7 @@ struct Chunk {
       ActivateParts();
     } else {
       const Rows tokens = in.w1.eight_bit() && !in.x_scale ? Quantized(0) : Rows{in.x, in.x_scale};
-      if (plan.spread) SpreadTokens();
+      if (plan.spread) SpreadTokens(tokens);
       weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w); });
       if (plan.Decodes(in.w2)) StageRows(workspace.hidden, in.pairs(), sorted.order, in.w2, workspace.inputs[1]);
     }
@@ -118,14 +118,14 @@ struct Chunk {
     return {into.values, into.scales};
   }
 
-  // Into the second product's result, which is free until then.
-  void SpreadTokens() const {
-    Spread::Launch(device, {in.dtype, plan.aligned},
-                   {.source = in.x,
+  // Into the second product's result, which is free until then. Two bytes travel as one 16-bit value.
+  void SpreadTokens(Rows tokens) const {
+    Spread::Launch(device, {DType::kFloat16, plan.aligned},
+                   {.source = tokens.values,
                     .rows = sorted.rows,
                     .out = workspace.parts[1],
                     .top_k = in.top_k,
-                    .width = in.hidden(),
+                    .width = in.hidden() / (tokens.scales ? 2 : 1),
                     .tokens = in.tokens});
   }
 
@@ -136,7 +136,7 @@ struct Chunk {
       const void* start = Advanced(out.preactivation, column * SizeOf(in.dtype));
       return start ? triton::RaggedRows(start, in.pairs(), width, in.w1.columns) : hidden;  // then never used
     };
-    Up::Launch(device, {w.format, in.dtype, in.gated(), plan.aligned, plan.BlockM(in, in.w1)},
+    Up::Launch(device, {w.format, in.dtype, in.gated(), plan.aligned, plan.BlockM(in, in.w1), plan.wide},
                {.x = plan.spread ? nullptr : tokens.values,
                 .sorted_x_map = triton::RaggedRows(workspace.parts[1], in.pairs(), in.hidden()),
                 .x_scales = tokens.scales,

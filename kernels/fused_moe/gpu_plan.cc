@@ -9,8 +9,8 @@
 namespace pmo::gpu {
 namespace {
 
-constexpr int kMaxSplits = 4;        // MAX_SPLITS in activate_kernel.py
-constexpr int kDecodeColumns = 128;  // of one program in decode_product_kernel.py
+constexpr int kMaxSplits = 4;  // MAX_SPLITS in activate_kernel.py
+constexpr int kColumns = 128;  // of one program with few rows
 constexpr double kMostRowsToDecode = 176;
 constexpr int64_t kLeastColumnsToSpread = 2048;  // gathering costs a tenth of the product; the copy, less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
@@ -43,20 +43,21 @@ int BlockFor(const MoeInputs& in, const Plan& plan, const ExpertWeights& w, doub
   if (plan.Decodes(w)) return SmallestFit({8, 16, 32}, rows);
   if (!plan.aligned || (float32 && plan.Quantizes(w))) return 32;
   if (plan.Quantizes(w)) return SmallestFit({16, 128}, rows);
-  return float32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 64, 128}, rows);
+  return float32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 32, 64, 128}, rows);
 }
 
 // Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
 int TileRows(const MoeInputs& in, const Plan& plan) {
   const double mean = MeanRows(in, plan.chunk_tokens);
-  const double usual = mean + std::sqrt(mean) * (plan.decode ? 0.5 : 1);  // a wider tile slows decoding
+  // Spare rows cost decoding the most, and 16-bit products next to nothing.
+  const double usual = mean + std::sqrt(mean) * (plan.decode ? 0.5 : plan.Quantizes(in.w1) ? 1 : 2);
   const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, usual);
   return std::min(BlockFor(in, plan, in.w1, rows), BlockFor(in, plan, in.w2, rows));
 }
 
 // Splitting K fills the GPU, and spreads a single wave of programs more evenly. Five fit on a multiprocessor.
 int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
-  const double load = tiles * CeilDiv(w.columns, kDecodeColumns) / gpu.multiprocessors;
+  const double load = tiles * CeilDiv(w.columns, kColumns) / gpu.multiprocessors;
   const int filling = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
   return std::min<int64_t>({wanted ? wanted : filling, CeilDiv(w.rows, kStepRows), kMaxSplits});
 }
@@ -87,10 +88,14 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gp
   plan.tile_rows = TileRows(in, plan);
   plan.sorted =
       plan.chunk_tokens > 1 || out.preactivation || plan.Expands(in.w1) || plan.Expands(in.w2) || forced.tile_rows > 16;
-  plan.spread = gpu.arch >= 90 && plan.tile_rows == 128 && !in.w1.eight_bit() && in.w1.columns >= kLeastColumnsToSpread;
+  plan.spread = gpu.arch >= 90 && plan.tile_rows == 128 && in.w1.columns >= kLeastColumnsToSpread;
 
   const double mean_rows = MeanRows(in, plan.chunk_tokens);
   const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);
+  const int block_m = plan.BlockM(in, in.w1);
+  const bool crowded = tiles * CeilDiv(in.w1.columns, kColumns) > gpu.multiprocessors;
+  plan.wide = plan.aligned && in.dtype != DType::kFloat32 && !in.w1.eight_bit() &&
+              (block_m == 32 || (block_m == 16 && crowded));
   plan.splits[0] = plan.Decodes(in.w1) ? Splits(in.w1, tiles, gpu, forced.splits[0]) : 1;
   plan.splits[1] = plan.Decodes(in.w2) ? Splits(in.w2, tiles, gpu, forced.splits[1]) : 1;
   return plan;

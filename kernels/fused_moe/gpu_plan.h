@@ -17,6 +17,7 @@ struct Plan {
   bool quantize;  // rows are quantised to meet 8-bit weights; otherwise those are expanded too
   bool sorted;    // a single token's pairs need no sort
   bool spread;    // tokens are copied to sorted rows before the first product, which then need not gather
+  bool wide;      // the first product takes twice the columns in a program
   int tile_rows;  // the most pairs in a tile
   int splits[2];  // along K, for each product that decodes
 

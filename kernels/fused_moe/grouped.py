@@ -20,6 +20,10 @@ def tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Varian
     return dict(**sizes, PERSISTENT=False, num_warps=warps, num_stages=stages)
 
 
+def unquantized(tiles: list[Variant]) -> list[Variant]:
+    return [{**entry, "FORMAT": 0, "OPERAND": entry["DTYPE"]} for entry in tiles]
+
+
 def plain_variants(large: Variant) -> list[Variant]:
     """`large` is the tile of 128 rows on sm_90. float32 gets no tensor cores, and odd sizes no vector loads."""
     tiles = [
@@ -27,7 +31,7 @@ def plain_variants(large: Variant) -> list[Variant]:
         *variants([tile(16, 64, 32, 4, 3), tile(64, 64, 32, 4, 3)], DTYPE=["fp32"], ALIGNED=[True]),
         *variants([tile(32, 64, 32, 4, 3)], UNALIGNED),
     ]
-    return [{**entry, "FORMAT": 0, "OPERAND": entry["DTYPE"]} for entry in tiles]
+    return unquantized(tiles)
 
 
 def eight_bit_variants(large: Variant) -> list[Variant]:

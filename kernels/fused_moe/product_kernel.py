@@ -51,6 +51,9 @@ def product(
 
 
 _LARGE = dict(function=large_product, **pipeline.TILE)
+_PARTNERS = grouped.unquantized(
+    variants([grouped.tile(32, 128, 64, 4, 5)], grouped.SIXTEEN_BITS)
+)  # of up's wide 32 rows
 _BLOCK_K = "128 if FORMAT else 64"
 KERNEL = Kernel(
     product,
@@ -62,7 +65,7 @@ KERNEL = Kernel(
         expert_stride="i64%64?", depth="i32%8?", width="i32%8?",
     ),
     variants=[
-        *variants(grouped.plain_variants(_LARGE), TRANSPOSED=[False, True]),
+        *variants([*grouped.plain_variants(_LARGE), *_PARTNERS], TRANSPOSED=[False, True]),
         *variants(grouped.eight_bit_variants(_LARGE), TRANSPOSED=[True]),
     ],
     keys=["FORMAT", "DTYPE", "TRANSPOSED", "ALIGNED", "BLOCK_M"],

@@ -7,7 +7,7 @@ from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe import grouped
 from kernels.fused_moe.activations import activate
-from kernels.fused_moe.grouped import dot, split_columns
+from kernels.fused_moe.grouped import dot, split_columns, tile
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.up import large_up
 from kernels.fused_moe.pairs import looked_up, read_tile
@@ -77,6 +77,9 @@ def up(
 
 
 _LARGE = dict(function=large_up, **pipeline.TILE)
+_USUAL = [*grouped.plain_variants(_LARGE), *grouped.eight_bit_variants(_LARGE)]
+# Memory serves longer pieces of a row faster, and a gated tile reads two.
+_WIDE = grouped.unquantized(variants([tile(16, 256, 64, 8, 5), tile(32, 256, 64, 8, 4)], grouped.SIXTEEN_BITS))
 _RESULTS = "DTYPE[1, 1, 64, 128]"
 KERNEL = Kernel(
     up,
@@ -88,8 +91,8 @@ KERNEL = Kernel(
         order="*i32", counter="*i32", ids="*i32", wide_ids="i32", experts="i32", first_expert="i32", end_expert="i32",
         pairs="i32", top_k="i32", expert_stride="i64%64?", depth="i32%8?", width="i32%8?", activation="i32",
     ),
-    variants=variants([*grouped.plain_variants(_LARGE), *grouped.eight_bit_variants(_LARGE)], GATED=[True, False]),
-    keys=["FORMAT", "DTYPE", "GATED", "ALIGNED", "BLOCK_M"],
+    variants=variants([*variants(_WIDE, WIDE=[True]), *variants(_USUAL, WIDE=[False])], GATED=[True, False]),
+    keys=["FORMAT", "DTYPE", "GATED", "ALIGNED", "BLOCK_M", "WIDE"],
     grid=[grouped.grid("max_tiles * CeilDiv(width, BLOCK_N / (1 + GATED))")],
     launch_arguments=["max_tiles"],
 )  # fmt: skip
