@@ -30,7 +30,10 @@ def _errors(layer: pmo.nn.MoE, original: pmo.nn.MoE, x: paddle.Tensor) -> tuple[
     parts = []
     for expert in range(layer.num_experts):
         ids = paddle.to_tensor(np.where(routing.ids.numpy() == expert, expert, -1))
-        ours, theirs = (pmo.fused_moe(x, *each.expert_weights(), routing.weights, ids) for each in (layer, original))
+        ours, theirs = (
+            pmo.fused_moe(x, *each.expert_weights(), routing.weights, ids, smooth_scale=each.smooth_scale)
+            for each in (layer, original)
+        )
         parts.append(float((ours - theirs).norm()))
     return float((layer(x) - exact).norm() / exact.norm()), np.array(parts)
 

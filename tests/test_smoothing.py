@@ -6,6 +6,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.nn import _quantize
+from paddle_moe_ops.quant.calibration import smoothing
 from tests.layer_cases import HIDDEN, Parent, arrays, check, expected, gradients, tokens
 from tests.moe_cases import EIGHT_BIT
 from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
@@ -37,7 +38,7 @@ def test_smoothing_helps_with_outlier_channels(device, monkeypatch):
         return relative_error(check(parent, x), exact)
 
     plain, calibrated = error(None), error(seen)
-    monkeypatch.setattr(_quantize, "smoothing", lambda activations, matrix: np.ones(len(matrix), np.float32))
+    monkeypatch.setattr(_quantize, "smoothing", lambda activations, *_: np.ones(activations.shape[1], np.float32))
     assert calibrated < 0.03 < 0.1 < min(plain, error(seen))
 
 
@@ -49,6 +50,14 @@ def test_smoothing_does_little_harm_without_outliers(format, seen, options):
     exact = expected(Parent(**options).moe, x)
     plain, calibrated = (expected(Parent(**options).moe.quantize(format, states), x) for states in (None, seen))
     assert relative_error(calibrated, exact) < 1.1 * relative_error(plain, exact)
+
+
+def test_a_massive_activation_of_one_token_is_not_smoothed():
+    """As at a text's first token. It is its row's largest, and its weights their columns', so both round exactly."""
+    activations, matrix = tokens(500), tokens(64)
+    activations[0, 7], matrix[7] = 1e4, 0
+    matrix[7, :3] = 30
+    assert (smoothing(activations, np.ones((500, 1)), matrix, "w8a8") == 1).all()
 
 
 def test_only_calibrated_eight_bit_layers_have_one():

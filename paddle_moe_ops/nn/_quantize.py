@@ -72,7 +72,7 @@ def quantize_experts(
             matrix = covariance.refit(original.astype(np.float32), exact).clip(-largest, largest).astype(original.dtype)
         if "smooth_scale" in results:
             matrix = matrix.astype(np.float32)
-            factors[expert] = smoothing(activations, matrix)
+            factors[expert] = smoothing(activations, importance, matrix, formats["w2"])
             matrix, covariance = (
                 matrix / factors[expert, :, None],
                 Covariance(activations * factors[expert] * importance),

@@ -2,26 +2,48 @@
 
 import numpy as np
 
+from paddle_moe_ops.reference.scaled import quantize_rows
+
 SHARED_SHARE = 0.2  # of an average expert's routing weight, given to tokens drawn from all: rare experts lean on them
 LEAST_SHARED_TOKENS = 1024
 SAMPLE_DAMPING = 0.25  # times sqrt(K / tokens), which is how far a sample's covariance strays from the true one
 MOST_SHRINKAGE = 0.95
 REFIT_DAMPING = 2.5  # times the covariance's own
+SMOOTHING_STRENGTHS = (0, 0.5, 1)
 LEAST_PEAK = 0.5  # of the median channel's: a channel that is quiet in the sample may not stay so
 DOUBTED_TOKENS = 8  # the peaks of so few count half
 
 
-def smoothing(activations: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def smoothing(activations: np.ndarray, importance: np.ndarray, matrix: np.ndarray, format: str) -> np.ndarray:
     """SmoothQuant's float32 factors [K] for activations [n, K] and a matrix [K, N], which is to be divided by them.
 
-    They give each channel's activations and weights the same largest magnitude, up to a common factor.
+    Smoothing only moves error from the activations to the weights, which can cost more than it saves. So each strength
+    is tried, and must lower both the total error and that of the typical token.
     """
+    logs, exact = _balancing_logs(activations, matrix), activations @ matrix
+    sizes = np.square(exact, dtype=np.float64).sum(axis=1)
+    shares = np.square(importance.ravel(), dtype=np.float64)
+    candidates, errors = [np.exp(strength * logs).astype(np.float32) for strength in SMOOTHING_STRENGTHS], []
+    for factors in candidates:
+        found = _rounded(activations * factors, format) @ _rounded(matrix.T / factors, format).T
+        squares = np.square(found - exact, dtype=np.float64).sum(axis=1)
+        errors.append([shares @ squares, shares @ (squares / np.where(sizes > 0, sizes, np.inf))])
+    return candidates[np.argmin((np.array(errors) / errors[0]).max(axis=1)) if all(errors[0]) else 0]
+
+
+def _rounded(rows: np.ndarray, format: str) -> np.ndarray:
+    levels, scales = quantize_rows(rows, format)
+    return levels.astype(np.float32) * scales
+
+
+def _balancing_logs(activations: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Of the factors that give each channel's activations and weights the same peak, up to a common factor."""
     logs = []
     for peaks in (np.abs(matrix).max(axis=1), np.abs(activations).max(axis=0)):
         typical = np.median(peaks[peaks > 0]) if peaks.any() else 1
         logs.append(np.log(np.maximum(peaks.astype(np.float64), LEAST_PEAK * float(typical))))
     halves = (logs[0] - logs[1] * len(activations) / (len(activations) + DOUBTED_TOKENS)) / 2
-    return np.exp(halves - np.median(halves)).astype(np.float32)
+    return halves - np.median(halves)
 
 
 class Sample:
