@@ -50,6 +50,7 @@ def gpu_rows() -> Iterator[dict[str, Any]]:
     array = np.repeat(expert[None], GPU_SHAPE[0], axis=0)
     tensor, device = host.as_tensor(array, paddle.CUDAPlace(0)), paddle.get_device()
     paddle.set_device("gpu")
+    upload = min(timeit.repeat(lambda: host.as_tensor(array, paddle.CUDAPlace(0)), number=1, repeat=REPEATS))
     for format in FORMATS:
         for source, w in {"GPU": tensor, "host": array}.items():
             case = f"quantize {format}, from {source} memory"
@@ -60,6 +61,7 @@ def gpu_rows() -> Iterator[dict[str, Any]]:
                 "case": case,
                 "device": "gpu",
                 "us": 1e6 * seconds,
+                "limit_us": 1e6 * upload if w is array else None,
                 "error": error,
                 "million_weights_per_second": array.size / seconds / 1e6,
             }

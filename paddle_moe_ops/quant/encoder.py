@@ -99,13 +99,13 @@ def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, 
         as_floats(np.empty(0, host.numpy_type(w.dtype)), "w")
         return encode(host.contiguous(w.detach()), 0)
     array, step = as_floats(w, "w"), max(UPLOADED_WEIGHTS // w[0].size, 1)
-    data, stored = host.zeros([len(w), Layout(format, *w.shape[1:]).expert_bytes], np.dtype(np.uint8))
+    data = paddle.empty([len(w), Layout(format, *w.shape[1:]).expert_bytes], "uint8")
     with _progress_bar(format, w.shape) as bar:
         for first in range(0, len(w), step):
             piece = array[first : first + step]
-            stored[first : first + step] = host.as_array(encode(host.as_tensor(piece, place), first))
+            data._slice(first, first + len(piece)).copy_(encode(host.as_tensor(piece, place), first), True)
             bar.update(piece.size)
-    return host.moved(data, place)
+    return data
 
 
 def row_order(rows: int, k_order: str) -> np.ndarray:
