@@ -44,9 +44,15 @@ def quantize_rows(
     scale = tl.div_rn(tl.max(bits).to(tl.float32, bitcast=True), LARGEST)
     tl.store(out_scales + row, scale)
     usable = (scale > 0) & (scale < float("inf"))
+    # One correction by the remainder rounds as a division would, in a third of its instructions.
+    lift = tl.where(scale < 2.0**-60, 2.0**64, 1.0)
+    divisor = scale * lift
+    reciprocal = tl.div_rn(1.0, divisor)
     for first in range(0, width, BLOCK_N):
         column = first + tl.arange(0, BLOCK_N)
-        levels = tl.div_rn(_load(source + start, smooth_scale, smoothed, column, width), scale)
+        values = _load(source + start, smooth_scale, smoothed, column, width) * lift
+        levels = values * reciprocal
+        levels = tl.fma(tl.fma(-levels, divisor, values), reciprocal, levels)
         levels = tl.where(usable, tl.clamp(levels, -LARGEST, LARGEST), 0.0)
         if out.dtype.element_ty.is_int():
             levels = (levels + ROUNDER).to(tl.int32, bitcast=True)
@@ -59,7 +65,7 @@ KERNEL = Kernel(
         source="*DTYPE%16?", smooth_scale="*fp32%16?", out="*OPERAND%16", out_scales="*fp32", order="*i32", ids="*i32",
         wide_ids="i32", experts="i32", width="i32%64",
     ),
-    variants=variants(EIGHT_BITS, DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_N=[1024], num_warps=[4]),
+    variants=variants(EIGHT_BITS, DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_N=[512], num_warps=[2]),
     keys=["FORMAT", "DTYPE", "ALIGNED"],
     grid=["rows"],
     launch_arguments=["rows"],
