@@ -22,6 +22,8 @@ from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 ORIGINAL, CALIBRATED = "bf16", "-calibrated"
 FORMATS = ("wint2", "wint2.5", "wint2.75")
 OPTIONS = {f"{format}{suffix}": ["--format", format] for format in FORMATS for suffix in ("", CALIBRATED)}
+MIX = "--format wint2 --rule 0-5=wint4 --rule 7=wint4 --rule 19-20=wint2.75 --rule 21-23=wint4"
+OPTIONS[f"mix{CALIBRATED}"] = MIX.split()
 PROMPT, TIMED_TOKENS = "The three longest rivers of Europe are", 64
 
 
