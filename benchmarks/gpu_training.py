@@ -14,6 +14,8 @@ from benchmarks.shapes import ERNIE_21B, MIXTRAL, QWEN3_30B, Shape
 
 MIB = 2**20
 GRADIENTS = ("x", "logits", "w1", "w2")
+TOLERANCE = 1e-2
+PEER_TOLERANCE = 2e-2  # they take the routing weights, and give their gradient, in bfloat16
 Layer = Callable[[Batch, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -31,9 +33,10 @@ def _expected_gradients(batch: Batch, w1: torch.Tensor, w2: torch.Tensor, y_grad
     return [x.grad, logits.grad, *weight_grads]
 
 
-def _check(name: str, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+def _check(name: str, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tolerance: float) -> float:
     return max(
-        checked(f"{name}: {key}'s gradient", *pair) for key, *pair in zip(GRADIENTS, found, expected, strict=True)
+        checked(f"{name}: {key}'s gradient", *pair, tolerance)
+        for key, *pair in zip(GRADIENTS, found, expected, strict=True)
     )
 
 
@@ -48,7 +51,7 @@ def _peer_us(
     def step() -> Sequence[torch.Tensor]:
         return torch.autograd.grad(layer(Batch(x, logits, top_k), w1, w2), leaves, y_grad)
 
-    _check(name, oriented(step()), expected)
+    _check(name, oriented(step()), expected, PEER_TOLERANCE)
     return time_us(step)
 
 
@@ -82,7 +85,7 @@ def measure(shape: Shape, tokens: int, skewed: bool = False, with_peers: bool = 
 
     case = f"{shape.name}, bf16, {tokens}, with backward{', skewed' * skewed}"
     expected = _expected_gradients(batch, w1, w2, y_grad)
-    error = _check(case, [to_torch(grad) for grad in backward(forward())], expected)
+    error = _check(case, [to_torch(grad) for grad in backward(forward())], expected, TOLERANCE)
     us, memory = time_us(lambda: backward(forward())), _memory(forward, backward)
     layers = (
         gpu_peers.plain_layers() | {"compiled": torch.compile(gpu_peers.grouped_mm, dynamic=False)}
