@@ -15,8 +15,9 @@ BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -no
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
+# A file stays in one process, to share its fixtures. BLAS's threads spin, and would starve the other processes.
 test: lint
-	$(BIN)/python -m pytest
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 # PaddleFormers pins an old NumPy and much else, so it stays out of the environment. 0.4.1 borrows 1.2.0's dependencies.
 FORMERS := $(VENV)/paddleformers
