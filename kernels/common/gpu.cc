@@ -58,8 +58,8 @@ void LaunchKernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,     block, shared_bytes, static_cast<cudaStream_t>(device.stream),
-                                  &overlap, properties.arch >= 90};
+  const cudaLaunchConfig_t config{
+      grid, block, shared_bytes, static_cast<cudaStream_t>(device.stream), &overlap, properties.arch >= 90};
   Check(cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
 }
 
