@@ -1,0 +1,44 @@
+"""Files written by each release still load and give the results that they gave then. Never regenerate them."""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops._library import PADDLE_2
+from tests.moe_cases import TOLERANCE
+from tests.tensors import relative_error, to_numpy, to_tensor
+
+RELEASES = Path(__file__).parent / "data/released"
+LAYERS = pytest.mark.parametrize(
+    "folder",
+    [state.parent for state in sorted(RELEASES.glob("*/*/state.pdparams"))],
+    ids=lambda folder: f"{folder.parent.name}-{folder.name}",
+)
+
+
+def check(model, release, name):
+    results = np.load(release / "results.npz")
+    assert relative_error(to_numpy(model(to_tensor(results["x"]))), results[name]) <= TOLERANCE["float32"]
+
+
+@LAYERS
+def test_state_dicts(folder):
+    layer = pmo.nn.MoE(64, 64, 2, 2, gated=folder.name != "plain")
+    missing, unexpected = layer.set_state_dict(paddle.load(str(folder / "state.pdparams")))
+    assert (missing, unexpected) == ([], [])
+    check(layer, folder.parent, folder.name)
+
+
+@pytest.mark.skipif(PADDLE_2, reason="these graphs are in Paddle 3's format")
+@LAYERS
+def test_exported_graphs(folder):
+    check(paddle.jit.load(str(folder / "model")), folder.parent, folder.name)
+
+
+@pytest.mark.parametrize("layer", [1, 2, 3])
+@pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
+def test_converted_checkpoints(release, layer):
+    check(pmo.nn.MoE.from_pretrained(release / "checkpoint", layer=layer, dtype="float32"), release, f"layer {layer}")
