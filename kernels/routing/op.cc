@@ -28,12 +28,30 @@ void CheckChoice(int64_t experts, int top_k, int num_groups, int top_groups) {
           " experts in top_groups=", top_groups, " of num_groups=", num_groups);
 }
 
+RouteArgs ArgsOf(const Tensor& logits, const Tensor& bias, int top_k, int scoring, bool renormalize, int num_groups,
+                 int top_groups, float scale, const Tensor& weights, const Tensor& ids) {
+  const int experts = logits.shape().back();
+  return {FloatType(logits, "logits"),
+          Data(logits),
+          Data<float>(bias),
+          logits.numel() / experts,
+          experts,
+          top_k,
+          static_cast<Scoring>(scoring),
+          renormalize,
+          num_groups,
+          top_groups,
+          scale,
+          Data<float>(weights),
+          Data<int32_t>(ids)};
+}
+
 std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional_bias, int top_k, int scoring,
                             bool renormalize, int num_groups, int top_groups, float scale, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
     RequireUnused(!options.empty(), "options of route");
     RequireUnused(scoring < 0 || scoring > static_cast<int>(Scoring::kNone), "a scoring");
-    const DType dtype = Float32Or16(logits, "logits");
+    Float32Or16(logits, "logits");
     const Shape shape = logits.shape();
     Require(!shape.empty(), "logits has shape [] but must have shape [..., experts]");
     const int64_t experts = shape.back();
@@ -48,19 +66,8 @@ std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional
     const Tensor ids = NewOutput(WithLastAxis(shape, top_k), paddle::DataType::INT32, logits.place());
     if (!Present(logits)) return {weights, ids};
     RequireSamePlace(bias, "bias", logits, "logits");
-    const RouteArgs args{dtype,
-                         Data(logits),
-                         Data<float>(bias),
-                         logits.numel() / experts,
-                         static_cast<int>(experts),
-                         top_k,
-                         static_cast<Scoring>(scoring),
-                         renormalize,
-                         num_groups,
-                         top_groups,
-                         scale,
-                         Data<float>(weights),
-                         Data<int32_t>(ids)};
+    const RouteArgs args =
+        ArgsOf(logits, bias, top_k, scoring, renormalize, num_groups, top_groups, scale, weights, ids);
     PMO_ON_DEVICE_OF(logits, Route(args, DeviceOf(logits, "logits")));
     return {weights, ids};
   });
@@ -81,20 +88,7 @@ std::vector<Tensor> Backward(const Tensor& logits, const Tensor& ids, const Tens
     const Tensor logits_grad = NewGradient(logits, Present(weights_grad));
     if (!Present(weights_grad)) return {logits_grad};
     RequireGradientOf(weights_grad, ids.shape(), paddle::DataType::FLOAT32, logits, "route");
-    const int experts = logits.shape().back();
-    const RouteArgs args{FloatType(logits, "logits"),
-                         Data(logits),
-                         nullptr,
-                         logits.numel() / experts,
-                         experts,
-                         top_k,
-                         static_cast<Scoring>(scoring),
-                         renormalize,
-                         num_groups,
-                         top_groups,
-                         scale,
-                         nullptr,
-                         Data<int32_t>(ids)};
+    const RouteArgs args = ArgsOf(logits, {}, top_k, scoring, renormalize, num_groups, top_groups, scale, {}, ids);
     PMO_ON_DEVICE_OF(logits,
                      RouteGrad(args, {Data<float>(weights_grad), Data(logits_grad)}, DeviceOf(logits, "logits")));
     return {logits_grad};

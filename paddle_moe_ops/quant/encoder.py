@@ -9,15 +9,8 @@ from tqdm import tqdm
 
 from paddle_moe_ops._library import call
 from paddle_moe_ops.quant import host, rounding
-from paddle_moe_ops.quant.formats import (
-    GROUP_ROWS,
-    Format,
-    ScaledFormat,
-    WeightOnlyFormat,
-    as_floats,
-    find_format,
-    pack_local_scale,
-)
+from paddle_moe_ops.quant.formats import GROUP_ROWS, Format, ScaledFormat, as_floats, find_format, pack_local_scale
+from paddle_moe_ops.quant.joining import join_columns
 from paddle_moe_ops.quant.layout import Layout
 from paddle_moe_ops.quant.metric import Hessian, metric_of
 from paddle_moe_ops.quant.weight import QuantizedWeight, assemble
@@ -152,8 +145,7 @@ def _encode(
                 _encode_piece(piece if k_order == "natural" else piece[row_order(rows, k_order)], format, metric)
             )
         report(piece.size)
-    axes = {"qweight": 0} if isinstance(format, WeightOnlyFormat) else {}
-    return {name: np.concatenate([piece[name] for piece in pieces], axes.get(name, -1)) for name in pieces[0]}
+    return join_columns(format, pieces)
 
 
 def _encode_piece(piece: np.ndarray, format: Format, metric: paddle.Tensor | None) -> dict[str, np.ndarray]:

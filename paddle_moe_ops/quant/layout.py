@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, K_ORDERS, EightBitFormat, Format, pack_local_scale
+from paddle_moe_ops.quant.formats import (
+    FLOAT_TYPES,
+    GROUP_ROWS,
+    K_ORDERS,
+    EightBitFormat,
+    Format,
+    pack_local_scale,
+    unpack_local_scale,
+)
 from paddle_moe_ops.reference import wintx
 
 LAYOUT_VERSION = 1
@@ -113,10 +121,9 @@ class Layout:
             self._scatter(strips, units[:, rows])
         self._bundled(stored)[:] = words.view(_QUAD).reshape(self.bundles, BUNDLE_RECORDS, -1)
         if self.format.has_code_map:
-            scales = np.zeros((self.groups + 1, self.width), np.uint8)
-            pairs = packed["local_scale"]
-            scales[: 2 * len(pairs) : 2, : self.columns], scales[1::2, : self.columns] = pairs >> 4, pairs & 15
-            nibbles = scales[: self.groups, 0::2] | scales[: self.groups, 1::2] << 4
+            scales = np.zeros((self.groups, self.width), np.uint8)
+            scales[:, : self.columns] = unpack_local_scale(packed["local_scale"])[: self.groups]
+            nibbles = scales[:, 0::2] | scales[:, 1::2] << 4
             self._tails(stored)[:] = nibbles.reshape(self.groups, self.strips, -1).swapaxes(0, 1)
 
     def read(self, stored: np.ndarray) -> dict[str, np.ndarray]:
