@@ -8,6 +8,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from tests import documents
 from tests.layer_cases import assert_all_close
 from tests.patch_cases import SIZES, assert_same_state, require_paddleformers, seeded, state_of, step
 from tests.tensors import relative_error, to_numpy, to_tensor
@@ -94,6 +95,13 @@ def test_the_unpatched_class_loads_a_fine_tuned_ernie(tmp_path, format):
     model.save_pretrained(str(tmp_path), save_checkpoint_format=format)
     loaded = Ernie4_5_MoeForCausalLM.from_pretrained(str(tmp_path), load_checkpoint_format=format, dtype="float32")
     assert_same_state(loaded, state_of(model))
+
+
+def test_the_example_in_the_docs(tmp_path):
+    original, folder, output = ernie(), str(tmp_path / "original"), str(tmp_path / "saved")
+    original.save_pretrained(folder)
+    documents.run_python("docs/paddleformers.md", folder=folder, output=output)
+    assert_same_state(Ernie4_5_MoeForCausalLM.from_pretrained(output), state_of(original))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import copy
 import functools
 import itertools
 import json
-import socket
 import sys
 import traceback
 from pathlib import Path
@@ -22,6 +21,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops._library import PADDLE_2
 from paddle_moe_ops.distributed import collectives, exchange
 from tests.amp_on_cpu import allow_amp
+from tests.distributed.launcher import free_port
 from tests.distributed.layers import EXPERTS, Model, part_of
 from tests.layer_cases import HIDDEN, arrays
 from tests.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
@@ -43,12 +43,6 @@ def case(*variants, paddle_2=True):
 
 def world():
     return dist.get_group()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def new_group(ranks):
