@@ -31,7 +31,7 @@ def problems():
             yield Problem.random(*shape, dtype)
     for activation in ACTIVATIONS[1:]:
         yield Problem.random(9, 33, 19, 3, 2, "float32", activation, gated=activation != "gelu")
-    for tokens, dtype in ((2, "float32"), (40, "float32"), (2, "bfloat16"), (40, "bfloat16")):
+    for tokens, dtype in ((2, "float32"), (40, "float32"), (2, "bfloat16"), (11, "float16"), (40, "bfloat16")):
         shape = tokens, 576, 192, 3, 2, dtype
         yield Problem.random(*shape).quantize("w1", "wint2.5").quantize("w2", "wint2.75")
         yield Problem.random(*shape).quantize("w1", "wint2").quantize("w2", "wint2", k_order="permuted", codes="float")

@@ -61,14 +61,15 @@ PMO_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Keeps a product from being fused with the sum that follows it.
-PMO_INLINE Floats Unfused(Floats product) {
+// Keeps a result from being fused or regrouped with the sum that follows it.
+template <typename Vector>
+PMO_INLINE Vector Unfused(Vector result) {
 #ifdef __x86_64__
-  asm("" : "+v"(product));
+  asm("" : "+v"(result));
 #else
-  asm("" : "+m"(product));
+  asm("" : "+m"(result));
 #endif
-  return product;
+  return result;
 }
 
 // Both give their first argument if either is NaN.

@@ -8,20 +8,75 @@
 
 namespace pmo::PMO_ISA {
 
-// The weight at position p of a group is (window - kMiddle) * step. Windows are masked but left where they lie in
-// their code, 2^Shift(p) times too large: callers fold that into a multiplication that they do anyway.
-template <Format kFormat>
-struct Windows {
-  static constexpr int kBits = kFormat == Format::kWint2 ? 6 : kFormat == Format::kWint2_5 ? 3 : 4;
-  static constexpr int kPerCode = kFormat == Format::kWint2 ? 4 : kFormat == Format::kWint2_5 ? 7 : 3;
-  static constexpr float kMiddle = 1 << (kBits - 1);
+typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 
-  static constexpr int Shift(int position) {
-    const int i = position % kPerCode;
-    return kFormat == Format::kWint2 ? 9 - 3 * i : kFormat == Format::kWint2_5 ? 13 - 2 * i - (i > 2) : 4 - 2 * i;
+// The weight at a position of a group is (window - kMiddle) * step, and a window is kBits of a code, at one of kShifts.
+// Decoder::TwoCodes(group, index) gives two codes that lie 16 bits apart, in the halves of a word.
+template <typename Decoder, int kBits, int kCodeBits, int... kShifts>
+class Windows {
+ public:
+  static constexpr int kMiddle = 1 << (kBits - 1);
+
+  // A pair is the same window of two such codes. kGroupRows or more if that half holds no weight.
+  static constexpr int Position(int pair, int half) {
+    const int index = pair / kPerCode;
+    return (kCodeBits == 16 ? 2 * index + half : index / 2 * 4 + index % 2 + 2 * half) * kPerCode + pair % kPerCode;
   }
-  static constexpr float Unshift(int position) { return 1.f / (1 << Shift(position)); }
+
+  static constexpr int Pairs() {
+    int pairs = 0;
+    while (Position(pairs, 0) < kGroupRows) ++pairs;
+    return pairs;
+  }
+
+  // Calls body(pair, windows as integers) for a group, fully unrolled.
+  template <typename Body>
+  PMO_INLINE void ForEachPair(int64_t group, Body&& body) const {
+    constexpr int kPairs = Pairs();
+#pragma GCC unroll 16
+    for (int first = 0; first < kPairs; first += kPerCode) {
+      const Halves codes = static_cast<const Decoder*>(this)->TwoCodes(group, first / kPerCode);
+#pragma GCC unroll 7
+      for (int i = 0; i < kPerCode; ++i) {
+        const Halves windows = codes >> kShift[i];
+        if (first + i < kPairs) body(first + i, kShift[i] + kBits == 16 ? windows : windows & kMask);
+      }
+    }
+  }
+
+  // Calls body(position, window as a float) likewise. Windows are masked but left where they lie in their code:
+  // callers fold Unshift(position) into a multiplication that they do anyway.
+  template <typename Body>
+  PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
+    constexpr int kPairs = Pairs();
+#pragma GCC unroll 16
+    for (int first = 0; first < kPairs; first += kPerCode) {
+      const Words codes = BitCast<Words>(static_cast<const Decoder*>(this)->TwoCodes(group, first / kPerCode));
+#pragma GCC unroll 14
+      for (int i = 0; i < 2 * kPerCode; ++i) {
+        const int half = i / kPerCode, position = Position(first + i % kPerCode, half);
+        const Words window = codes >> 16 * half & uint32_t{kMask} << kShift[i % kPerCode];
+        if (position < kGroupRows) body(position, ToFloats(BitCast<Ints>(window)));
+      }
+    }
+  }
+
+  static constexpr float Unshift(int position) { return 1.f / (1 << kShift[position % kPerCode]); }
+
+ private:
+  static constexpr int kPerCode = sizeof...(kShifts), kShift[] = {kShifts...};
+  static constexpr uint16_t kMask = (1 << kBits) - 1;
 };
+
+template <typename Decoder, Format kFormat>
+using CodeWindows =
+    std::conditional_t<kFormat == Format::kWint2, Windows<Decoder, 6, 8, 9, 6, 3, 0>,
+                       std::conditional_t<kFormat == Format::kWint2_5, Windows<Decoder, 3, 16, 13, 11, 9, 6, 4, 2, 0>,
+                                          Windows<Decoder, 4, 8, 4, 2, 0>>>;
+
+template <typename Decoder, int kBits>
+using LevelWindows =
+    std::conditional_t<kBits == 4, Windows<Decoder, 4, 16, 0, 4, 8, 12>, Windows<Decoder, 8, 16, 0, 8>>;
 
 // One record's words of neighbouring columns: every fourth 16 bytes.
 PMO_INLINE Words LoadQuads(const uint8_t* first) {
@@ -84,7 +139,7 @@ class Records {
 
 // Reads kLanes neighbouring columns of one expert of the wint2 family.
 template <Format kFormat, bool kIntegerCodes = false>
-class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> {
+class Decoder : public CodeWindows<Decoder<kFormat, kIntegerCodes>, kFormat>, public Records<WordsPerGroup(kFormat)> {
  public:
   PMO_INLINE Decoder(Format, const void* expert, int64_t rows, int64_t columns, int64_t column)
       : Records<kWords>(expert, {kFormat, rows, columns}, column) {
@@ -93,6 +148,7 @@ class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> 
     const float* scales = this->ColumnValues(expert, layout) + column;
     super_scale_ = Load(scales);
     if constexpr (kFormat == Format::kWint2) {
+      for (int i = 0; i < 3; ++i) __builtin_prefetch(scales + (i * layout.strips + 1) * kStripColumns);
       code_scale_ = Load(scales + layout.strips * kStripColumns);
       code_zp_ = Load(scales + 2 * layout.strips * kStripColumns);
     }
@@ -104,6 +160,7 @@ class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> 
 
   PMO_INLINE Floats Step(int64_t group) const {
     if constexpr (kFormat == Format::kWint2) {
+      __builtin_prefetch(tails_ + (group + kTailsAhead) * kTailBytes);
       Words nibbles = Words{} + LoadAs<uint32_t>(tails_ + group * kTailBytes);
       if constexpr (kLanes > 8) {
         nibbles = LaneNumbers() < 8 ? nibbles : LoadAs<uint32_t>(tails_ + group * kTailBytes + 4);
@@ -115,24 +172,22 @@ class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> 
     }
   }
 
-  // Calls body(position, window) for the 64 positions of a group, in order, fully unrolled.
-  template <typename Body>
-  PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
-    using Base = Windows<kFormat>;
-#pragma GCC unroll 22
-    for (int first = 0; first < kGroupRows; first += Base::kPerCode) {
-      const Words code = Code(group, first / Base::kPerCode);
-#pragma GCC unroll 7
-      for (int position = first; position < first + Base::kPerCode; ++position) {
-        const uint32_t mask = ((1 << Base::kBits) - 1) << Base::Shift(position);
-        if (position < kGroupRows) body(position, ToFloats(BitCast<Ints>(code & mask)));
-      }
+  // Each in the low bits of its half; the others are left over.
+  PMO_INLINE Halves TwoCodes(int64_t group, int index) const {
+    if constexpr (kFormat == Format::kWint2_5) return BitCast<Halves>(Word(group, index));
+    const Words word = Word(group, index / 2);
+    if constexpr (kFormat == Format::kWint2_75) {
+      return BitCast<Halves>(word) >> index % 2 * 8;
+    } else if constexpr (kIntegerCodes) {
+      return (index % 2 ? BitCast<Halves>(word) >> 8 : BitCast<Halves>(word) & 255) * integer_scale_ + integer_zp_;
+    } else {
+      return BitCast<Halves>((MappedCode(word >> index % 2 * 8) & 0xffff) | MappedCode(word >> (index % 2 * 8 + 16))
+                                                                                << 16);
     }
   }
 
  private:
-  typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
-  static constexpr int kWords = WordsPerGroup(kFormat), kTailBytes = TailBytes(kFormat);
+  static constexpr int kWords = WordsPerGroup(kFormat), kTailBytes = TailBytes(kFormat), kTailsAhead = 32;
 
   static PMO_INLINE Halves InBothHalves(Floats integers) {
     const Words words = BitCast<Words>(Truncate(integers));
@@ -144,19 +199,9 @@ class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> 
     return this->StoredWord(group, word);
   }
 
-  // In the low bits; the others are left over.
-  PMO_INLINE Words Code(int64_t group, int index) const {
-    if constexpr (kFormat == Format::kWint2_5) return Word(group, index / 2) >> index % 2 * 16;
-    const Words word = Word(group, index / 4);
-    if constexpr (kFormat == Format::kWint2_75) {
-      return word >> index % 4 * 8;
-    } else if constexpr (kIntegerCodes) {
-      const Halves bytes = index % 2 ? BitCast<Halves>(word) >> 8 : BitCast<Halves>(word) & 255;
-      return BitCast<Words>(bytes * integer_scale_ + integer_zp_) >> index % 4 / 2 * 16;
-    } else {
-      const Floats product = Unfused(ToFloats(BitCast<Ints>(word >> index % 4 * 8 & 255)) * code_scale_);
-      return BitCast<Words>(Floor(product + code_zp_ + 0.5f));
-    }
+  PMO_INLINE Words MappedCode(Words low_byte) const {
+    const Floats product = Unfused(ToFloats(BitCast<Ints>(low_byte & 255)) * code_scale_);
+    return BitCast<Words>(Floor(product + code_zp_ + 0.5f));
   }
 
   const uint8_t* tails_;
@@ -166,12 +211,8 @@ class Decoder : public Windows<kFormat>, public Records<WordsPerGroup(kFormat)> 
 
 // The same for wint4 and wint8, whose windows do not overlap.
 template <int kBits>
-class LevelDecoder : public Records<2 * kBits> {
+class LevelDecoder : public LevelWindows<LevelDecoder<kBits>, kBits>, public Records<2 * kBits> {
  public:
-  static constexpr float kMiddle = 1 << (kBits - 1);
-  // A word's top window is shifted down, since its highest bit would count as a sign.
-  static constexpr float Unshift(int position) { return 1.f / (1 << (IsTop(position) ? 0 : Shift(position))); }
-
   PMO_INLINE LevelDecoder(Format format, const void* expert, int64_t rows, int64_t columns, int64_t column)
       : Records<2 * kBits>(expert, {format, rows, columns}, column), tail_bytes_(TailBytes(format)) {
     const QuantizedLayout layout(format, rows, columns);
@@ -186,23 +227,9 @@ class LevelDecoder : public Records<2 * kBits> {
     return float16_ ? Load(reinterpret_cast<const Float16*>(scales)) : Load(reinterpret_cast<const BFloat16*>(scales));
   }
 
-  template <typename Body>
-  PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
-#pragma GCC unroll 16
-    for (int first = 0; first < kGroupRows; first += kPerWord) {
-      const Words word = this->StoredWord(group, first / kPerWord);
-#pragma GCC unroll 8
-      for (int p = first; p < first + kPerWord; ++p) {
-        body(p, ToFloats(BitCast<Ints>(IsTop(p) ? word >> Shift(p) : word & ((1u << kBits) - 1) << Shift(p))));
-      }
-    }
-  }
+  PMO_INLINE Halves TwoCodes(int64_t group, int index) const { return BitCast<Halves>(this->StoredWord(group, index)); }
 
  private:
-  static constexpr int kPerWord = 32 / kBits;
-  static constexpr int Shift(int position) { return position % kPerWord * kBits; }
-  static constexpr bool IsTop(int position) { return position % kPerWord == kPerWord - 1; }
-
   int tail_bytes_;
   const uint8_t* scales_;
   bool float16_;

@@ -7,8 +7,9 @@
 
 namespace pmo::cpu {
 
-constexpr int kColumnUnit = 64;  // products start at multiples of this column, and may write up to the next one
-constexpr int kFewRows = 4;      // up to here, reading the weights in place beats copying them into panels
+constexpr int kColumnUnit = 64;      // products start at multiples of this column, and may write up to the next one
+constexpr int kFewRows = 4;          // up to here, reading the weights in place beats copying them into panels
+constexpr int kFixedPointRows = 12;  // likewise for MultiplyFixedPoint, which unpacks the weights for every four rows
 constexpr int64_t kProductWorkspaceBytes = 256 << 10;
 
 // A row-major view of one of our own buffers, or of a tensor.
@@ -56,6 +57,8 @@ PMO_DECLARE_FOR_EACH_ISA(
   void Multiply(const cpu::Product& product);
   // At most kFewRows rows; does not transpose, accumulate or take a `result`.
   void MultiplyFewRows(const cpu::Product& product);
+  // Likewise for any number of rows, weight-only weights and a 16-bit layer.
+  void MultiplyFixedPoint(const cpu::Product& product);
   // to[:columns, :rows] = from[:rows, :columns]^T, as a left operand. Pads both axes of `to` with zeros to a vector.
   void TransposeOperand(cpu::Rows from, int64_t rows, int64_t columns, cpu::Rows to);
 )

@@ -115,8 +115,11 @@ void Stages::Gather(const Wave& wave, const void* tokens, Rows to) const {
 }
 
 void Stages::Project(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums) const {
+  const bool fixed_point = weights.quantized() && in_.dtype != DType::kFloat32;
   ForEachProduct(wave, left, weights, transposed, sums, [&](const Product& product, int) {
-    (product.rows <= kFewRows && !transposed ? PMO_FOR_BEST_ISA(MultiplyFewRows) : PMO_FOR_BEST_ISA(Multiply))(product);
+    if (transposed || product.rows > (fixed_point ? kFixedPointRows : kFewRows))
+      return PMO_FOR_BEST_ISA(Multiply)(product);
+    (fixed_point ? PMO_FOR_BEST_ISA(MultiplyFixedPoint) : PMO_FOR_BEST_ISA(MultiplyFewRows))(product);
   });
 }
 

@@ -1,0 +1,134 @@
+// Few rows times weight-only weights, in integers: one instruction multiplies two windows a lane, and no window is
+// converted to a float. Each group of a row becomes 16-bit integers times a power of two, which errs by less than
+// rounding a product's result to float16 would.
+#include <algorithm>
+
+#include "kernels/fused_moe/cpu/decode.h"
+#include "kernels/fused_moe/cpu/product.h"
+
+namespace pmo::PMO_ISA {
+namespace {
+
+using cpu::Product;
+
+constexpr int kRowsAtOnce = 4, kGroupVectors = kGroupRows / kLanes;
+
+// The sum of the products of the signed halves of each lane.
+PMO_INLINE Ints MultiplyHalves(Halves a, Words b) {
+#if defined(__AVX512F__)
+  return BitCast<Ints>(_mm512_madd_epi16(BitCast<__m512i>(a), BitCast<__m512i>(b)));
+#elif defined(__AVX2__)
+  return BitCast<Ints>(_mm256_madd_epi16(BitCast<__m256i>(a), BitCast<__m256i>(b)));
+#elif defined(__SSE2__)
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+  return __builtin_ia32_pmaddwd128(BitCast<Shorts>(a), BitCast<Shorts>(b));
+#else
+  const Words words = BitCast<Words>(a);
+  return (BitCast<Ints>(words << 16) >> 16) * (BitCast<Ints>(b << 16) >> 16) +
+         (BitCast<Ints>(words) >> 16) * (BitCast<Ints>(b) >> 16);
+#endif
+}
+
+// One group of one row. 64 products of 8 and 16 bits cannot overflow.
+template <typename Decoder>
+struct FixedGroup {
+  int16_t factors[Decoder::Pairs()][2];  // in the order of the windows
+  int32_t offset;                        // what subtracting the middle from every window adds to the sum
+  float unit;                            // NaN if the group is not finite
+};
+
+// Rounds a group to `integers` times the unit that it returns.
+float RoundGroup(cpu::Rows group, int32_t (&integers)[kGroupRows]) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr int kDoubling = 1 << 23, kInfinite = 255 * kDoubling;  // in a float's bits
+  Floats values[kGroupVectors];
+  Ints exponents{};
+  for (int i = 0; i < kGroupVectors; ++i) {
+    values[i] = group.dtype == DType::kFloat32 ? Load(group.Row<float>(0) + i * kLanes)
+                                               : Load(group.Row<BFloat16>(0) + i * kLanes);
+    const Ints exponent = BitCast<Ints>(values[i]) & kInfinite;
+    exponents = exponent > exponents ? exponent : exponents;
+  }
+  int largest = 15 * kDoubling;  // so that the unit is a normal number
+  for (int lane = 0; lane < kLanes; ++lane) largest = exponents[lane] > largest ? exponents[lane] : largest;
+  const float unit = BitCast<float>(largest - 14 * kDoubling), inverse = 1 / unit;
+  for (int i = 0; i < kGroupVectors; ++i) {
+    const Floats shifted = Min(values[i] * inverse, Broadcast(INT16_MAX)) + kRounder;
+    StoreAs(integers + i * kLanes, BitCast<Ints>(BitCast<Words>(shifted) << 16) >> 16);
+  }
+  return largest == kInfinite ? __builtin_nanf("") : unit;
+}
+
+template <typename Decoder>
+void FitToPairs(cpu::Rows group, bool permuted, FixedGroup<Decoder>& to) {
+  int32_t integers[kGroupRows], sum = 0;
+  to.unit = RoundGroup(group, integers);
+  for (const int32_t integer : integers) sum += integer;
+  to.offset = -Decoder::kMiddle * sum;
+  constexpr int kHalves = 2 * Decoder::Pairs();
+#pragma GCC unroll 70
+  for (int i = 0; i < kHalves; ++i) {
+    const int p = Decoder::Position(i / 2, i % 2);
+    to.factors[i / 2][i % 2] = p < kGroupRows ? integers[permuted ? PermutedRow(p) : p] : 0;
+  }
+}
+
+// Adds the products of `count` groups, from the one numbered `first`, to `rows` rows of `to`.
+template <typename Decoder, int kRows = kRowsAtOnce>
+void AddGroups(const Product& product, int rows, int64_t first, int64_t count,
+               const FixedGroup<Decoder> (*left)[kRowsAtOnce], cpu::Rows to) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return AddGroups<Decoder, kRows - 1>(product, rows, first, count, left, to);
+  }
+  const cpu::Matrix& right = product.right;
+  for (int64_t column = 0; column < product.width; column += kLanes) {
+    const Decoder decoder(right.format, right.stored.data, right.depth, right.columns, product.first_column + column);
+    Floats totals[kRows] = {};
+    for (int row = 0; row < kRows && first > 0; ++row) totals[row] = Load(to.Row<float>(row) + column);
+    for (int64_t i = 0; i < count; ++i) {
+      decoder.Prefetch(first + i + right.depth / kGroupRows);
+      Ints sums[kRows];
+      for (int row = 0; row < kRows; ++row) sums[row] = Ints{} + left[i][row].offset;
+      decoder.ForEachPair(first + i, [&](int pair, Halves windows) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) {
+          const Words factors = Words{} + LoadAs<uint32_t>(left[i][row].factors[pair]);
+          sums[row] = Unfused(sums[row] + MultiplyHalves(windows, factors));  // regrouped, they would spill
+        }
+      });
+      const Floats step = decoder.Step(first + i);
+      for (int row = 0; row < kRows; ++row) {
+        totals[row] = MultiplyAdd(ToFloats(sums[row]) * left[i][row].unit, step, totals[row]);
+      }
+    }
+    for (int row = 0; row < kRows; ++row) Store(to.Row<float>(row) + column, totals[row]);
+  }
+}
+
+template <typename Decoder>
+void MultiplyRows(const Product& product, bool permuted) {
+  auto* const left = static_cast<FixedGroup<Decoder>(*)[kRowsAtOnce]>(product.workspace);
+  constexpr int64_t kGroupsAtOnce = cpu::kProductWorkspaceBytes / sizeof(*left);
+  const int64_t groups = product.right.depth / kGroupRows;
+  for (int first_row = 0; first_row < product.rows; first_row += kRowsAtOnce) {
+    const int rows = std::min(kRowsAtOnce, product.rows - first_row);
+    for (int64_t first = 0; first < groups; first += kGroupsAtOnce) {
+      const int64_t count = std::min(kGroupsAtOnce, groups - first);
+      for (int64_t i = 0; i < count; ++i) {
+        for (int row = 0; row < rows; ++row) {
+          FitToPairs(product.left.From(first_row + row, (first + i) * kGroupRows), permuted, left[i][row]);
+        }
+      }
+      AddGroups<Decoder>(product, rows, first, count, left, product.sums.From(first_row));
+    }
+  }
+}
+
+}  // namespace
+
+void MultiplyFixedPoint(const Product& product) {
+  VisitDecoder(product.right.format, product.right.stored.data,
+               [&](auto tag, bool permuted) { MultiplyRows<typename decltype(tag)::Type>(product, permuted); });
+}
+
+}  // namespace pmo::PMO_ISA

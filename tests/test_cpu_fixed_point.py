@@ -1,0 +1,40 @@
+"""The CPU's integer products for weight-only formats, which round each 64 values of a 16-bit row to one unit."""
+
+import numpy as np
+import pytest
+
+import paddle_moe_ops as pmo
+from tests.moe_cases import WEIGHT_ONLY, Case, Weight
+from tests.tensors import relative_error, rounded, to_numpy
+
+
+def one_expert(tokens, kind, hidden=128):
+    return Case.random(tokens, hidden, 64, 1, 1, dtype="float16", kind=kind)
+
+
+@pytest.mark.parametrize("tokens", range(1, 14))
+def test_each_number_of_rows(tokens):
+    one_expert(tokens, "wint2").check("cpu")
+
+
+@pytest.mark.parametrize("kind", [*WEIGHT_ONLY, "wint2-float-permuted"])
+@pytest.mark.parametrize(("outlier", "ratio"), [(1, 1.2), (1000, 2)])
+def test_the_error_stays_near_that_of_rounding_the_result(kind, outlier, ratio):
+    """Beside an outlier, 63 values each err by up to 2^-15 of it: 2/3 of float16's own rounding, in each factor."""
+    case = one_expert(8, kind)
+    case.x[:, 5] *= outlier
+    case.x /= outlier**0.5
+    expected = case.expected()
+    assert relative_error(case.run("cpu"), expected) < ratio * relative_error(rounded(expected, "float16"), expected)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sum_of_a_group_does_not_overflow(sign):
+    case = one_expert(2, "wint8")
+    weight = pmo.quantize(np.full(case.w1.values.shape, sign / 128, np.float32), "wint8")
+    case.w1, case.x[:] = Weight(to_numpy(weight.dequantize()), weight), sign * (2 - 2**-10)
+    case.check("cpu")
+
+
+def test_more_groups_than_the_workspace_holds():
+    Case.random(5, 32768, 8, 1, 1, dtype="float16", kind="wint4", w2_kind="plain").check("cpu")
