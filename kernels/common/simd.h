@@ -112,7 +112,16 @@ PMO_INLINE Words RoundToBFloat16(Floats values) {
 }
 
 PMO_INLINE Floats Load(const float* from) { return LoadAs<Floats>(from); }
-PMO_INLINE Floats Load(const BFloat16* from) { return BitCast<Floats>(Widen(LoadAs<HalfWords>(from)) << 16); }
+PMO_INLINE Floats Load(const BFloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // One shuffle, where widening and shifting are two operations. An index of 0x80 gives a zero.
+  const Words order = LaneNumbers() * 0x02020000 + 0x01008080;
+  return BitCast<Floats>(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(LoadAs<__m128i>(from)), BitCast<__m256i>(order)));
+#else
+  return BitCast<Floats>(Widen(LoadAs<HalfWords>(from)) << 16);
+#endif
+}
 PMO_INLINE Floats Load(const Float16* from) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(LoadAs<__m256i>(from));

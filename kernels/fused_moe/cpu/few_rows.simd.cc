@@ -112,16 +112,13 @@ void AddQuantized(const Product& product, bool permuted) {
   }
 }
 
-template <int kRows = cpu::kFewRows>
-void Add(const Product& product) {
-  if constexpr (kRows > 1) {
-    if (product.rows < kRows) return Add<kRows - 1>(product);
+// Calls body(rows as a constant).
+template <int kMost, typename Body>
+PMO_INLINE void VisitRows(int rows, Body body) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return VisitRows<kMost - 1>(rows, body);
   }
-  if (product.right.format == Format::kPlain) {
-    return VisitFloat(product.right.stored.dtype, [&](auto type) { AddPlain<kRows, decltype(type)>(product); });
-  }
-  VisitDecoder(product.right.format, product.right.stored.data,
-               [&](auto tag, bool permuted) { AddQuantized<kRows, typename decltype(tag)::Type>(product, permuted); });
+  body(std::integral_constant<int, kMost>());
 }
 
 }  // namespace
@@ -130,7 +127,17 @@ void MultiplyFewRows(const Product& product) {
   for (int row = 0; row < product.rows; ++row) {
     std::memset(product.sums.Row<float>(row), 0, RoundUp(product.width, kLanes) * sizeof(float));
   }
-  Add(product);
+  const cpu::Matrix& right = product.right;
+  if (right.format == Format::kPlain) {
+    return VisitRows<cpu::kFewPlainRows>(product.rows, [&](auto rows) {
+      VisitFloat(right.stored.dtype, [&](auto type) { AddPlain<decltype(rows)::value, decltype(type)>(product); });
+    });
+  }
+  VisitRows<cpu::kFewRows>(product.rows, [&](auto rows) {
+    VisitDecoder(right.format, right.stored.data, [&](auto tag, bool permuted) {
+      AddQuantized<decltype(rows)::value, typename decltype(tag)::Type>(product, permuted);
+    });
+  });
 }
 
 }  // namespace pmo::PMO_ISA

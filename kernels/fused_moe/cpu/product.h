@@ -7,9 +7,10 @@
 
 namespace pmo::cpu {
 
-constexpr int kColumnUnit = 64;      // products start at multiples of this column, and may write up to the next one
-constexpr int kFewRows = 4;          // up to here, reading the weights in place beats copying them into panels
-constexpr int kFixedPointRows = 12;  // likewise for MultiplyFixedPoint, which unpacks the weights for every four rows
+constexpr int kColumnUnit = 64;  // products start at multiples of this column, and may write up to the next one
+// Up to so many rows, reading the weights in place beats copying them into panels: for quantised weights, for plain
+// ones, and with MultiplyFixedPoint.
+constexpr int kFewRows = 4, kFewPlainRows = 8, kFixedPointRows = 12;
 constexpr int64_t kProductWorkspaceBytes = 256 << 10;
 
 // A row-major view of one of our own buffers, or of a tensor.
@@ -55,7 +56,7 @@ namespace pmo {
 PMO_DECLARE_FOR_EACH_ISA(
   // With 8-bit weights that are not transposed, it leaves their scales to MultiplyLevels.
   void Multiply(const cpu::Product& product);
-  // At most kFewRows rows; does not transpose, accumulate or take a `result`.
+  // At most kFewRows or kFewPlainRows rows; does not transpose, accumulate or take a `result`.
   void MultiplyFewRows(const cpu::Product& product);
   // Likewise for any number of rows, weight-only weights and a 16-bit layer.
   void MultiplyFixedPoint(const cpu::Product& product);

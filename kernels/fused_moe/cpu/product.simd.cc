@@ -19,13 +19,22 @@ struct TileOutput {
   bool uncached;  // `to` is a tensor, so its lines are fetched while the tile is multiplied
 };
 
-template <int kRows>
-PMO_INLINE void StorePairedTile(const Floats (&sums)[kRows][kPanelVectors], Rows to) {
+// All of `low`, then all of `high`, as bfloat16.
+template <bool kPairs, size_t... kLane>
+PMO_INLINE Words Narrowed(Floats low, Floats high, std::index_sequence<kLane...>) {
+  if constexpr (kPairs) return RoundToHalves(low, high);
+  return BitCast<Words>(__builtin_shufflevector(BitCast<Halves>(RoundToBFloat16(low)),
+                                                BitCast<Halves>(RoundToBFloat16(high)), (2 * kLane + 1)...));
+}
+
+template <bool kPairs, int kRows>
+PMO_INLINE void StoreBFloat16Tile(const Floats (&sums)[kRows][kPanelVectors], Rows to) {
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
     for (int i = 0; i < kPanelVectors; i += 2) {
-      StoreAs(to.Row<BFloat16>(row) + i * kLanes, RoundToHalves(sums[row][i], sums[row][i + 1]));
+      StoreAs(to.Row<BFloat16>(row) + i * kLanes,
+              Narrowed<kPairs>(sums[row][i], sums[row][i + 1], std::make_index_sequence<2 * kLanes>()));
     }
   }
 }
@@ -58,26 +67,31 @@ PMO_INLINE void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t st
     for (int i = 0; i < kPanelColumns * SizeOf(output.to.dtype); i += kCacheLine) __builtin_prefetch(to + i, 1);
   }
   Floats sums[kRows][kPanelVectors] = {};
-  for (int64_t step = 0; step < steps;) {
-    prefetcher.Fetch();
-    for (const int64_t end = std::min(steps, step + kStepsPerFetch); step < end; ++step) {
-      Floats right[kPanelVectors];
+  const auto add = [&](int64_t step) __attribute__((always_inline)) {
+    Floats right[kPanelVectors];
 #pragma GCC unroll 4
-      for (int i = 0; i < kPanelVectors; ++i) right[i] = LoadAs<Floats>(&panel[step][i * kLanes]);
+    for (int i = 0; i < kPanelVectors; ++i) right[i] = LoadAs<Floats>(&panel[step][i * kLanes]);
 #pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) {
-        const Floats factor = Broadcast(LoadAs<float>(factors + row * row_bytes + 4 * step));
+    for (int row = 0; row < kRows; ++row) {
+      const Floats factor = Broadcast(LoadAs<float>(factors + row * row_bytes + 4 * step));
 #pragma GCC unroll 4
-        for (int i = 0; i < kPanelVectors; ++i) {
-          if constexpr (kPairs) {
-            sums[row][i] = AddPairProducts(factor, right[i], sums[row][i]);
-          } else {
-            sums[row][i] = MultiplyAdd(factor, right[i], sums[row][i]);
-          }
+      for (int i = 0; i < kPanelVectors; ++i) {
+        if constexpr (kPairs) {
+          sums[row][i] = AddPairProducts(factor, right[i], sums[row][i]);
+        } else {
+          sums[row][i] = MultiplyAdd(factor, right[i], sums[row][i]);
         }
       }
     }
+  };
+  int64_t step = 0;
+  for (; step + kStepsPerFetch <= steps; step += kStepsPerFetch) {
+    prefetcher.Fetch();
+#pragma GCC unroll 4
+    for (int i = 0; i < kStepsPerFetch; ++i) add(step + i);
   }
+  if (step < steps) prefetcher.Fetch();
+  for (; step < steps; ++step) add(step);
   if (output.earlier.data) {
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
@@ -86,9 +100,8 @@ PMO_INLINE void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t st
     }
   }
   if (output.width == kPanelColumns && output.to.dtype == DType::kFloat32) return StoreFloatTile(sums, output.to);
-  if constexpr (kPairs) {
-    if (output.width == kPanelColumns) return StorePairedTile(sums, output.to);
-  }
+  if (output.width == kPanelColumns && output.to.dtype == DType::kBFloat16)
+    return StoreBFloat16Tile<kPairs>(sums, output.to);
   float tile[kRows * kPanelColumns];
   StoreFloatTile(sums, {tile, DType::kFloat32, kPanelColumns});
   StoreAnyTile(tile, kRows, output);

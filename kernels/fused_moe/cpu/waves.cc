@@ -6,49 +6,20 @@
 #include "kernels/common/huge_pages.h"
 #include "kernels/common/threads.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
+#include "kernels/fused_moe/cpu/shares.h"
 
 namespace pmo::cpu {
 namespace {
 
 constexpr int64_t kElementsPerTask = 16384;
-constexpr int kRowsPerProduct = 288;
+// A call with few pairs has too few products to keep threads evenly busy, and narrow shares of a plain matrix read
+// memory badly. So their depth is cut, into about this many slices in all.
+constexpr int kSlicesPerCall = 32, kLeastSliceDepth = 128;
 
-struct Share {
-  int expert, first_row, rows;
-  int64_t first_column, width;
-};
-
-// Cuts a wave's products into shares that shrink towards the end: wide ones read memory best, and narrow ones let the
-// threads finish together. The cut along the rows decides the order of sums, so it ignores the number of threads.
-std::vector<Share> ShareOut(const Wave& wave, int64_t columns) {
-  const auto cost_per_column = [](int rows) { return rows + 8; };  // reading the weights costs about eight rows
-  std::vector<Share> blocks, shares;
-  int64_t cost_left = 0;
-  for (const Segment& segment : wave.segments) {
-    const int step = CeilDiv(segment.rows, CeilDiv(segment.rows, kRowsPerProduct));
-    for (int row = 0; row < segment.rows; row += step) {
-      blocks.push_back({segment.expert, segment.first_row + row, std::min(step, segment.rows - row), 0, 0});
-      cost_left += cost_per_column(blocks.back().rows) * columns;
-    }
-  }
-  const int threads = ThreadCount();
-  for (Share share : blocks) {
-    const int64_t narrowest = (share.rows <= kFewRows ? 4 : 2) * kColumnUnit;
-    for (; share.first_column < columns; share.first_column += share.width) {
-      const int64_t fair = threads == 1 ? columns : cost_left / cost_per_column(share.rows) / (threads + 1);
-      share.width = std::min(std::max(fair / narrowest, int64_t{1}) * narrowest, columns - share.first_column);
-      cost_left -= cost_per_column(share.rows) * share.width;
-      shares.push_back(share);
-    }
-  }
-  return shares;
-}
-
-Matrix MatrixOf(const ExpertWeights& weights, DType dtype, int64_t expert, bool transposed) {
+Rows RowsOfExpert(const ExpertWeights& weights, DType dtype, int64_t expert) {
   const int64_t bytes =
       weights.quantized() ? weights.layout().expert_bytes : weights.rows * weights.columns * SizeOf(dtype);
-  return {RowsOf(static_cast<const char*>(weights.data) + expert * bytes, dtype, weights.columns), weights.format,
-          transposed ? weights.columns : weights.rows, transposed ? weights.rows : weights.columns, transposed};
+  return RowsOf(static_cast<const char*>(weights.data) + expert * bytes, dtype, weights.columns);
 }
 
 }  // namespace
@@ -63,7 +34,12 @@ Stages::Stages(const MoeInputs& in, const Device& device)
       device_(device),
       wave_rows_(std::min<int64_t>(kWaveRows, in.pairs())),
       operand_type_(in.dtype == DType::kBFloat16 && HasBFloat16Dot() ? DType::kBFloat16 : DType::kFloat32),
-      workspaces_(Buffer(DType::kFloat32, ThreadCount(), kProductWorkspaceBytes / sizeof(float))) {}
+      workspaces_(Buffer(DType::kFloat32, ThreadCount(), kProductWorkspaceBytes / sizeof(float))),
+      most_slices_(std::max(kSlicesPerCall / wave_rows_, 1)) {
+  if (most_slices_ > 1 && !(in.w1.quantized() && in.w2.quantized())) {
+    slice_sums_ = Buffer(DType::kFloat32, (most_slices_ - 1) * wave_rows_, std::max(in.w1.columns, in.hidden()));
+  }
+}
 
 void Stages::ForEachWave(int64_t begin, int64_t end, const std::function<void(const Wave&)>& body) const {
   // A counting sort, in which pairs with no expert come first.
@@ -116,21 +92,38 @@ void Stages::Gather(const Wave& wave, const void* tokens, Rows to) const {
 
 void Stages::Project(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums) const {
   const bool fixed_point = weights.quantized() && in_.dtype != DType::kFloat32;
+  const int few = fixed_point ? kFixedPointRows : weights.quantized() ? kFewRows : kFewPlainRows;
   ForEachProduct(wave, left, weights, transposed, sums, [&](const Product& product, int) {
-    if (transposed || product.rows > (fixed_point ? kFixedPointRows : kFewRows))
-      return PMO_FOR_BEST_ISA(Multiply)(product);
+    if (transposed || product.rows > few) return PMO_FOR_BEST_ISA(Multiply)(product);
     (fixed_point ? PMO_FOR_BEST_ISA(MultiplyFixedPoint) : PMO_FOR_BEST_ISA(MultiplyFewRows))(product);
   });
 }
 
 void Stages::ForEachProduct(const Wave& wave, Rows left, const ExpertWeights& weights, bool transposed, Rows sums,
                             const std::function<void(const Product&, int)>& body) const {
-  const std::vector<Share> shares = ShareOut(wave, transposed ? weights.rows : weights.columns);
+  const bool by_row = !weights.quantized() && !transposed;
+  const int64_t depth = transposed ? weights.columns : weights.rows,
+                columns = transposed ? weights.rows : weights.columns;
+  const int64_t slice_depth = by_row ? RoundUp(CeilDiv(depth, most_slices_), kLeastSliceDepth) : depth;
+  const int slices = CeilDiv(depth, slice_depth);
+  const auto sums_of = [&](int slice) { return slice ? slice_sums_.From((slice - 1) * wave.rows) : sums; };
+  const std::vector<Share> shares = ShareOut(wave, slices, columns, by_row ? SizeOf(in_.dtype) : 0);
   ParallelFor(shares.size(), [&](int64_t task, int thread) {
     const Share& share = shares[task];
-    body({left.From(share.first_row), share.rows, MatrixOf(weights, in_.dtype, share.expert, transposed),
-          share.first_column, share.width, sums.From(share.first_row, share.first_column), false, Workspace(thread)},
+    const int64_t first = share.slice * slice_depth;
+    const Matrix right{RowsOfExpert(weights, in_.dtype, share.expert).From(first), weights.format,
+                       std::min(slice_depth, depth - first), columns, transposed};
+    body({left.From(share.first_row, first), share.rows, right, share.first_column, share.width,
+          sums_of(share.slice).From(share.first_row, share.first_column), false, Workspace(thread)},
          share.first_row);
+  });
+  if (slices == 1) return;
+  ForEachRowRange(wave.rows, slices * columns, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      for (int slice = 1; slice < slices; ++slice) {
+        PMO_FOR_BEST_ISA(AddRow)(sums_of(slice).From(row), columns, 1, sums.Row<float>(row));
+      }
+    }
   });
 }
 

@@ -77,6 +77,8 @@ class Stages {
   int wave_rows_;
   DType operand_type_;
   Rows workspaces_;
+  int most_slices_;    // into which a product's depth is cut
+  Rows slice_sums_{};  // of all slices but the first
 };
 
 // Float32 sums that end up in a tensor: the tensor itself if it is float32, else a buffer of at most `rows` rows.
