@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ with warnings.catch_warnings():
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
+HAS_SOT = not PADDLE_2 or sys.version_info < (3, 12)  # else to_static always makes a full graph
 _ABSENT = SimpleNamespace(stop_gradient=True)
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
 
@@ -46,8 +48,8 @@ _LIBRARY = _load(Path(__file__).parent)
 
 def traced_whole(function: _Function) -> _Function:
     """Make to_static record a function of tensors and plain values as one step, where SOT would break the graph."""
-    if PADDLE_2:
-        return paddle.jit.not_to_static(function)
+    if PADDLE_2:  # whose SOT aborts on a graph that holds a custom op
+        return eager_under_sot(function)
     from paddle.jit.marker import unified
 
     return unified(function)
@@ -55,13 +57,22 @@ def traced_whole(function: _Function) -> _Function:
 
 def eager_under_sot(function: _Function) -> _Function:
     """Make SOT break the graph and run a function eagerly. A full graph records it as one step."""
+    if not HAS_SOT:
+        return paddle.jit.not_to_static(function)
+    from paddle.jit.sot.utils import no_eval_frame
+
+    # After the break, SOT would trace the function's own frame.
+    shielded: Any = functools.wraps(function)(no_eval_frame(function))
     if not PADDLE_2:
         from paddle.jit.marker import force_dynamic
-        from paddle.jit.sot.utils import no_eval_frame
 
-        # After the break, SOT would trace the function's own frame.
-        function = force_dynamic(functools.wraps(function)(no_eval_frame(function)))
-    return paddle.jit.not_to_static(function)
+        shielded = force_dynamic(shielded)
+    return paddle.jit.not_to_static(shielded)
+
+
+def hidden_from_old_sot(function: _Function) -> _Function:
+    """For plain Python that Paddle 3's SOT can trace but Paddle 2's fails on, such as a constructor."""
+    return eager_under_sot(function) if PADDLE_2 else function
 
 
 def _with_gradient_slot(value: Any) -> paddle.Tensor:
@@ -79,7 +90,9 @@ def _append_to_program(name: str, arguments: tuple[Any, ...]) -> list[paddle.Ten
     input_names, attribute_names, output_names = extension_utils.parse_op_info(name)
     helper = LayerHelper(name)
     inputs = {key: value for key, value in zip(input_names, arguments, strict=False) if value is not None}
-    if _exporting() or all(value.stop_gradient for value in inputs.values()):
+    if _exporting():  # the file keeps no stop_gradient, so only the absent inputs would lack a slot
+        inputs = {key: _with_gradient_slot(value) if value is _ABSENT else value for key, value in inputs.items()}
+    elif all(value.stop_gradient for value in inputs.values()):
         inputs = {key: value for key, value in inputs.items() if value is not _ABSENT}
     else:  # a Program can differentiate a custom op only with respect to all its inputs
         inputs = {key: _with_gradient_slot(value) for key, value in inputs.items()}

@@ -4,15 +4,12 @@ import tempfile
 
 import numpy as np
 import paddle
-import pytest
 
 from paddle_moe_ops._library import PADDLE_2
 from tests.tensors import to_numpy, to_tensor
 
 STATIC_MODES = ("full_graph", "sot", "loaded")
-# Not even for its own Linear layer.
-FINE_TUNES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 gives a loaded layer no gradients")
-MODES = ("eager", "full_graph", "sot", pytest.param("loaded", marks=FINE_TUNES))
+MODES = ("eager", *STATIC_MODES)
 ALL_FLOATS = ("float32", "float16", "bfloat16", "float64")
 # The relative error that one rounding of the result, or a sum in its own precision, stays under.
 TOLERANCE = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3, "float64": 1e-14}
@@ -61,8 +58,19 @@ def in_mode(mode, operator, tensors, *constants):
     with tempfile.TemporaryDirectory() as folder:
         paddle.jit.save(layer, f"{folder}/model", specs)
         loaded = paddle.jit.load(f"{folder}/model")
-    if not all(tensor.stop_gradient for tensor in tensors):
-        loaded.train()
+    return loaded if all(tensor.stop_gradient for tensor in tensors) else fine_tuning(loaded)
+
+
+def fine_tuning(loaded):
+    """Paddle 2 records a loaded layer's backward pass, but leaves stop_gradient set on its outputs."""
+
+    def clear_stop_gradient(layer, inputs, outputs):
+        for output in paddle.utils.flatten(outputs):
+            output.stop_gradient = not output.is_floating_point()
+
+    loaded.train()
+    if PADDLE_2:
+        loaded.register_forward_post_hook(clear_stop_gradient)
     return loaded
 
 

@@ -12,7 +12,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._library import HAS_SOT, PADDLE_2
 from tests.layer_cases import EVERYTHING, HIDDEN, Parent, check, expected, slack, tokens
 from tests.moe_cases import TOLERANCE, Case, assert_close
 from tests.tensors import to_numpy, to_tensor
@@ -27,7 +27,7 @@ MODELS = {
     "smoothed": {"dtype": "float32", "format": "w8a8", "calibrated": True},
 }
 SHAPES = [(1, 1), (2, 7), (3, 50), *([] if PADDLE_2 else [(0, 4)])]  # Paddle 2's matmul refuses an empty batch
-FULL_GRAPH = [True] if PADDLE_2 else [True, False]  # Paddle 2's other tracer does not support Python 3.12
+FULL_GRAPH = [True, False] if HAS_SOT else [True]
 
 
 def export(layer, specs, calls, folder):
@@ -57,7 +57,7 @@ def test_to_static_with_any_token_count(model, full_graph, training):
         check(parent, tokens(*shape, dtype=dtype), static)
 
 
-@pytest.mark.skipif(PADDLE_2, reason="needs Paddle 3's tracer")
+@pytest.mark.skipif(PADDLE_2, reason="Paddle 2 breaks the graph at each custom op")
 @pytest.mark.parametrize("model", ["everything", "wint2"])
 def test_the_default_tracer_keeps_the_layer_in_one_graph(model):
     from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache

@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._library import HAS_SOT, PADDLE_2
 from tests.tensors import FLOATS, rounded, to_numpy, to_tensor
 
 LOSSES = ("softmax", "sigmoid", "none", "z")
@@ -102,7 +102,7 @@ def test_ids_of_no_expert_are_not_counted(device, id_type, far):
     assert run("softmax", logits, ids)[0] == pytest.approx(reference.load_balancing_loss(logits, ids), rel=1e-5)
 
 
-@pytest.mark.parametrize("full_graph", [True] if PADDLE_2 else [True, False])
+@pytest.mark.parametrize("full_graph", [True, False] if HAS_SOT else [True])
 def test_to_static(full_graph):
     def both(logits, ids, mask):
         return pmo.load_balancing_loss(logits, ids, token_mask=mask) + pmo.router_z_loss(logits, token_mask=mask)

@@ -8,7 +8,7 @@ from paddle.static import InputSpec
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._library import PADDLE_2
-from tests.differentiate import FINE_TUNES
+from tests.differentiate import fine_tuning
 from tests.gradient_problems import TOLERANCE, Problem
 from tests.tensors import relative_error, to_numpy, to_tensor
 
@@ -45,14 +45,12 @@ def specs(dtype):
 RETRACES = pytest.mark.skipif(PADDLE_2, reason="Paddle 2 cannot train a graph that it first ran under no_grad")
 
 
-@pytest.fixture(params=["full graph", "sot", pytest.param("exported", marks=FINE_TUNES)])
+@pytest.fixture(params=["full graph", "sot", "exported"])
 def make_static(request, tmp_path):
     def convert(layer, dtype):
         if request.param == "exported":
             paddle.jit.save(layer, str(tmp_path / "layer"), input_spec=specs(dtype))
-            loaded = paddle.jit.load(str(tmp_path / "layer"))
-            loaded.train()
-            return loaded
+            return fine_tuning(paddle.jit.load(str(tmp_path / "layer")))
         if request.param == "sot":
             return paddle.jit.to_static(layer, full_graph=False)
         return paddle.jit.to_static(layer, input_spec=specs(dtype), full_graph=True)

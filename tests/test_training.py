@@ -8,13 +8,14 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._library import HAS_SOT, PADDLE_2
+from tests.differentiate import fine_tuning
 from tests.gradient_problems import TOLERANCE
 from tests.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, assert_all_close, gradients, tokens
 from tests.moe_cases import WEIGHT_ONLY
 from tests.tensors import assert_same_bits, to_numpy, to_tensor
 
-FULL_GRAPH = [True] if PADDLE_2 else [True, False]
+FULL_GRAPH = [True, False] if HAS_SOT else [True]
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (3, 11)])
@@ -179,3 +180,15 @@ def test_to_static_trains_like_eager(format, dtype, full_graph):
     assert expected[-1] < expected[0]
     np.testing.assert_allclose(actual, expected, rtol=TOLERANCE[dtype])
     assert_all_close(arrays(traced), arrays(eager), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, EVERYTHING, {"format": "wint2", **EVERYTHING}], ids=["plain", "everything", "wint2"]
+)
+def test_an_export_can_be_fine_tuned(options, tmp_path):
+    parent, x = Parent(dtype="float32", **options), tokens(2, 7)
+    paddle.jit.save(parent, str(tmp_path / "model"), [InputSpec([None, None, HIDDEN], "float32")])
+    loaded = fine_tuning(paddle.jit.load(str(tmp_path / "model")))
+    # A loaded layer has other names for its parameters.
+    found, expected = (sorted(gradients(layer, x).values(), key=np.linalg.norm) for layer in (loaded, parent))
+    assert_all_close(dict(enumerate(found)), dict(enumerate(expected)), TOLERANCE["float32"])

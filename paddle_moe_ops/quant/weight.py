@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_moe_ops._library import hidden_from_old_sot
 from paddle_moe_ops.quant import host
 from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, Format, ScaledFormat, find_format
 from paddle_moe_ops.quant.layout import LAYOUT_VERSION
@@ -18,6 +19,7 @@ class QuantizedWeight:
     The constructor wraps the `data` of an earlier weight. It does not read it, so it also takes static-graph values.
     """
 
+    @hidden_from_old_sot
     def __init__(self, format: str, shape: Sequence[int], data: paddle.Tensor) -> None:
         self._format = find_format(format)
         self._format.check_shape(shape, "the weight")
