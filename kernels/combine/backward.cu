@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPacksInFlight = 4;
-constexpr unsigned kWholeWarp = 0xffffffff;
 
 template <typename P>
 __device__ typename P::Sum WeightOf(const CombineInputs& in, int64_t pair) {

@@ -7,6 +7,9 @@
 
 namespace pmo::gpu {
 
+constexpr int kWarpSize = 32;
+constexpr unsigned kWholeWarp = 0xffffffff;
+
 void Check(cudaError_t status, const char* what);
 
 struct Properties {

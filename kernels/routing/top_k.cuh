@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
+#include "kernels/common/gpu.h"
+
 namespace pmo::gpu {
 
-constexpr int kWarpSize = 32;
-constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr uint32_t kNeverChosen = 0;  // below the key of every float
 
 // An integer that orders as the float does, with NaN as -inf and -0 as 0.
