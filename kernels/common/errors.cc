@@ -1,5 +1,8 @@
 #include "kernels/common/errors.h"
 
+#include <cstring>
+#include <typeinfo>
+
 // With CUDA, Paddle 2's header would pull in cuDNN and NCCL, which a build machine need not have.
 #undef PADDLE_WITH_CUDA
 #if PMO_PADDLE_MAJOR == 2
@@ -22,6 +25,9 @@ void RethrowForPaddle() {
   } catch (const std::bad_alloc& error) {
     PADDLE_THROW(common::errors::ResourceExhausted("out of memory: %s", error.what()));
   } catch (const std::exception& error) {
+    // What Paddle's GPU allocators throw. Paddle 2 ships no header for it.
+    if (std::strstr(typeid(error).name(), "BadAlloc"))
+      PADDLE_THROW(common::errors::ResourceExhausted("%s", error.what()));
     PADDLE_THROW(common::errors::PreconditionNotMet("%s", error.what()));
   }
 }

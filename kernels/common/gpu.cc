@@ -39,9 +39,10 @@ void Check(cudaError_t status, const char* what) {
   throw std::runtime_error(message);
 }
 
+void MakeCurrent(int index) { Check(cudaSetDevice(index), "choosing the GPU"); }
+
 const Properties& Use(const Device& device) {
   static const std::vector<Properties> all = ReadProperties();
-  Check(cudaSetDevice(device.index), "choosing the GPU");
   return all.at(device.index);
 }
 

@@ -18,7 +18,7 @@ struct Properties {
   int shared_bytes;  // the most that one block may ask for
 };
 
-// Also makes the device current in this thread, as launches need.
+// Of the GPU in use, which DeviceOf has made current.
 const Properties& Use(const Device& device);
 
 // On Hopper a kernel may start while the one before it drains, so each must call FollowPreviousKernel first.

@@ -4,6 +4,8 @@
 #include "kernels/common/paddle_op.h"
 
 #include "kernels/common/huge_pages.h"
+#include "kernels/common/poison.h"
+#include "paddle/phi/common/memory_utils.h"
 
 #if PMO_PADDLE_MAJOR == 2
 #include <algorithm>
@@ -32,7 +34,21 @@ Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place
 #endif
   const Tensor output = paddle::empty(shape, dtype, place);
   if (output.is_cpu()) ExpectToFill(Data(output), output.numel() * phi::SizeOf(dtype));
+  PoisonOutput(output);
   return output;
+}
+
+std::function<void*(int64_t)> ScratchOn(const paddle::Place& place, void* stream) {
+  return [place, stream, kept = std::vector<std::shared_ptr<phi::Allocation>>()](int64_t bytes) mutable -> void* {
+    if (bytes == 0) return nullptr;
+    // Scratch is freed while its kernels still run, so only the same stream may have it next. paddle::empty would
+    // take it from the default stream's pool, whichever stream is current.
+    const phi::Stream owner(reinterpret_cast<phi::StreamId>(stream));
+    kept.emplace_back(stream ? phi::memory_utils::Alloc(phi::GPUPlace(place.GetDeviceId()), bytes, owner)
+                             : phi::memory_utils::Alloc(place, bytes));
+    PoisonScratch(kept.back()->ptr(), bytes, place, stream);
+    return kept.back()->ptr();
+  };
 }
 
 }  // namespace pmo

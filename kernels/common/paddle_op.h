@@ -62,21 +62,25 @@ inline void RequireSamePlace(const Tensor& tensor, const char* name, const Tenso
           lead_name);
 }
 
-// The device that a tensor lives on. It owns the scratch that it hands out.
+// A Device's `allocate`. It owns what it hands out.
+std::function<void*(int64_t bytes)> ScratchOn(const paddle::Place& place, void* stream);
+
+namespace gpu {
+void MakeCurrent(int index);  // in gpu.cc, since gpu.h would bring CUDA's headers to every op
+}
+
+// The device that a tensor lives on. A GPU becomes the current one of this thread, as launches need.
 inline Device DeviceOf(const Tensor& tensor, const char* name) {
-  Device device;
-  device.allocate = [place = tensor.place(), kept = std::vector<Tensor>()](int64_t bytes) mutable {
-    return Data(kept.emplace_back(paddle::empty({bytes}, paddle::DataType::UINT8, place)));
-  };
 #ifdef PADDLE_WITH_CUDA
   if (tensor.is_gpu()) {
-    device.stream = tensor.stream();
-    device.index = tensor.place().GetDeviceId();
-    return device;
+    const int index = tensor.place().GetDeviceId();
+    gpu::MakeCurrent(index);  // first: a tensor gives the stream of the current GPU, not of its own
+    void* stream = tensor.stream();
+    return {stream, index, ScratchOn(tensor.place(), stream)};
   }
 #endif
   Require(tensor.is_cpu(), name, " is on ", tensor.place(), " but must be on the CPU or a CUDA GPU");
-  return device;
+  return {nullptr, 0, ScratchOn(tensor.place(), nullptr)};
 }
 
 }  // namespace pmo

@@ -15,8 +15,8 @@ std::vector<Tensor> Forward(const Tensor& w, int format_id, bool permuted) {
     Require(w.is_gpu(), "w is on ", w.place(), " but must be on a GPU");
 
     const QuantizedLayout layout(format, shape[1], shape[2]);
-    const Tensor stored = paddle::empty({shape[0], layout.expert_bytes}, paddle::DataType::UINT8, w.place());
-    const Tensor not_finite = paddle::empty({shape[0]}, paddle::DataType::INT32, w.place());
+    const Tensor stored = NewOutput({shape[0], layout.expert_bytes}, paddle::DataType::UINT8, w.place());
+    const Tensor not_finite = NewOutput({shape[0]}, paddle::DataType::INT32, w.place());
     gpu::Quantize({format, dtype, permuted, shape[0], shape[1], shape[2], Data(w), Data<uint8_t>(stored),
                    Data<int32_t>(not_finite)},
                   DeviceOf(w, "w"));

@@ -23,9 +23,9 @@ std::vector<Tensor> Forward(const Tensor& w, const OptionalTensor& given_metric,
       Require(metric.dtype() == paddle::DataType::FLOAT32, "metric is ", metric.dtype(), " but must be float32");
       RequireSamePlace(metric, "metric", w, "w");
     }
-    const Tensor words = paddle::empty({groups, CodeWords(format), columns}, paddle::DataType::INT32, w.place());
-    const Tensor group_scales = paddle::empty({groups, columns}, paddle::DataType::INT32, w.place());
-    const Tensor column_values = paddle::empty({3, columns}, paddle::DataType::FLOAT32, w.place());
+    const Tensor words = NewOutput({groups, CodeWords(format), columns}, paddle::DataType::INT32, w.place());
+    const Tensor group_scales = NewOutput({groups, columns}, paddle::DataType::INT32, w.place());
+    const Tensor column_values = NewOutput({3, columns}, paddle::DataType::FLOAT32, w.place());
     cpu::Quantize({format, dtype, shape[0], columns, Data(w), Data<float>(metric), Data<int32_t>(words),
                    Data<int32_t>(group_scales), Data<float>(column_values)},
                   DeviceOf(w, "w"));
