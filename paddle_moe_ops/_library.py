@@ -21,6 +21,7 @@ with warnings.catch_warnings():
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
 HAS_SOT = not PADDLE_2 or sys.version_info < (3, 12)  # else to_static always makes a full graph
+_run_eagerly = core.eager._run_custom_op if PADDLE_2 else paddle._C_ops._run_custom_op
 _ABSENT = SimpleNamespace(stop_gradient=True)
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
 
@@ -108,14 +109,23 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
 
     Paddle aborts on a missing argument or an attribute of another Python type, so callers coerce them first.
     """
-    if paddle.in_dynamic_mode() and not paddle.is_grad_enabled():
-        # Custom ops ignore no_grad: they would keep their inputs, and give results that ask for a gradient.
-        arguments = tuple(a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments)
-    if not PADDLE_2:
-        return paddle._C_ops._run_custom_op(name, *arguments)
-    if paddle.in_dynamic_mode():
-        return core.eager._run_custom_op(name, *arguments)
-    return _append_to_program(name, arguments)
+    if not paddle.in_dynamic_mode():
+        return _append_to_program(name, arguments) if PADDLE_2 else paddle._C_ops._run_custom_op(name, *arguments)
+    if paddle.is_grad_enabled():
+        return _run_eagerly(name, *arguments)
+    # Custom ops ignore no_grad: they would keep their inputs, and give results that ask for a gradient.
+    return _run_eagerly(name, *[a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments])
+
+
+@functools.cache
+def _direct_call(name: str) -> Callable[[tuple[Any, ...]], list[paddle.Tensor]]:
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)((f"{name}_directly", ctypes.PyDLL(str(_LIBRARY))))
+
+
+@traced_whole
+def call_for_results(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """A quicker `call`, for when no gradient is wanted. The op must export it: see kernels/common/direct_call.h."""
+    return (paddle.in_dynamic_mode() and _direct_call(name)(arguments)) or call(name, *arguments)
 
 
 def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:
@@ -125,15 +135,15 @@ def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:
 
 
 @functools.cache
-def _empty(dtype: Any) -> paddle.Tensor:
-    return paddle.empty([0], dtype)
+def _empty() -> paddle.Tensor:
+    return paddle.empty([0], "float32")
 
 
 def absent(like: paddle.Tensor) -> Any:
     """What to pass for an optional input that has a gradient: a graph that omits it cannot be differentiated."""
     if paddle.in_dynamic_mode():
         # Paddle 2 crashes on None under saved_tensors_hooks, which recompute uses.
-        return _empty(like.dtype) if PADDLE_2 and paddle.is_grad_enabled() else None
+        return _empty() if PADDLE_2 and paddle.is_grad_enabled() else None
     return _ABSENT if PADDLE_2 else paddle.empty([0], like.dtype)
 
 
@@ -141,7 +151,10 @@ def wanted_gradients(*inputs: paddle.Tensor | None) -> int:
     """A bit for each input, lowest first, that a backward pass will need; none under no_grad or in an export."""
     if not paddle.is_grad_enabled() or (not paddle.in_dynamic_mode() and _exporting()):
         return 0
-    return sum(1 << bit for bit, tensor in enumerate(inputs) if tensor is not None and not tensor.stop_gradient)
+    bits = 0
+    for tensor in reversed(inputs):
+        bits = 2 * bits + (tensor is not None and not tensor.stop_gradient)
+    return bits
 
 
 def _exporting() -> bool:

@@ -100,7 +100,8 @@ def calls(monkeypatch):
         seen.append((arguments[-2], int(np.prod(outputs[1].shape))))
         return outputs
 
-    monkeypatch.setattr("paddle_moe_ops.ops.fused_moe.call", spy)
+    for name in ("call", "call_for_results"):
+        monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
     return seen
 
 

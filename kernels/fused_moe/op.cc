@@ -4,6 +4,7 @@
 //   out_dtype             0 for the dtype of X, or 1 + a DType
 //   wanted_gradients      bits 0 to 5 for X, W1, W2, TopkWeights, B1 and B2; if none is set, Preactivation is empty,
 //                     and a backward pass through such a graph computes it again and gives every gradient
+#include "kernels/common/direct_call.h"
 #include "kernels/fused_moe/fused_moe_grad.h"
 #include "kernels/fused_moe/op_inputs.h"
 
@@ -90,14 +91,14 @@ std::vector<Tensor> Backward(const Tensor& x, const Tensor& w1, const Tensor& w2
     RequireGradientOf(y_grad, x.shape(), dtype, x, "fused_moe");
     const Device device = DeviceOf(x, "x");
     in = Filtered(in, OrAbsent(expert_mask), OrAbsent(num_tokens), x, device);
-    Tensor preactivation = kept_preactivation;
+    void* preactivation = Data(kept_preactivation);
     if (!wanted_gradients) {
-      const Tensor y = NewOutput(x.shape(), dtype, x.place());
-      preactivation = NewOutput({in.pairs(), in.w1.columns}, dtype, x.place());
-      PMO_ON_DEVICE_OF(x, FusedMoe(in, {Data(y), Data(preactivation)}, DeviceOf(x, "x")));  // whose scratch goes first
+      preactivation = device.allocate(in.pairs() * in.w1.columns * SizeOf(in.dtype));
+      const Device again = DeviceOf(x, "x");  // whose scratch goes first
+      PMO_ON_DEVICE_OF(x, FusedMoe(in, {again.allocate(x.numel() * SizeOf(in.dtype)), preactivation}, again));
     }
-    const MoeGradients gradients{Data(y_grad),   Data(preactivation), Data(grads[0]), Data(grads[1]),
-                                 Data(grads[2]), Data(grads[4]),      Data(grads[5]), Data<float>(grads[3])};
+    const MoeGradients gradients{Data(y_grad),   preactivation,  Data(grads[0]), Data(grads[1]),
+                                 Data(grads[2]), Data(grads[4]), Data(grads[5]), Data<float>(grads[3])};
     PMO_ON_DEVICE_OF(x, FusedMoeGrad(in, gradients, device));
     return grads;
   });
@@ -105,6 +106,8 @@ std::vector<Tensor> Backward(const Tensor& x, const Tensor& w1, const Tensor& w2
 
 }  // namespace
 }  // namespace pmo
+
+PMO_EXPORT_DIRECT_CALL(pmo_fused_moe, pmo::Forward)
 
 PD_BUILD_OP(pmo_fused_moe)
     .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"),

@@ -1,4 +1,5 @@
 // The op pmo_route.
+#include "kernels/common/direct_call.h"
 #include "kernels/common/op_checks.h"
 #include "kernels/routing/route_grad.h"
 
@@ -97,6 +98,8 @@ std::vector<Tensor> Backward(const Tensor& logits, const Tensor& ids, const Tens
 
 }  // namespace
 }  // namespace pmo
+
+PMO_EXPORT_DIRECT_CALL(pmo_route, pmo::Forward)
 
 PD_BUILD_OP(pmo_route)
     .Inputs({"Logits", paddle::Optional("Bias")})

@@ -13,7 +13,8 @@ from paddle_moe_ops.ops._arguments import FLOATS, dtype_name
 def auto_cast(operator: str, *tensors: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
     """Cast the float tensors as auto_cast would for matmul, or to float32 if its black list names the operator."""
     settings = amp_settings()
-    if settings is None or settings._amp_level == AmpLevel.O0:
+    # The dtype is float32 only outside auto_cast, and is several times quicker to ask for than the level.
+    if settings is None or settings._amp_dtype == "float32" or settings._amp_level == AmpLevel.O0:
         return tensors
     dtype = "float32" if operator in amp_black_list() else settings._amp_dtype
     others = [name for name in FLOATS if name != dtype]

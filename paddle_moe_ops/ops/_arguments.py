@@ -80,6 +80,8 @@ def _name_of(dtype: Any) -> str:
 
 def widened(tensor: paddle.Tensor) -> paddle.Tensor:
     """A 16-bit float tensor as float32; any other as it is."""
+    if type(tensor) is paddle.Tensor and tensor.element_size() != 2:  # comparing a dtype takes microseconds
+        return tensor
     return tensor.astype("float32") if dtype_name(tensor) in ("float16", "bfloat16") else tensor
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES, absent, call, traced_whole, wanted_gradients
+from paddle_moe_ops._library import TENSOR_TYPES, absent, call, call_for_results, traced_whole, wanted_gradients
 from paddle_moe_ops.ops._amp import auto_cast
 from paddle_moe_ops.ops._arguments import (
     FLOATS,
@@ -111,41 +111,48 @@ def call_fused_moe(
     out_dtype: Any = None,
 ) -> paddle.Tensor:
     """`fused_moe` on plain values alone: a weight's format is its `op_attribute`, or empty if it is not quantised."""
+    # An eager call has microseconds to spend, so what is not given costs one comparison.
     require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
     w1, w2 = constant(w1) if w1_format else w1, constant(w2) if w2_format else w2
-    require_tensors(**{name: bias for name, bias in (("b1", b1), ("b2", b2)) if bias is not None})
+    if b1 is not None:
+        require_tensors(b1=b1)
+    if b2 is not None:
+        require_tensors(b2=b2)
     if x_scale is None:
         x, w1, w2, b1, b2 = auto_cast("fused_moe", x, w1, w2, b1, b2)
     else:
         x = constant(x)
     like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
-    b1, b2 = absent(like) if b1 is None else b1, absent(like) if b2 is None else b2
-    y, _ = call(
+    gradients = wanted_gradients(x, w1, w2, topk_weights, b1, b2)
+    if paddle.in_dynamic_mode():
+        no_b1 = no_b2 = no_constant = absent(like) if gradients else None
+    else:
+        no_b1, no_b2, no_constant = absent(like) if b1 is None else b1, absent(like) if b2 is None else b2, None
+        w1_format, w2_format = _constants(w1_format), _constants(w2_format)
+    y, _ = (call if gradients else call_for_results)(
         "pmo_fused_moe",
         x,
         w1,
         w2,
         widened(topk_weights),
         constant(topk_ids),
-        b1,
-        b2,
-        optional_constant("expert_mask", expert_mask, like),
-        optional_constant("num_tokens", num_tokens, like),
-        _scales("x_scale", x_scale, like, may_be_empty=0 in x.shape),
-        _scales("smooth_scale", smooth_scale, like),
+        no_b1 if b1 is None else b1,
+        no_b2 if b2 is None else b2,
+        no_constant if expert_mask is None else optional_constant("expert_mask", expert_mask, like),
+        no_constant if num_tokens is None else optional_constant("num_tokens", num_tokens, like),
+        no_constant if x_scale is None else _scales("x_scale", x_scale, like, may_be_empty=0 in x.shape),
+        no_constant if smooth_scale is None else _scales("smooth_scale", smooth_scale, like),
         choice("activation", activation, ACTIVATIONS),
-        _constants(w1_format),
-        _constants(w2_format),
+        w1_format,
+        w2_format,
         0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype)),
-        wanted_gradients(x, w1, w2, topk_weights, b1, b2),
+        gradients,
         [],
     )
     return y
 
 
-def _scales(name: str, scales: paddle.Tensor | None, like: paddle.Tensor, may_be_empty: bool = False) -> Any:
-    if scales is None:
-        return optional_constant(name, None, like)
+def _scales(name: str, scales: paddle.Tensor, like: paddle.Tensor, may_be_empty: bool = False) -> paddle.Tensor:
     require_tensors(**{name: scales})
     return widened(constant(scales) if may_be_empty else optional_constant(name, scales, like))
 

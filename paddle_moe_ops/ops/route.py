@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe_ops._library import call, traced_whole
+from paddle_moe_ops._library import call, call_for_results, traced_whole, wanted_gradients
 from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, integer, require_tensors, widened
 
 SCORINGS = ("softmax", "sigmoid", "none")  # in the order of Scoring in kernels/routing/route.h
@@ -41,7 +41,7 @@ def route(
     if bias is not None:
         require_tensors(bias=bias)
         bias = widened(constant(bias))
-    weights, ids = call(
+    weights, ids = (call if wanted_gradients(logits) else call_for_results)(
         "pmo_route",
         logits,
         bias,

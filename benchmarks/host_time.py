@@ -1,0 +1,61 @@
+"""What one eager call of fused_moe costs the host: Python, Paddle, checks, allocations and launches."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+import paddle_moe_ops as pmo
+from benchmarks.shapes import Shape
+
+# The host's work depends on the kernels that are launched, not on their sizes.
+SHAPE = Shape("small", 256, 128, 64, 6)
+FORMATS = ("bfloat16", "wint2", "wint4", "w8a8")
+TOKENS = (1, 16, 2048)
+# Few enough calls for the launch queue, so that none waits for the GPU.
+SAMPLES, CALLS = 21, 40
+
+
+def host_us(call: Callable[[], object]) -> float:
+    """The median over samples that each start on an idle GPU and do not wait for it."""
+
+    def sample() -> float:
+        paddle.device.synchronize()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        return (time.perf_counter() - start) / CALLS
+
+    sample()
+    return 1e6 * statistics.median(sample() for _ in range(SAMPLES))
+
+
+def _normal(*shape: int) -> paddle.Tensor:
+    values = np.random.default_rng(0).standard_normal(shape, np.float32) / 16
+    return paddle.to_tensor((values.view(np.uint32) >> 16).astype(np.uint16))  # which Paddle reads as bfloat16
+
+
+def _weight(format: str, *shape: int) -> paddle.Tensor | pmo.QuantizedWeight:
+    values = _normal(SHAPE.experts, *shape)
+    if format != "bfloat16":
+        return pmo.quantize(values, format)
+    return paddle.base.framework.EagerParamBase.from_tensor(values)
+
+
+def run() -> Iterator[dict[str, Any]]:
+    """Plain weights are Parameters, so with gradients on, each call also records its backward pass."""
+    for format in FORMATS:
+        w1 = _weight(format, SHAPE.hidden, 2 * SHAPE.intermediate)
+        w2 = _weight(format, SHAPE.intermediate, SHAPE.hidden)
+        for tokens in TOKENS:
+            routing = pmo.route(_normal(tokens, SHAPE.experts), SHAPE.top_k)
+            call = partial(pmo.fused_moe, _normal(tokens, SHAPE.hidden), w1, w2, *routing)
+            for gradients in (False, True):
+                with paddle.set_grad_enabled(gradients):
+                    us = host_us(call)
+                mode = "gradients on" if gradients else "no_grad"
+                yield {"case": f"host time, {format}, {tokens} tokens, {mode}", "device": "gpu", "us": us}

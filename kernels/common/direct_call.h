@@ -1,0 +1,48 @@
+// Lets Python call an op's function without Paddle's dispatcher, which copies the description of every custom op in
+// each call, and so takes longer than a layer's launches. It records no gradient. `call_for_results` is the other side.
+#pragma once
+
+#include <tuple>
+
+#include "kernels/common/op_checks.h"
+
+using PyObject = struct _object;
+
+namespace pmo::direct {
+
+// Each reads one of the call's arguments, and says whether it is one that needs no help from the dispatcher.
+bool Read(PyObject* object, Tensor& value);
+bool Read(PyObject* object, OptionalTensor& value);
+bool Read(PyObject* object, bool& value);
+bool Read(PyObject* object, int& value);
+bool Read(PyObject* object, float& value);
+bool Read(PyObject* object, std::vector<int64_t>& value);
+
+bool CanCall(PyObject* arguments, size_t count);
+PyObject* Item(PyObject* arguments, size_t place);
+PyObject* NewList(const std::vector<Tensor>& tensors);
+void RaiseInPython();  // in a catch block
+
+// Takes a tuple, and returns a list of the outputs. That is empty if the dispatcher must take the call instead, as it
+// must for a strided or empty tensor.
+template <typename... Parameters>
+PyObject* Call(std::vector<Tensor> (*function)(Parameters...), PyObject* arguments) {
+  try {
+    std::tuple<std::decay_t<Parameters>...> values;
+    size_t place = 0;
+    const auto read = [&](auto&... value) { return (Read(Item(arguments, place++), value) && ...); };
+    if (CanCall(arguments, sizeof...(Parameters)) && std::apply(read, values))
+      return NewList(std::apply(function, values));
+    return NewList({});
+  } catch (...) {
+    RaiseInPython();
+    return nullptr;
+  }
+}
+
+}  // namespace pmo::direct
+
+#define PMO_EXPORT_DIRECT_CALL(op, function)                                                       \
+  extern "C" __attribute__((visibility("default"))) PyObject* op##_directly(PyObject* arguments) { \
+    return pmo::direct::Call(function, arguments);                                                 \
+  }
