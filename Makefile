@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 NATIVE := $(shell find kernels -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh')
 BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -not -name '*.pyc')
 
-.PHONY: demo test test-paddleformers lint format clean
+.PHONY: demo test test-paddleformers test-sanitized lint format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/built
@@ -25,6 +25,22 @@ test-paddleformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 test-paddleformers: $(VENV)/tools $(FORMERS)/installed
 	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_ernie.py
 	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_qwen3.py
+
+# In a copy, so that the usual library stays. Python is not instrumented, so the sanitizer is preloaded, with libstdc++
+# for its hook on exceptions. The allocator flag gives each tensor its own allocation: a pool would hide overruns.
+SANITIZED := build/sanitized
+SANITIZERS := -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all
+SANITIZED_TESTS := random_layers random_operators odd_shapes quantize calibration eight_bit fused_moe_faults
+test-sanitized: $(VENV)/tools
+	rm -rf $(addprefix $(SANITIZED)/,builder kernels paddle_moe_ops tests) && mkdir -p $(SANITIZED)
+	cp -rp setup.py pyproject.toml builder kernels paddle_moe_ops tests $(SANITIZED)
+	cd $(SANITIZED) && CXX='$(CXX) $(SANITIZERS)' $(abspath $(BIN))/python setup.py -q build_ext --inplace
+	cd $(SANITIZED) && for isa in portable avx2 avx512; do \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 FLAGS_use_system_allocator=1 PADDLE_MOE_OPS_ISA=$$isa OPENBLAS_NUM_THREADS=1 \
+	  $(abspath $(BIN))/python -m pytest --capture=sys -k 'not gpu' --seeds 0:500 \
+	    $(SANITIZED_TESTS:%=tests/test_%.py) || exit; \
+	done
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -59,8 +59,9 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: P
         rules += ["rule triton", f"  command = {render} --depfile $depends --kernel $in", "  depfile = $depends"]
         rules += ["  restat = 1", "  description = compiling $in"]
     compile_cxx = f"{cxx} {_words(*common, *host, *system)} $isa -MD -MF $out.d -c $in -o $out"
+    strip = "" if any(word.startswith("-g") for word in shlex.split(cxx)) else " -s"
     # With -z now, a symbol that this Paddle lacks is an error at import, not a crash at the first call.
-    link = f"{cxx} -shared -pthread -s -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
+    link = f"{cxx} -shared -pthread{strip} -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
     rules += ["rule cxx", f"  command = {compile_cxx}", *compiled]
     return [*rules, "rule link", f"  command = {link}", "  description = linking $out"]
 

@@ -7,7 +7,8 @@ import hypothesis
 import paddle
 import pytest
 
-from tests.tensors import HAS_GPU
+from tests import hooks
+from tests.tensors import HAS_GPU, assert_same_bits
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -17,6 +18,34 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:120", help="FIRST:END, the seeds of the random cases; default: %(default)s")
+    parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten, as initcheck needs")
+
+
+def pytest_generate_tests(metafunc):
+    if "case_seed" in metafunc.fixturenames:
+        metafunc.parametrize("case_seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
+
+
+@pytest.fixture
+def poisoned(request):
+    """Calls a function that returns arrays, once for each poison in new outputs and scratch. No bit may differ."""
+
+    def run(function):
+        if request.config.getoption("no_poison"):
+            return function()
+        hooks.poison(0xFF)  # NaN, or the harmless index -1
+        first = function()
+        hooks.poison(0x7F)  # a huge number or index
+        for again, earlier in zip(function(), first, strict=True):
+            assert_same_bits(again, earlier)
+        return first
+
+    yield run
+    hooks.poison(None)
 
 
 @pytest.fixture(autouse=True)

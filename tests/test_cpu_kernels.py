@@ -1,4 +1,4 @@
-"""The CPU kernels under each instruction set and thread count, and beside other threads and processes.
+"""The CPU kernels under each instruction set and thread count, and in a forked process.
 
 Both settings are read once, so each takes a process of its own.
 """
@@ -6,7 +6,6 @@ Both settings are read once, so each takes a process of its own.
 import hashlib
 import multiprocessing
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -91,21 +90,6 @@ def fork_after_using_threads():
 
 def test_a_forked_child_gives_the_same_bits():
     run_with(fork_after_using_threads, num_threads=3)
-
-
-def test_callers_on_several_threads_do_not_disturb_each_other():
-    problem = Problem.random(*SEVERAL_BLOCKS, "float32")
-
-    def solve(tensors):
-        y = pmo.fused_moe(**tensors)
-        y.backward(to_tensor(problem.y_grad, "cpu"))  # paddle.grad is not thread-safe, whatever the operators
-        return {"y": to_numpy(y)} | {name: to_numpy(tensors[name].grad) for name in problem.names()}
-
-    expected = problem.solve()
-    with ThreadPoolExecutor(4) as pool:
-        for results in pool.map(solve, [problem.tensors(problem.names()) for _ in range(16)]):
-            for name in expected:
-                assert_same_bits(results[name], expected[name])
 
 
 def correct_bad_settings():

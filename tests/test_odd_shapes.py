@@ -1,9 +1,4 @@
-"""A few small calls in which every tile is ragged, short enough to run under compute-sanitizer:
-
-FLAGS_use_system_allocator=1 compute-sanitizer --tool memcheck python -m pytest tests/test_odd_shapes.py -k gpu
-
-The flag gives each tensor its own allocation; inside Paddle's pool an overrun would go unseen.
-"""
+"""A few small calls in which every tile is ragged."""
 
 import numpy as np
 import pytest
