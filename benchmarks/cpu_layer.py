@@ -1,7 +1,7 @@
 """The CPU layer on Granite's shape, beside a per-expert loop of Paddle's operators and the machine's limit.
 
-Everything runs on pmo.cpu_threads() threads. The three take turns, and the best turn of each counts; a turn reads far
-more weights than a cache holds. Paddle has no 16-bit CPU products, so its loop is always float32.
+Everything runs on pmo.cpu_threads() threads. The three take turns, and the best turn of each counts; no weights stay in
+the cache from one use to the next. Paddle has no 16-bit CPU products, so its loop is always float32.
 """
 
 import itertools
@@ -141,13 +141,14 @@ def _checked_error(
     return error
 
 
-def _best_microseconds(contestants: Sequence[Sequence[Callable[[], object]]]) -> list[float]:
-    """The mean time of a call in each contestant's best turn."""
+def _best_microseconds(contestants: Sequence[Sequence[Callable[[], object]]], long_calls: bool) -> list[float]:
+    """The mean time of a call in each contestant's best turn. A turn is all its calls, or the next of long ones."""
     clock = time.process_time if pmo.cpu_threads() == 1 else time.perf_counter  # the first leaves out other processes
     best, turns, deadline = [float("inf")] * len(contestants), 0, time.perf_counter() + SECONDS_A_CASE
     while (turns := turns + 1) <= LEAST_TURNS or time.perf_counter() < deadline:
         time.sleep(OPENMP_SPIN_SECONDS)
         for index, calls in enumerate(contestants):
+            calls = [calls[turns % len(calls)]] if long_calls else calls
             start = clock()
             for call in calls:
                 call()
@@ -178,7 +179,9 @@ def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_layers: lis
         ours, error, touched = _turn(case, layers)
         loop, _, _ = _turn(case._replace(weights="float32"), loop_layers, loop=True)
         with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):  # the limit brings its own threads
-            us, *limit_us, loop_us = _best_microseconds([ours, *([way] for way in limit.ways), loop])
+            us, *limit_us, loop_us = _best_microseconds(
+                [ours, *([way] for way in limit.ways), loop], not bound_by_memory
+            )
     size, flops = layer_bytes * touched, 6 * case.tokens * TOP_K * HIDDEN * INTERMEDIATE * (3 if case.backward else 1)
     least_us = min(limit_us) * (size if bound_by_memory else flops) / limit.work
     return {

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -14,6 +15,7 @@ from paddle.base import core
 
 _READ_BYTES = 384 << 20
 _ROWS, _WIDTH, _PRODUCTS = 512, 1024, 16
+_HOPELESS = 10  # times as slow as the fastest product
 _Job = Callable[[], object]
 
 
@@ -52,11 +54,14 @@ def read_limit(threads: int) -> Limit:
     return Limit("read rate", _READ_BYTES, [partial(_together, jobs) for jobs in ways])
 
 
-def _repeated(product: Callable[[np.ndarray, np.ndarray, np.ndarray], object], dtype: type) -> _Job:
+def _product(multiply: Callable[[np.ndarray, np.ndarray, np.ndarray], object], dtype: type) -> _Job:
     left, right = (np.random.default_rng(0).standard_normal((rows, _WIDTH)).astype(dtype) for rows in (_ROWS, _WIDTH))
-    sums = np.zeros((_ROWS, _WIDTH), np.float32)
-    product(left, right, sums)
-    return lambda: [product(left, right, sums) for _ in range(_PRODUCTS)]
+    return partial(multiply, left, right, np.zeros((_ROWS, _WIDTH), np.float32))
+
+
+def _repeat(job: _Job) -> None:
+    for _ in range(_PRODUCTS):
+        job()
 
 
 def _onednn(name: str, left: np.ndarray, right: np.ndarray, sums: np.ndarray) -> None:
@@ -72,8 +77,11 @@ def dense_limit(threads: int, bfloat16: bool) -> Limit:
     """NumPy's BLAS and the oneDNN that Paddle brings, if it does, with operands that stay in the cache."""
     kinds = [(np.matmul, np.float32), (partial(_onednn, "dnnl_sgemm"), np.float32)]
     kinds += [(partial(_onednn, "dnnl_gemm_bf16bf16f32"), ml_dtypes.bfloat16)] * bfloat16
-    ways = []
-    for product, dtype in kinds:
+    seconds = {}
+    for kind in kinds:
         with contextlib.suppress(OSError, AttributeError):
-            ways.append(partial(_together, [_repeated(product, dtype) for _ in range(threads)]))
+            seconds[kind] = min(timeit.repeat(_product(*kind), number=1, repeat=2))
+    # Without bfloat16 instructions oneDNN falls back on plain loops, which would take minutes.
+    rivals = [kind for kind in seconds if seconds[kind] < _HOPELESS * min(seconds.values())]
+    ways = [partial(_together, [partial(_repeat, _product(*kind)) for _ in range(threads)]) for kind in rivals]
     return Limit("dense product", threads * _PRODUCTS * 2 * _ROWS * _WIDTH**2, ways)
