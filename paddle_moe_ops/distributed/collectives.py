@@ -10,6 +10,7 @@ from paddle_moe_ops._library import record_all_reduce
 from paddle_moe_ops.distributed import gloo
 from paddle_moe_ops.ops._amp import no_auto_cast
 from paddle_moe_ops.ops._arguments import widened
+from paddle_moe_ops.ops._py_layer import apply_guarded
 from paddle_moe_ops.quant import host
 
 Group = Any  # paddle.distributed's class has no public name
@@ -46,8 +47,10 @@ def _view(tensor: paddle.Tensor) -> paddle.Tensor:
 
 class _Linear(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(context: Any, function: Map, transpose: Map, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
-        context.transpose = transpose
+    def forward(
+        context: Any, witness: object, function: Map, transpose: Map, *tensors: paddle.Tensor
+    ) -> tuple[paddle.Tensor, ...]:
+        context.witness, context.transpose = witness, transpose
         return tuple(function(_view(tensor)) for tensor in tensors)
 
     @staticmethod
@@ -65,5 +68,5 @@ def apply_linear(function: Map, transpose: Map, *tensors: paddle.Tensor) -> Sequ
         if not paddle.in_dynamic_mode() or not paddle.is_grad_enabled():
             return [*map(function, tensors)]
         trained = [tensor for tensor in tensors if not tensor.stop_gradient]
-        results = iter(_Linear.apply(function, transpose, *trained) if trained else ())
+        results = iter(apply_guarded(_Linear, "a sharded layer", function, transpose, *trained) if trained else ())
         return [function(tensor) if tensor.stop_gradient else next(results) for tensor in tensors]

@@ -9,6 +9,7 @@ import paddle
 
 from paddle_moe_ops._library import TENSOR_TYPES, absent, call, eager_under_sot, traced_whole
 from paddle_moe_ops.ops._arguments import constant, dtype_name, integer, require_tensors
+from paddle_moe_ops.ops._py_layer import apply_guarded
 
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 _DTYPES = ("bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -75,7 +76,8 @@ class _TakeHistory(paddle.autograd.PyLayer):
     """An in-place custom op records its gradient on a second handle to x's memory. This moves the record to x."""
 
     @staticmethod
-    def forward(ctx: Any, x: paddle.Tensor, handle: paddle.Tensor) -> paddle.Tensor:
+    def forward(ctx: Any, witness: object, x: paddle.Tensor, handle: paddle.Tensor) -> paddle.Tensor:
+        ctx.witness = witness
         return x
 
     @staticmethod
@@ -99,7 +101,7 @@ def index_fill_(
         # Paddle lets no in-place op start a tensor's history, and would hand the op a mere copy of a view.
         x[...] = call("pmo_index_fill", x, *arguments)[0]
     elif recording and not x.stop_gradient:
-        _TakeHistory.apply(x, call("pmo_index_fill_in_place", x, *arguments)[0])
+        apply_guarded(_TakeHistory, "index_fill_", x, call("pmo_index_fill_in_place", x, *arguments)[0])
     else:
         call("pmo_index_fill_in_place", x.detach(), *arguments)  # or Paddle would refuse a parameter under no_grad
     return x
