@@ -7,6 +7,7 @@
 
 #include "kernels/fused_moe/cpu/product.h"
 #include "kernels/fused_moe/fused_moe.h"
+#include "kernels/routing/ids.h"
 
 namespace pmo::cpu {
 
@@ -26,11 +27,7 @@ struct Wave {
 };
 
 // -1 for a pair with no expert.
-inline int ExpertOf(const MoeInputs& in, int64_t pair) {
-  const int64_t id =
-      in.wide_ids ? static_cast<const int64_t*>(in.topk_ids)[pair] : static_cast<const int32_t*>(in.topk_ids)[pair];
-  return id >= 0 && id < in.experts ? id : -1;
-}
+inline int ExpertOf(const MoeInputs& in, int64_t pair) { return ExpertAt(in.topk_ids, in.wide_ids, pair, in.experts); }
 
 // Null if there is none.
 inline const float* SmoothScaleOf(const MoeInputs& in, int expert) {
