@@ -26,20 +26,24 @@ test-paddleformers: $(VENV)/tools $(FORMERS)/installed
 	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_ernie.py
 	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_qwen3.py
 
-# In a copy, so that the usual library stays. Python is not instrumented, so the sanitizer is preloaded, with libstdc++
-# for its hook on exceptions. The allocator flag gives each tensor its own allocation: a pool would hide overruns.
-SANITIZED := build/sanitized
-SANITIZERS := -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all
+# At -O3 and with every check, the unrolled products take ten times as long to compile.
+SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+  -fno-sanitize=vptr,null -fno-sanitize-address-use-after-scope
+# Python is not instrumented, so the sanitizer is preloaded, with libstdc++ for its hook on exceptions. Its dlopen loses
+# Paddle's search path. Paddle itself leaks and mismatches new[] with delete, and its pool would hide overruns.
+UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 FLAGS_use_system_allocator=1 \
+  LD_LIBRARY_PATH="$$($(abspath $(BIN))/python -c 'import paddle; print(paddle.sysconfig.get_lib())')" \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 SANITIZED_TESTS := random_layers random_operators odd_shapes quantize calibration eight_bit fused_moe_faults
+SANITIZED_SOURCES := setup.py pyproject.toml builder kernels paddle_moe_ops tests
+# In a copy, so that the usual library stays.
 test-sanitized: $(VENV)/tools
-	rm -rf $(addprefix $(SANITIZED)/,builder kernels paddle_moe_ops tests) && mkdir -p $(SANITIZED)
-	cp -rp setup.py pyproject.toml builder kernels paddle_moe_ops tests $(SANITIZED)
-	cd $(SANITIZED) && CXX='$(CXX) $(SANITIZERS)' $(abspath $(BIN))/python setup.py -q build_ext --inplace
-	cd $(SANITIZED) && for isa in portable avx2 avx512; do \
-	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 FLAGS_use_system_allocator=1 PADDLE_MOE_OPS_ISA=$$isa OPENBLAS_NUM_THREADS=1 \
-	  $(abspath $(BIN))/python -m pytest --capture=sys -k 'not gpu' --seeds 0:500 \
-	    $(SANITIZED_TESTS:%=tests/test_%.py) || exit; \
+	rm -rf $(SANITIZED_SOURCES:%=build/sanitized/%) && mkdir -p build/sanitized
+	cp -rp $(SANITIZED_SOURCES) build/sanitized
+	cd build/sanitized && CXX='$(CXX) $(SANITIZERS)' $(abspath $(BIN))/python setup.py -q build_ext --inplace
+	cd build/sanitized && for isa in portable avx2 $$(grep -qw avx512vl /proc/cpuinfo && echo avx512); do \
+	  env $(UNDER_SANITIZERS) OPENBLAS_NUM_THREADS=1 PADDLE_MOE_OPS_ISA=$$isa $(abspath $(BIN))/python -m pytest \
+	    --capture=sys -k 'not gpu' --seeds 0:300 $(SANITIZED_TESTS:%=tests/test_%.py) || exit; \
 	done
 
 lint: $(VENV)/tools

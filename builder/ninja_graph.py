@@ -58,8 +58,11 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: P
         rules += ["rule nvcc", f"  command = {nvcc} -MD -MF $out.d -c $in -o $out", *compiled]
         rules += ["rule triton", f"  command = {render} --depfile $depends --kernel $in", "  depfile = $depends"]
         rules += ["  restat = 1", "  description = compiling $in"]
+    given = {word[:2] for word in shlex.split(cxx)}
+    if "-O" in given:
+        common.remove("-O3")
     compile_cxx = f"{cxx} {_words(*common, *host, *system)} $isa -MD -MF $out.d -c $in -o $out"
-    strip = "" if any(word.startswith("-g") for word in shlex.split(cxx)) else " -s"
+    strip = "" if "-g" in given else " -s"
     # With -z now, a symbol that this Paddle lacks is an error at import, not a crash at the first call.
     link = f"{cxx} -shared -pthread{strip} -Wl,-z,now -Wl,--exclude-libs,ALL $in -o $out {_words(*libraries)}"
     rules += ["rule cxx", f"  command = {compile_cxx}", *compiled]
