@@ -36,7 +36,8 @@ def test_order_of_the_outputs(device):
 @with_and_without_bottom
 @pytest.mark.parametrize("dtype", ALL_FLOATS)
 @pytest.mark.parametrize(
-    ("count", "width"), [(1, 8), (2, 1), (27, 128), (32, 16), (9, 328), (33, 72), (27, 13), (70, 131), (97, 8)]
+    ("count", "width"),
+    [(1, 8), (2, 1), (27, 128), (32, 16), (9, 328), (33, 72), (27, 13), (27, 126), (64, 138), (70, 131), (97, 8)],
 )
 def test_dtypes_and_sizes(device, dtype, count, width, with_bottom):
     check(*sample(7, count, width, with_bottom, dtype))

@@ -1,100 +1,160 @@
-// float32 and float64, which have no exact tensor-core product on every GPU.
-#include "kernels/common/pack.cuh"
-#include "kernels/dot_interaction/tiles.cuh"
+// float32 and float64, which have no exact tensor-core product on every GPU. A block is one warp and computes one tile.
+#include "kernels/dot_interaction/staging.cuh"
 
 namespace pmo::gpu {
 namespace {
 
-constexpr int kPatch = 4;  // a thread sums kPatch by kPatch entries
-constexpr int kPatches = kTile / kPatch;
-constexpr int kThreads = kPatches * kPatches;
+template <typename T>
+using Stage = Staged<T, 16>;
 
-// The block calls emit(i, j, sum over k of left(i, k) * right(j, k)) for a tile. Both give zero outside the matrix.
-// With kAlongDepth, neighbouring threads read right at neighbouring k, else at neighbouring j.
-template <typename T, bool kAlongDepth, typename Left, typename Right, typename Emit>
-__device__ void MultiplyTile(int depth, Left left, Right right, Emit emit) {
-  using Patch = Pack<T, kPatch>;
-  __shared__ Patch lefts[kTile][kPatches + 1], rights[kTile][kPatches + 1];  // [k][i], [k][j]
-  const int lane = threadIdx.x % kTile, down = threadIdx.x / kPatches, across = threadIdx.x % kPatches;
-  T sums[kPatch][kPatch] = {};
-  for (int start = 0; start < depth; start += kTile) {
+// A lane's place in a grid of 8 by 4. Shared memory serves a pack to two lanes at once only if their numbers differ
+// in just one of the lowest two bits, so each coordinate leaves out one of those.
+struct Lane {
+  int of_eight = threadIdx.x % 2 + threadIdx.x / 4 % 4 * 2;
+  int of_four = threadIdx.x / 2 % 2 + threadIdx.x / 16 * 2;
+};
+
+// sums[a][b] gains the product of row 8 * a + of_eight and column 4 * b + of_four.
+template <bool kDiagonal, typename T>
+__device__ void AddProducts(Stage<T>& rows, Stage<T>& columns, int depth, T (&sums)[4][8]) {
+  using Run = typename Stage<T>::Run;
+  const Lane lane;
+#pragma unroll 2
+  for (int k = 0; k * Run::kSize < depth; ++k) {
+    Run lefts[4];
 #pragma unroll
-    for (int step = 0; step < kTile * kPatches / kThreads; ++step) {
-      const int patch = threadIdx.x / kTile + step * (kThreads / kTile);
-      const int k = kAlongDepth ? lane : down + step * kPatches, right_patch = kAlongDepth ? patch : across;
-      Patch a, b;
+    for (int a = 0; a < 4; ++a) lefts[a] = rows[8 * a + lane.of_eight][k];
 #pragma unroll
-      for (int e = 0; e < kPatch; ++e) {
-        a.values[e] = left(patch * kPatch + e, start + lane);
-        b.values[e] = right(right_patch * kPatch + e, start + k);
+    for (int b = 0; b < 8; ++b) {
+      const Run right = columns[4 * b + lane.of_four][k];
+#pragma unroll
+      for (int a = kDiagonal ? b / 2 : 0; a < 4; ++a) {
+#pragma unroll
+        for (int e = 0; e < Run::kSize; ++e) sums[a][b] += lefts[a][e] * right[e];
       }
-      lefts[lane][patch] = a;
-      rights[k][right_patch] = b;
     }
-    __syncthreads();
-#pragma unroll 8
-    for (int k = 0; k < kTile; ++k) {
-      const Patch a = lefts[k][down], b = rights[k][across];
-#pragma unroll
-      for (int e = 0; e < kPatch * kPatch; ++e) sums[e / kPatch][e % kPatch] += a[e / kPatch] * b[e % kPatch];
-    }
-    __syncthreads();
-  }
-#pragma unroll
-  for (int e = 0; e < kPatch * kPatch; ++e) {
-    emit(down * kPatch + e / kPatch, across * kPatch + e % kPatch, sums[e / kPatch][e % kPatch]);
   }
 }
 
 template <typename T>
-__device__ T Feature(const Features& in, int64_t sample, int row, int column) {
-  const T* x = static_cast<const T*>(in.x) + sample * in.SampleSize();
-  return row < in.count && column < in.width ? x[int64_t{row} * in.width + column] : 0;
-}
-
-template <typename T>
-__global__ void __launch_bounds__(kThreads) Interact(Features in, InteractionOut to) {
+__global__ void __launch_bounds__(kWarpSize) Interact(Features in, InteractionOut to, int alignment) {
+  extern __shared__ uint4 room[];
+  Stage<T>* const stages = reinterpret_cast<Stage<T>*>(room);  // a second one only if there are several tiles
   FollowPreviousKernel();
   const Corner at = LowerTile(in, blockIdx.x);
+  const bool diagonal = at.row == at.column;
   T* out = static_cast<T*>(to.out) + at.sample * in.Outputs();
-  for (int c = threadIdx.x; at.row == 0 && c < in.width; c += kThreads) out[c] = Lead<T>(in, to, at.sample)[c];
-  MultiplyTile<T, true>(
-      in.width, [&](int i, int k) { return Feature<T>(in, at.sample, at.row + i, k); },
-      [&](int j, int k) { return Feature<T>(in, at.sample, at.column + j, k); },
-      [&](int i, int j, T sum) {
-        if (at.row + i < in.count && at.column + j < at.row + i) out[in.Position(at.row + i, at.column + j)] = sum;
-      });
+  T sums[4][8] = {};
+  for (int start = 0; start < in.width; start += Stage<T>::kColumns) {
+#pragma unroll 1
+    for (int side = 0; side < (diagonal ? 1 : 2); ++side) {
+      stages[side].Load(in, {at.sample, side ? at.column : at.row, start}, alignment);
+    }
+    constexpr int kLeads = Stage<T>::kColumns / kWarpSize;
+    const int depth = min(Stage<T>::kColumns, in.width - start), leads_left = at.row == 0 ? depth - threadIdx.x : 0;
+    T leading[kLeads];
+#pragma unroll
+    for (int i = 0; i < kLeads; ++i) {
+      if (kWarpSize * i < leads_left) leading[i] = Lead<T>(in, to, at.sample)[start + kWarpSize * i + threadIdx.x];
+    }
+    AwaitStaged();
+    diagonal ? AddProducts<true>(stages[0], stages[0], depth, sums)
+             : AddProducts<false>(stages[0], stages[1], depth, sums);
+#pragma unroll
+    for (int i = 0; i < kLeads; ++i) {
+      if (kWarpSize * i < leads_left) out[start + kWarpSize * i + threadIdx.x] = leading[i];
+    }
+    __syncwarp();
+  }
+
+  // Through shared memory, so that each store to the triangle is one contiguous run.
+  const Lane lane;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) stages->At(i / 8 * 8 + lane.of_eight, i % 8 * 4 + lane.of_four) = sums[i / 8][i % 8];
+  __syncwarp();
+  StoreProducts(in, at, out, [&](int row) { return stages->At(row, threadIdx.x); });
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads) InteractGrad(Features in, InteractionGrads grads) {
+// A lane sums eight neighbouring rows of kSides packs.
+template <typename T, int kSides>
+__global__ void __launch_bounds__(kWarpSize) InteractGrad(Features in, InteractionGrads grads, int alignment) {
+  using Tile = Staged<T, 8 * kSides>;
+  using Run = typename Tile::Run;
+  __shared__ Tile stage;
+  __shared__ Pack<T, 8> matrix[kTile][kTile / 8];  // [term][row]
   FollowPreviousKernel();
-  const Corner at = GradTile(in, kTile, blockIdx.x);
+  const Lane lane;
+  const Corner at = GradTile(in, Tile::kColumns, blockIdx.x);
   const T* out_grad = static_cast<const T*>(grads.out) + at.sample * in.Outputs();
-  MultiplyTile<T, false>(
-      in.count, [&](int i, int k) { return Symmetric(in, out_grad, at.row + i, k); },
-      [&](int j, int k) { return Feature<T>(in, at.sample, k, at.column + j); },
-      [&](int i, int j, T sum) {
-        const int row = at.row + i, column = at.column + j;
-        if (row >= in.count || column >= in.width) return;
-        if (row == 0 && grads.bottom) static_cast<T*>(grads.bottom)[at.sample * in.width + column] = out_grad[column];
-        if (row == 0 && !grads.bottom) sum += out_grad[column];
-        static_cast<T*>(grads.x)[(at.sample * in.count + row) * in.width + column] = sum;
-      });
+  constexpr int kLeads = CeilDiv(Tile::kColumns, kWarpSize);
+  const int first_lead = at.column + threadIdx.x, leads_left = at.row == 0 ? in.width - first_lead : 0;
+  T leading[kLeads];
+#pragma unroll
+  for (int i = 0; i < kLeads; ++i) leading[i] = kWarpSize * i < leads_left ? out_grad[first_lead + kWarpSize * i] : 0;
+
+  Run sums[8][kSides] = {};
+  for (int start = 0; start < in.count; start += kTile) {
+    const int terms = min(kTile, in.count - start), row = at.row + threadIdx.x;
+    stage.Load(in, {at.sample, start, at.column}, alignment);
+#pragma unroll 4
+    for (int k = 0; k < terms; ++k) {
+      const int high = max(row, start + k), low = min(row, start + k);
+      StartCopy(matrix[k]->values + threadIdx.x, out_grad + in.Position(high, low), high != low && high < in.count);
+    }
+    AwaitStaged();
+#pragma unroll 3
+    for (int k = 0; k < terms; ++k) {
+      const Pack<T, 8> factors = matrix[k][lane.of_four];
+#pragma unroll
+      for (int side = 0; side < kSides; ++side) {
+        const Run features = stage[k][8 * side + lane.of_eight];
+#pragma unroll
+        for (int i = 0; i < 8 * Run::kSize; ++i) sums[i % 8][side].values[i / 8] += factors[i % 8] * features[i / 8];
+      }
+    }
+    __syncwarp();
+  }
+
+#pragma unroll
+  for (int i = 0; i < 8 * kSides; ++i) stage[8 * lane.of_four + i % 8][i / 8 * 8 + lane.of_eight] = sums[i % 8][i / 8];
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kLeads; ++i) {
+    if (kWarpSize * i >= leads_left) break;
+    if (grads.bottom) {
+      static_cast<T*>(grads.bottom)[at.sample * in.width + first_lead + kWarpSize * i] = leading[i];
+    } else {
+      stage.At(0, kWarpSize * i + threadIdx.x) += leading[i];
+    }
+  }
+  __syncwarp();
+  stage.Store(in, at, alignment, grads.x);
+}
+
+template <typename Body>
+void VisitWideFloat(DType dtype, Body&& body) {
+  dtype == DType::kFloat64 ? body(double{}) : body(float{});
 }
 
 }  // namespace
 
 void DotInteraction(const Features& in, const InteractionOut& to, const Device& device) {
   if (SizeOf(in.dtype) == 2) return DotInteractionOnTensorCores(in, to, device);
-  Launch(in.dtype == DType::kFloat64 ? Interact<double> : Interact<float>, in.batch * LowerTiles(in), kThreads, 0,
-         device, in, to);
+  VisitWideFloat(in.dtype, [&](auto element) {
+    using T = decltype(element);
+    Launch(Interact<T>, in.batch * LowerTiles(in), kWarpSize, (in.count > kTile ? 2 : 1) * sizeof(Stage<T>), device, in,
+           to, CommonAlignment(sizeof(T) * in.width, in.x));
+  });
 }
 
 void DotInteractionGrad(const Features& in, const InteractionGrads& grads, const Device& device) {
   if (SizeOf(in.dtype) == 2) return DotInteractionGradOnTensorCores(in, grads, device);
-  Launch(in.dtype == DType::kFloat64 ? InteractGrad<double> : InteractGrad<float>, in.batch * GradTiles(in, kTile),
-         kThreads, 0, device, in, grads);
+  VisitWideFloat(in.dtype, [&](auto element) {
+    using T = decltype(element);
+    const bool narrow = in.width <= Stage<T>::kColumns / 2;  // then one tile spans x in either kernel
+    Launch(narrow ? InteractGrad<T, 1> : InteractGrad<T, 2>, in.batch * GradTiles(in, Stage<T>::kColumns), kWarpSize, 0,
+           device, in, grads, CommonAlignment(sizeof(T) * in.width, in.x, grads.x));
+  });
 }
 
 }  // namespace pmo::gpu

@@ -44,6 +44,20 @@ __device__ const T* Lead(const Features& in, const InteractionOut& to, int64_t s
                    : static_cast<const T*>(in.x) + sample * in.SampleSize();
 }
 
+// A warp writes a tile's share of the triangle. product(r) is the entry in the tile's row r and the lane's column.
+template <typename T, typename Product>
+__device__ void StoreProducts(const Features& in, Corner at, T* out, Product product) {
+  const int column = at.column + threadIdx.x % kTile;
+  T* target = out + in.Position(at.row, column);
+#pragma unroll
+  for (int r = 0; r < kTile; ++r) {
+    const int row = at.row + r;
+    const T value = product(r);
+    if (row < in.count && column < row) *target = value;
+    target += row;
+  }
+}
+
 // An entry of the symmetric matrix whose lower triangle is a sample's output gradient; zero on the diagonal and
 // outside.
 template <typename T>
