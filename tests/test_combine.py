@@ -31,7 +31,7 @@ def check(x, weights, index, out_grad, mode="eager"):
 
 @pytest.mark.parametrize("dtype", ALL_FLOATS)
 @pytest.mark.parametrize("weights_dtype", [None, "float32"])
-@pytest.mark.parametrize("width", [1, 35, 64, 2312])
+@pytest.mark.parametrize("width", [1, 35, 64, 515, 2312, 8200])
 def test_dtypes_and_widths(device, dtype, weights_dtype, width):
     check(*sample(60, width, 19, 3, dtype, weights_dtype))
 

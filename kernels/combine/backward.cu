@@ -7,11 +7,18 @@ namespace pmo::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPacksInFlight = 4;
+constexpr int kPacksInFlight = 2;
+constexpr int kPacksPerLane = 8;  // at least, where a pair has several warps
 
 template <typename P>
 __device__ typename P::Sum WeightOf(const CombineInputs& in, int64_t pair) {
   return in.Weight<typename P::Element, typename P::Sum>(pair);
+}
+
+// Unlike a memset, a kernel overlaps with its neighbours in the stream.
+__global__ void EmptyLists(RowLists lists, int64_t rows) {
+  FollowPreviousKernel();
+  if (ThreadInGrid() < rows) lists.first[ThreadInGrid()] = -1;
 }
 
 // The lists come out in no fixed order.
@@ -21,32 +28,33 @@ __global__ void LinkPairs(CombineInputs in, RowLists lists) {
   const int64_t pair = ThreadInGrid();
   if (pair >= in.tokens * in.top_k) return;
   const int32_t row = in.index[pair];
-  if (in.HasRow(row) && WeightOf<P>(in, pair) != 0) lists.next[pair] = atomicExch(lists.first + row, pair);
+  lists.next[pair] = in.HasRow(row) && WeightOf<P>(in, pair) != 0 ? atomicExch(lists.first + row, pair) : -1;
 }
 
-// A warp serves one pair. A token's pairs are neighbours, so its gradient comes from memory once.
-template <typename P>
-__global__ void __launch_bounds__(kThreads) PairGrads(CombineInputs in, CombineGrads grads, RowLists lists) {
+// A group of warps serves one pair. A token's pairs are neighbours, so its gradient comes from memory once.
+template <typename P, int kLanes>
+__device__ void PairGrads(const CombineInputs& in, const CombineGrads& grads, RowLists lists, int64_t block) {
   using Sum = typename P::Sum;
-  FollowPreviousKernel();
-  const int64_t pair = ThreadInGrid() / 32, packs = in.width / P::kSize;
-  if (pair >= in.tokens * in.top_k) return;
-  const int lane = threadIdx.x % 32;
-  const int32_t row = in.index[pair];
-  const Sum weight = WeightOf<P>(in, pair);
+  const int64_t pair = block * (kThreads / kLanes) + threadIdx.x / kLanes, packs = in.width / P::kSize;
+  const bool exists = pair < in.tokens * in.top_k;
+  const int lane = threadIdx.x % kLanes;
+  const int32_t row = exists ? in.index[pair] : -1;
+  const Sum weight = exists ? WeightOf<P>(in, pair) : 0;
+  const bool ends_list = exists && lists.next[pair] < 0;  // HasOnly would load it one latency later
   Sum dot = 0;
   if (in.HasRow(row)) {
-    const bool owns_row = lists.HasOnly(row, pair);
-    const P* x = static_cast<const P*>(in.x) + row * packs;
-    const P* out_grad = static_cast<const P*>(grads.out) + static_cast<int32_t>(pair) / in.top_k * packs;
-    P* x_grad = static_cast<P*>(grads.x) + row * packs;
+    const bool owns_row = lists.first[row] == pair && ends_list;
+    const P* x = static_cast<const P*>(in.x) + row * packs + lane;
+    const P* out_grad = static_cast<const P*>(grads.out) + static_cast<int32_t>(pair) / in.top_k * packs + lane;
+    P* x_grad = static_cast<P*>(grads.x) + row * packs + lane;
+    constexpr int kStep = kLanes * kPacksInFlight;
 #pragma unroll 1
-    for (int64_t at = lane; at < packs; at += 32 * kPacksInFlight) {
+    for (int64_t left = packs - lane; left > 0; left -= kStep, x += kStep, out_grad += kStep, x_grad += kStep) {
       P values[kPacksInFlight], incoming[kPacksInFlight];
 #pragma unroll
       for (int i = 0; i < kPacksInFlight; ++i) {
-        values[i] = LoadPackIf(at + 32 * i < packs, x + at + 32 * i);
-        incoming[i] = LoadPackIf(at + 32 * i < packs, out_grad + at + 32 * i);
+        values[i] = LoadPackIf(kLanes * i < left, x + kLanes * i);
+        incoming[i] = LoadPackIf(kLanes * i < left, out_grad + kLanes * i);
       }
 #pragma unroll
       for (int i = 0; i < kPacksInFlight; ++i) {
@@ -56,12 +64,19 @@ __global__ void __launch_bounds__(kThreads) PairGrads(CombineInputs in, CombineG
           dot += values[i][e] * incoming[i][e];
           scaled[e] = weight * incoming[i][e];
         }
-        if (owns_row && at + 32 * i < packs) StorePack(x_grad + at + 32 * i, P::Rounded(scaled));
+        if (owns_row && kLanes * i < left) StorePack(x_grad + kLanes * i, P::Rounded(scaled));
       }
     }
   }
-  for (int distance = 16; distance > 0; distance /= 2) dot += __shfl_xor_sync(kWholeWarp, dot, distance);
-  if (lane == 0) in.StoreLikeWeight<typename P::Element>(grads.weights, pair, dot);
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) dot += __shfl_xor_sync(kWholeWarp, dot, distance);
+  if constexpr (kLanes > kWarpSize) {
+    __shared__ Sum dots[kThreads / kWarpSize];
+    const int warp = threadIdx.x / kWarpSize;
+    if (lane % kWarpSize == 0) dots[warp] = dot;
+    __syncthreads();
+    for (int other = 1; lane == 0 && other < kLanes / kWarpSize; ++other) dot += dots[warp + other];
+  }
+  if (exists && lane == 0) in.StoreLikeWeight<typename P::Element>(grads.weights, pair, dot);
 }
 
 // The block puts a list in rising order and returns its length, or -1 if it has more than kThreads pairs.
@@ -115,18 +130,26 @@ __device__ void SumPairs(const CombineInputs& in, const CombineGrads& grads, int
 
 // A block looks at up to 32 rows, far apart because unused rows come in runs, and writes those that no pair owns.
 template <typename P>
-__global__ void __launch_bounds__(kThreads) RemainingRowGrads(CombineInputs in, CombineGrads grads, RowLists lists) {
+__device__ void RemainingRowGrads(const CombineInputs& in, const CombineGrads& grads, RowLists lists, int64_t blocks) {
   __shared__ int32_t sorted[kThreads];
-  FollowPreviousKernel();
-  const int64_t my_row = blockIdx.x + int64_t{threadIdx.x % 32} * gridDim.x;
+  const int64_t my_row = blockIdx.x + threadIdx.x % 32 * blocks;
   const int32_t my_first = my_row < in.rows ? lists.first[my_row] : -1;
   const bool unowned = my_row < in.rows && (my_first < 0 || lists.next[my_first] >= 0);
   for (unsigned left = __ballot_sync(kWholeWarp, unowned); left; left &= left - 1) {
     const int lane = __ffs(left) - 1;
     const int32_t first = __shfl_sync(kWholeWarp, my_first, lane);
     const int count = first < 0 ? 0 : SortList(first, lists.next, sorted);
-    SumPairs<P>(in, grads, blockIdx.x + int64_t{lane} * gridDim.x, sorted, count);
+    SumPairs<P>(in, grads, blockIdx.x + lane * blocks, sorted, count);
   }
+}
+
+// One kernel for both, so that the few remaining rows do not have the device to themselves.
+template <typename P, int kLanes>
+__global__ void __launch_bounds__(kThreads, 5)
+    Grads(CombineInputs in, CombineGrads grads, RowLists lists, int64_t row_blocks) {
+  FollowPreviousKernel();
+  if (blockIdx.x < row_blocks) return RemainingRowGrads<P>(in, grads, lists, row_blocks);
+  PairGrads<P, kLanes>(in, grads, lists, blockIdx.x - row_blocks);
 }
 
 }  // namespace
@@ -135,12 +158,15 @@ void CombineGrad(const CombineInputs& in, const CombineGrads& grads, const Devic
   const int64_t pairs = in.tokens * in.top_k, resident_blocks = 4 * Use(device).multiprocessors;
   const int64_t row_blocks = std::max(CeilDiv(in.rows, 32), std::min(in.rows, resident_blocks));
   const RowLists lists{device.Scratch<int32_t>(in.rows), device.Scratch<int32_t>(pairs)};
-  FillBytes(lists.first, 0xff, in.rows * sizeof(int32_t), device);
+  Launch(EmptyLists, CeilDiv(in.rows, kThreads), kThreads, 0, device, lists, in.rows);
   VisitPack(in.dtype, CommonAlignment(in.width * SizeOf(in.dtype), in.x, grads.out, grads.x), [&](auto pack) {
     using P = decltype(pack);
     Launch(LinkPairs<Pack<typename P::Element, 1>>, CeilDiv(pairs, kThreads), kThreads, 0, device, in, lists);
-    Launch(PairGrads<P>, CeilDiv(pairs * 32, kThreads), kThreads, 0, device, in, grads, lists);
-    Launch(RemainingRowGrads<P>, row_blocks, kThreads, 0, device, in, grads, lists);
+    // Short-lived blocks keep the accesses close together, and leave no long tail.
+    const int64_t fitting = in.width / P::kSize / kPacksPerLane;
+    const int lanes = fitting >= 128 ? 128 : fitting >= 64 ? 64 : 32;
+    const auto kernel = lanes == 128 ? Grads<P, 128> : lanes == 64 ? Grads<P, 64> : Grads<P, 32>;
+    Launch(kernel, row_blocks + CeilDiv(pairs * lanes, kThreads), kThreads, 0, device, in, grads, lists, row_blocks);
   });
 }
 

@@ -43,7 +43,7 @@ struct CombineGrads {
 // row's gradient while it has the token's gradient at hand; the other rows are finished afterwards.
 struct RowLists {
   int32_t* first;  // [rows]
-  int32_t* next;   // [tokens * top_k]; set for live pairs only
+  int32_t* next;   // [tokens * top_k]; the CPU sets it for live pairs only
 
   PMO_HOST_DEVICE bool HasOnly(int32_t row, int64_t pair) const { return first[row] == pair && next[pair] < 0; }
 };
