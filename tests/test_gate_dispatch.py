@@ -78,6 +78,12 @@ def test_sizes(device, tokens, experts, k, capacity, use_pad):
 
 
 @both_paddings
+@pytest.mark.parametrize(("width", "k"), [(2500, 4), (2500, 2), (2501, 4)])
+def test_more_tokens_than_shared_memory_holds(gpu, width, k, use_pad):
+    check(*sample(2700, width, 9), None, k, 300 * k, use_pad)
+
+
+@both_paddings
 @pytest.mark.parametrize(("tokens", "width"), [(0, 8), (5, 0)])
 def test_no_elements(device, tokens, width, use_pad):
     check(*sample(tokens, width, 4), None, 2, 3, use_pad)

@@ -33,10 +33,13 @@ struct DispatchArgs {
   }
 
   // The pair, numbered token * top_k + slot, that is the nth to join a queue.
-  PMO_HOST_DEVICE int32_t NthPair(int32_t n) const {
+  int32_t NthPair(int32_t n) const {
     const int32_t count = tokens;
     return padded ? n % count * top_k + n / count : n;
   }
+
+  // The inverse of NthPair.
+  PMO_HOST_DEVICE int32_t TurnOf(int32_t pair) const { return padded ? pair % top_k * tokens + pair / top_k : pair; }
 
   // `starts` is [experts + 1]: how many pairs chose a lower expert.
   PMO_HOST_DEVICE int64_t FirstRow(int expert, const int32_t* starts) const {

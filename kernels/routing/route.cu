@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
   if (lane < args.top_k) {
     args.weights[token * args.top_k + lane] = weight * args.scale;
     args.ids[token * args.top_k + lane] = expert;
+    if (args.ids_by_slot) args.ids_by_slot[lane * args.tokens + token] = expert;
   }
 }
 

@@ -25,8 +25,9 @@ struct RouteArgs {
   bool renormalize;  // divide by max(sum, kSoftmaxSumFloor) under softmax, else by sum + kSumEpsilon
   int num_groups, top_groups;
   float scale;
-  float* weights;  // [tokens, top_k], best first
-  int32_t* ids;    // [tokens, top_k]
+  float* weights;                  // [tokens, top_k], best first
+  int32_t* ids;                    // [tokens, top_k]
+  int32_t* ids_by_slot = nullptr;  // on the GPU, if given: the same as [top_k, tokens]
 };
 
 constexpr float kSoftmaxSumFloor = 1e-12f;  // ERNIE's moe_norm_min
