@@ -73,6 +73,7 @@ def test_modes(device, mode):
         ("int64", 2**53 + 1, 2**53 + 1),
         ("int64", -(2**63), -(2**63)),
         ("float64", 0.1, 0.1),
+        ("float64", 0.0, 0.0),
         ("float64", -0.0, -0.0),
         ("float32", np.nan, np.nan),
         ("complex128", 0.1 - 0.3j, 0.1 - 0.3j),

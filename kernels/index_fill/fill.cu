@@ -51,9 +51,17 @@ __global__ void __launch_bounds__(kThreads)
   using Marks = Pack<uint8_t, P::kSize>;
   const int64_t first = walk.begin + int64_t{blockIdx.x} * kPacksPerBlock + threadIdx.x;
   Cursor cursor = Cursor::At(first * (kPacking == Packing::kAny ? P::kSize : 1), walk.length, walk.inner);
+  P packs[kPacksPerThread];
+  if constexpr (kPacking != Packing::kOneSlice) {
+    // While Mark runs, which has waited for x. These loads skip L1, which may be stale until this kernel has waited.
+#pragma unroll
+    for (int i = 0; i < kPacksPerThread; ++i) {
+      const uint4 words = __ldcg(reinterpret_cast<const uint4*>(x + min(first + i * kThreads, walk.end - 1)));
+      memcpy(&packs[i], &words, kPackBytes);
+    }
+  }
   FollowPreviousKernel();
   Marks marked[kPacksPerThread];
-  P packs[kPacksPerThread];
 #pragma unroll
   for (int i = 0; i < kPacksPerThread; ++i, cursor.Advance(walk.step, walk.length, walk.inner)) {
     if constexpr (kPacking == Packing::kNeighbours) {
@@ -67,10 +75,11 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
+  if constexpr (kPacking == Packing::kOneSlice) {
 #pragma unroll
-  for (int i = 0; i < kPacksPerThread; ++i) {
-    const bool needed = kPacking != Packing::kOneSlice || !marked[i].values[0];
-    packs[i] = LoadPackIf(needed && first + i * kThreads < walk.end, x + first + i * kThreads);
+    for (int i = 0; i < kPacksPerThread; ++i) {
+      packs[i] = LoadPackIf(!marked[i].values[0] && first + i * kThreads < walk.end, x + first + i * kThreads);
+    }
   }
   const auto filler = value.As<typename P::Element>();
 #pragma unroll

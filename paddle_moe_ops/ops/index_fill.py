@@ -1,5 +1,6 @@
 """Setting the slices that an index names to one value."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -29,9 +30,15 @@ def _bits(value: Any, dtype: str) -> list[int]:
         value = np.uint64(int(value) % 2**64)  # so it wraps, like a cast in C
     elif dtype != "bool":
         value = complex(value) if dtype.startswith("complex") else float(value)
+    return list(_words(value, repr(value), dtype))
+
+
+@functools.lru_cache
+def _words(value: Any, spelling: str, dtype: str) -> tuple[int, ...]:
+    """The spelling is for the cache, to which 0.0 and -0.0 are equal."""
     with np.errstate(over="ignore"):
         element = np.asarray(value).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
-    return np.frombuffer(element.tobytes().ljust(16, b"\0"), np.int64).tolist()
+    return tuple(np.frombuffer(element.tobytes().ljust(16, b"\0"), np.int64).tolist())
 
 
 def _cast(value: paddle.Tensor, dtype: Any) -> paddle.Tensor:
