@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -93,8 +94,20 @@ def read_us(size: float) -> float:
     return torch_graph_us([partial(_read[(programs,)], part, data, READ_BLOCK, num_warps=8) for part in data])
 
 
+def steady_us(call: Callable[[], object], batch_seconds: float = 0.02) -> float:
+    """`time_us` of an eager call in longer samples: the first launch of each comes 0.1 ms or more late."""
+
+    def batch(calls: int) -> None:
+        for _ in range(calls):
+            call()
+
+    once = min(timeit.repeat(lambda: (call(), torch.cuda.synchronize()), number=1, repeat=3))
+    calls = math.ceil(batch_seconds / once)
+    return time_us(partial(batch, calls)) / calls
+
+
 @cache
 def copy_bytes_per_us() -> float:
     """Counting the bytes read and the bytes written."""
     data, copy = torch.rand(2, 1 << 28, device="cuda")
-    return 2 * data.nbytes / time_us(lambda: copy.copy_(data))
+    return 2 * data.nbytes / steady_us(lambda: copy.copy_(data))

@@ -69,7 +69,7 @@ class _Supply(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, *outputs: paddle.Tensor, gradients: Callable[[], Sequence[paddle.Tensor]]) -> paddle.Tensor:
         ctx.supplied = gradients  # a function, since tensors would count as inputs
-        return paddle.to_tensor([0.0])
+        return paddle.to_tensor([0.0], place=paddle.CPUPlace())
 
     @staticmethod
     def backward(ctx: Any, _: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
@@ -78,5 +78,6 @@ class _Supply(paddle.autograd.PyLayer):
 
 def backward_pass(job: Job, outputs: Sequence[paddle.Tensor], gradients: Sequence[paddle.Tensor]) -> Callable[[], Any]:
     """A call, which can be repeated, that takes the outputs' gradients to the inputs'."""
-    end, seed = _Supply.apply(*outputs, gradients=lambda: gradients), paddle.to_tensor([1.0])
+    end = _Supply.apply(*outputs, gradients=lambda: gradients)
+    seed = paddle.to_tensor([1.0], place=paddle.CPUPlace())  # on the GPU, its copy would be timed with the kernels
     return lambda: paddle.grad([end], job.inputs[: job.gradients], [seed], retain_graph=True)

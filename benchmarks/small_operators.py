@@ -18,6 +18,8 @@ from benchmarks import small_peers_paddle
 from benchmarks.small_jobs import Job, backward_pass, jobs
 
 Row = dict[str, Any]
+# One for each of dot_interaction's other GPU kernels.
+OTHER_INTERACTIONS = (("bfloat16", (65536, 27, 126)), ("bfloat16", (32768, 64, 128)), ("float32", (32768, 27, 128)))
 
 
 def _best_us(*calls: Callable[[], object], turns: int = 5, repeats: int = 3) -> list[float]:
@@ -49,7 +51,7 @@ def cpu_rows(tokens: int = 1024, width: int = 1024) -> Iterator[Row]:
         yield _cpu_row(f"{job.name}, gradient", *(backward_pass(job, out, gradients) for out in (job.ours(), peer())))
 
 
-def _gpu_rows_of(job: Job) -> Iterator[Row]:
+def _gpu_rows_of(job: Job, compiled: bool = True) -> Iterator[Row]:
     import torch
     import torch._functorch.config
 
@@ -61,8 +63,8 @@ def _gpu_rows_of(job: Job) -> Iterator[Row]:
             for name, peer in peers.items()
             for found, expected in zip(ours(), peer(), strict=True)
         )
-        us, limit_us = gpu_tools.time_us(ours), moved_bytes / gpu_tools.copy_bytes_per_us()
-        times = {name: gpu_tools.time_us(peer) for name, peer in peers.items()}
+        us, limit_us = gpu_tools.steady_us(ours), moved_bytes / gpu_tools.copy_bytes_per_us()
+        times = {name: gpu_tools.steady_us(peer) for name, peer in peers.items()}
         measured = {"us": us, "limit_us": limit_us, "peers": times, "share_of_copy_rate": limit_us / us}
         return {"case": case, "device": "gpu", **measured, "error": error}
 
@@ -70,7 +72,7 @@ def _gpu_rows_of(job: Job) -> Iterator[Row]:
     inputs = [gpu_tools.to_torch(tensor.detach()) for tensor in job.inputs]
     trained = [tensor.requires_grad_() for tensor in inputs[: job.gradients]]
     eager = getattr(small_peers_torch, job.operator)
-    functions = {"PyTorch": eager, "torch.compile": torch.compile(eager, dynamic=False)}
+    functions = {"PyTorch": eager} | ({"torch.compile": torch.compile(eager, dynamic=False)} if compiled else {})
     peers = {name: partial(function, *inputs, *job.constants) for name, function in functions.items()}
     outputs = job.ours()
     yield row(job.name, job.ours, peers, job.moved_bytes(outputs, gradient=False))
@@ -94,6 +96,11 @@ def gpu_rows(tokens: int = 8192, width: int = 8192) -> Iterator[Row]:
 
     for job in jobs(normal, tokens, width):
         yield from _gpu_rows_of(job)
+    for dtype, shape in OTHER_INTERACTIONS:
+        x = to_paddle(torch.randn(shape, dtype=getattr(torch, dtype), device="cuda"))
+        x.stop_gradient = False
+        name = f"dot_interaction, {dtype} {shape[1]} x {shape[2]}"
+        yield from _gpu_rows_of(Job(name, "dot_interaction", [x], (), 1, True), compiled=False)
 
 
 def run() -> Iterator[Row]:
