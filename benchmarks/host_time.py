@@ -20,18 +20,14 @@ TOKENS = (1, 16, 2048)
 SAMPLES, CALLS = 21, 40
 
 
-def host_us(call: Callable[[], object]) -> float:
-    """The median over samples that each start on an idle GPU and do not wait for it."""
-
-    def sample() -> float:
-        paddle.device.synchronize()
+def _sample_us(call: Callable[[], object], gradients: bool) -> float:
+    """Starts on an idle GPU, and does not wait for it."""
+    paddle.device.synchronize()
+    with paddle.set_grad_enabled(gradients):
         start = time.perf_counter()
         for _ in range(CALLS):
             call()
-        return (time.perf_counter() - start) / CALLS
-
-    sample()
-    return 1e6 * statistics.median(sample() for _ in range(SAMPLES))
+        return 1e6 * (time.perf_counter() - start) / CALLS
 
 
 def _normal(*shape: int) -> paddle.Tensor:
@@ -48,14 +44,16 @@ def _weight(format: str, *shape: int) -> paddle.Tensor | pmo.QuantizedWeight:
 
 def run() -> Iterator[dict[str, Any]]:
     """Plain weights are Parameters, so with gradients on, each call also records its backward pass."""
+    cases = {}
     for format in FORMATS:
         w1 = _weight(format, SHAPE.hidden, 2 * SHAPE.intermediate)
         w2 = _weight(format, SHAPE.intermediate, SHAPE.hidden)
         for tokens in TOKENS:
             routing = pmo.route(_normal(tokens, SHAPE.experts), SHAPE.top_k)
             call = partial(pmo.fused_moe, _normal(tokens, SHAPE.hidden), w1, w2, *routing)
-            for gradients in (False, True):
-                with paddle.set_grad_enabled(gradients):
-                    us = host_us(call)
-                mode = "gradients on" if gradients else "no_grad"
-                yield {"case": f"host time, {format}, {tokens} tokens, {mode}", "device": "gpu", "us": us}
+            for mode, gradients in (("no_grad", False), ("gradients on", True)):
+                cases[f"host time, {format}, {tokens} tokens, {mode}"] = call, gradients
+    # The cases take turns, so that a slow spell of the host falls on all alike. The first round loads the kernels.
+    rounds = [{name: _sample_us(*case) for name, case in cases.items()} for _ in range(1 + SAMPLES)][1:]
+    for name in cases:
+        yield {"case": name, "device": "gpu", "us": statistics.median(times[name] for times in rounds)}
