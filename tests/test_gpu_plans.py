@@ -1,28 +1,25 @@
 """Every tile, split and path on the GPU, forced on inputs too small to choose it."""
 
-import ctypes
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library
+from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from paddle_moe_ops.quant.formats import FORMATS
 from tests.gradient_problems import Problem, random_quantized
+from tests.hooks import DECODE, EXPAND, forced_plan
 from tests.moe_cases import QUANTIZED, Case
 from tests.tensors import assert_same_bits, to_numpy, to_tensor
 
-DECODE, EXPAND = 1, -1
 HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
 
 @pytest.fixture
 def force(gpu):
-    def force(path=0, tile_rows=0, splits=(0, 0), chunk_tokens=0):
-        ctypes.CDLL(str(_library._LIBRARY)).pmo_override_plan(path, tile_rows, *splits, chunk_tokens)
-
-    yield force
-    force()
+    with ExitStack() as stack:
+        yield lambda *choices, **named: stack.enter_context(forced_plan(*choices, **named))
 
 
 def ragged_case(tokens, hidden, intermediate, **options):
@@ -50,19 +47,44 @@ def test_gradient_tiles(force, tile_rows, dtype):
     problem.check(problem.solve())
 
 
+@HALVES
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("width", "gated"), [(72, True), (392, True), (328, False)])
+def test_activation_gradient_inside_its_product(force, width, gated, activation, dtype):
+    force(tile_rows=128)
+    gated = gated or activation == "swiglu_clamped"
+    problem = Problem.random(300, 136, width, 5, 3, dtype, activation, gated, bias=False)
+    problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
+    problem.check(problem.solve())
+
+
+@HALVES
+@pytest.mark.parametrize("tokens", [2, 150])
+@pytest.mark.parametrize("length", [2112, 4160, 8256])
+def test_staged_rows_longer_than_a_block(gpu, length, tokens, dtype):
+    """Few rows get a program of their own length, and many share smaller ones."""
+    for sizes in (length, 64), (64, length):
+        ragged_case(tokens, *sizes, kind="wint2", dtype=dtype).check("gpu")
+
+
+def test_a_program_activates_several_rows(force):
+    force(DECODE)
+    ragged_case(1501, 64, 128, kind="wint2").check("gpu")
+
+
 @pytest.mark.parametrize("kind", ["plain", "wint2-float", "w8a8", "fp8"])
 def test_wide_experts(force, kind):
     """Few tokens get the wide tiles, and many are spread before the first product."""
     ragged_case(9, 192, 2112, kind=kind).check("gpu")
     force(EXPAND, 128)
-    ragged_case(300, 192, 1024, kind=kind).check("gpu")
+    ragged_case(300, 192, 2048, kind=kind).check("gpu")
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
-@pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (16, (1, 1)), (32, (2, 1)), (8, (1, 2))])
+@pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (32, (1, 1)), (32, (2, 1)), (8, (1, 2)), (128, (0, 0))])
 def test_decoding_tiles(force, tile_rows, splits, kind):
     force(DECODE, tile_rows, splits)
-    for tokens in (1, 150):
+    for tokens in (1, 150, 300):
         ragged_case(tokens, 704, 320, kind=kind).check("gpu")
 
 
@@ -80,7 +102,7 @@ def test_chunks(force, chunk_tokens, kind, path):
     ragged_case(45, 128, 64, kind=kind).check("gpu")
 
 
-@pytest.mark.parametrize("tile_rows", [8, 16])
+@pytest.mark.parametrize("tile_rows", [8, 32, 128])
 @pytest.mark.parametrize(
     ("format", "codes"), [("wint2", "integer"), ("wint2", "float"), ("wint2", "any"), ("wint2.5", ""), ("wint2.75", "")]
 )

@@ -13,6 +13,7 @@ from builder.toolchain import DEFAULT_ARCHS, find_cxx, find_nvcc
 from tests.tensors import HAS_GPU
 
 KERNELS = sorted(path.relative_to(ROOT) for path in ROOT.glob("kernels/**/*_kernel.py"))
+
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the library under test is already built from these kernels")
 
 
@@ -37,7 +38,7 @@ def results(folder):
 def test_variants_compile(results, folder, kernel):
     assert results[kernel].returncode == 0, results[kernel].stderr
     cubins = list((folder / kernel.with_suffix("")).glob("*.cubin"))
-    assert len(cubins) >= len(DEFAULT_ARCHS)
+    assert len(cubins) >= (1 if kernel.parent.name == "hopper" else len(DEFAULT_ARCHS))
     assert all(cubin.read_bytes().startswith(b"\x7fELF") for cubin in cubins)
 
 

@@ -59,9 +59,9 @@ class Kernel:
     """One Triton kernel. Its launcher is the C++ struct named after the function: `my_kernel` gives `MyKernel`.
 
     arguments: the type of each run-time parameter, see Argument. A function takes any of them, in this order.
-    variants: the constexpr parameters and compiler options of each cubin. One with `min_arch` is built only from
-        that architecture on, and there replaces any later variant with the same keys. One with `function` runs
-        that Triton or Gluon function instead. HOPPER is supplied.
+    variants: the constexpr parameters and compiler options of each cubin. One with `min_arch` is built from that
+        architecture on, and one with `only_arch` for that alone; there it replaces any later variant with the same
+        keys. One with `function` runs that Triton or Gluon function instead. HOPPER is supplied.
     keys: the constants by which C++ picks a variant.
     grid: up to three C++ expressions of the arguments, the variant's integer constants, `launch_arguments`
         (integers that the kernel does not get) and `multiprocessors`.
@@ -89,6 +89,6 @@ class Kernel:
     def variants_for(self, arch: int) -> list[Variant]:
         chosen: dict[tuple[Constant, ...], Variant] = {}
         for variant in self.variants:
-            if arch >= int(variant.get("min_arch", 0)):
+            if arch >= int(variant.get("min_arch", 0)) and arch == variant.get("only_arch", arch):
                 chosen.setdefault(self.key_of(variant), {"function": self.function, **variant, "HOPPER": arch >= 90})
         return list(chosen.values())

@@ -1,48 +1,31 @@
-"""Finishes a first product with quantised weights: sums its splits, adds the bias and activates. One program a step."""
+"""Finishes a first product with quantised weights: sums its splits, adds the bias and activates."""
 
 import triton
 import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, variants
-from kernels.common.device_functions import follow_previous_kernel, present
-from kernels.fused_moe import activations
+from kernels.common.device_functions import follow_previous_kernel, prefetch, present
+from kernels.fused_moe import activations, staging
 from kernels.fused_moe.pairs import expert_of, looked_up
-from kernels.fused_moe.staging import STEP, staging_order, store_step
 
 MAX_SPLITS = tl.constexpr(4)
 
 
 @triton.jit
 def _sum_splits(parts, split_stride, splits, mask):
-    total = tl.load(parts, mask, other=0.0)
-    for split in tl.static_range(1, MAX_SPLITS):  # unrolled, so that all the loads are in flight together
-        total += tl.load(parts + split * split_stride, mask & (split < splits), other=0.0)
+    total = tl.load(parts, mask, other=0.0).to(tl.float32)
+    if parts.dtype.element_ty == tl.float32:  # 16-bit sums are never split
+        for split in tl.static_range(1, MAX_SPLITS):  # unrolled, so that all the loads are in flight together
+            total += tl.load(parts + split * split_stride, mask & (split < splits), other=0.0)
     return total
 
 
 @triton.jit
-def activate(
-    parts,  # [pairs, splits, part_width]
-    bias,  # [experts, width, or twice that if gated] or null
-    preactivation,  # [sorted rows, as bias] or null
-    hidden,  # [sorted rows, width]; or null, and then the result is staged for `weights`
-    rows,  # [pairs] each pair's sorted row; null with no sort
-    staged, staged_scales, weights, format,
-    ids, wide_ids, experts, splits, part_width, width, gated, activation,
-    HOPPER: tl.constexpr,
-):  # fmt: skip
-    steps = tl.cdiv(width, STEP)
-    pair, step = tl.program_id(0) // steps, tl.program_id(0) % steps
-    row = looked_up(rows, pair).to(tl.int64)
-    expert = expert_of(ids, pair, pair >= 0, wide_ids, experts)
-    rows_met = tl.arange(0, STEP) if present(hidden) else staging_order(weights, format)
-    follow_previous_kernel(HOPPER)
-    if expert < 0:
-        return
-    column = step * STEP + tl.arange(0, STEP)
+def _activated(source, column):
+    (parts, bias, preactivation, splits, part_width, width, gated, activation), row, expert = source
     inside = column < width
     inside_up = inside & (gated != 0)
-    parts += pair.to(tl.int64) * splits * part_width + column
+    parts += row * splits * part_width + column
     gate = _sum_splits(parts, part_width, splits, inside)
     up = _sum_splits(parts + width, part_width, splits, inside_up)
     if present(bias):
@@ -53,22 +36,60 @@ def activate(
         kept = preactivation + row * (1 + gated) * width + column
         tl.store(kept, gate, inside)
         tl.store(kept + width, up, inside_up)
-    values = activations.activate(activation, gate, tl.where(gated != 0, up, 1.0))
-    if present(hidden):
-        tl.store(hidden + row * width + column, values, inside)
-    else:
-        store_step(staged, staged_scales, pair.to(tl.int64) * steps + step, values, rows_met)
+    return activations.activate(activation, gate, tl.where(gated != 0, up, 1.0))
+
+
+@triton.jit
+def _expert_of_row(order, row, end_row, ids, wide_ids, experts):
+    pair = looked_up(order, tl.minimum(row, end_row - 1))
+    return expert_of(ids, pair, pair >= 0, wide_ids, experts)
+
+
+@triton.jit
+def activate(
+    parts,  # [sorted rows, splits, part_width]
+    bias,  # [experts, width, or twice that if gated] or null
+    preactivation,  # [sorted rows, as bias] or null
+    hidden,  # [sorted rows, width]; or null, and then the result is staged for `weights`
+    order,  # null with no sort
+    staged, staged_scales, weights, format,
+    ids, wide_ids, experts, splits, part_width, width, gated, activation, pairs, rows_each,
+    WHOLE_ROWS: tl.constexpr,  # only if staging
+    BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    run, first = staging.row_and_column(width, WHOLE_ROWS)
+    first_row, end_row = run * rows_each, tl.minimum((run + 1) * rows_each, pairs)
+    rows_met = tl.arange(0, BLOCK_N) if present(hidden) else staging.staging_order(weights, format, BLOCK_N)
+    expert = _expert_of_row(order, first_row, end_row, ids, wide_ids, experts)
+    follow_previous_kernel(HOPPER)
+    if WHOLE_ROWS and rows_each > 1:  # the rows are taken in turn, but can travel together
+        row_bytes = splits * part_width * (parts.dtype.element_ty.primitive_bitwidth // 8)
+        rows = first_row + tl.arange(0, 128)
+        prefetch(parts + rows.to(tl.int64) * splits * part_width, row_bytes, (rows < end_row) & (expert >= 0), HOPPER)
+    layer = parts, bias, preactivation, splits, part_width, width, gated, activation
+    for number in range(first_row, end_row):
+        row, next_expert = tl.cast(number, tl.int64), _expert_of_row(order, number + 1, end_row, ids, wide_ids, experts)
+        if expert >= 0:
+            source = layer, row, expert
+            if not WHOLE_ROWS and present(hidden):
+                column = first + tl.arange(0, BLOCK_N)
+                tl.store(hidden + row * width + column, _activated(source, column), column < width)
+            else:
+                staging.store_staged(_activated, source, staged, staged_scales, row, first, width, rows_met, WHOLE_ROWS)
+        expert = next_expert
 
 
 KERNEL = Kernel(
     activate,
     arguments=dict(
-        parts="*fp32%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", rows="*i32",
+        parts="*PARTS%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", order="*i32",
         staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32", ids="*i32", wide_ids="i32",
         experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", activation="i32",
+        pairs="i32", rows_each="i32",
     ),
-    variants=variants(DTYPE=["fp16", "bf16"], num_warps=[2]),
-    keys=["DTYPE"],
-    grid=["pairs * CeilDiv(width, 256)"],
-    launch_arguments=["pairs"],
+    variants=variants(
+        [dict(DTYPE=dtype, PARTS=parts) for dtype in ("fp16", "bf16") for parts in ("fp32", dtype)], staging.PROGRAMS
+    ),
+    keys=["DTYPE", "PARTS", "num_warps"],
+    grid=["CeilDiv(pairs, rows_each) * (WHOLE_ROWS ? 1 : CeilDiv(width, BLOCK_N))"],
 )  # fmt: skip

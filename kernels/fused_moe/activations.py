@@ -47,24 +47,31 @@ def activate(kind, gate, up):
 @triton.jit
 def activate_with_slopes(kind, gate, up):
     """`activate`, and its derivatives by the gate and by `up`."""
-    up_slope = tl.full(up.shape, 1.0, tl.float32)
-    if kind == GELU:
+    if kind == SWIGLU_CLAMPED:
+        low = tl.minimum(gate, CLAMP, KEEP_NAN)
+        value, slope = _times_sigmoid(low, CLAMPED_SLOPE * low, CLAMPED_SLOPE)
+        slope, up_slope = tl.where(gate > CLAMP, 0.0, slope), tl.where(tl.abs(up) > CLAMP, 0.0, value)
+        up = tl.clamp(up, -CLAMP, CLAMP, KEEP_NAN) + 1.0
+    else:
+        value, slope = _value_and_slope(kind, gate)
+        up_slope = value
+    return value * up, slope * up, up_slope
+
+
+@triton.jit
+def _value_and_slope(kind, gate):
+    if kind == SILU:
+        value, slope = _times_sigmoid(gate, gate, 1.0)
+    elif kind == GELU:
         share, density = _normal_distribution(gate)
         value, slope = gate * share, share + gate * density
     elif kind == RELU:
         value, slope = tl.maximum(gate, 0.0, KEEP_NAN), (gate > 0).to(tl.float32)
-    elif kind == SILU:
-        value, slope = _times_sigmoid(gate, gate, 1.0)
-    elif kind == GELU_TANH:
+    else:
         near = tl.clamp(gate, -16.0, 16.0, KEEP_NAN)  # further out the share is 0 or 1, and the cube may overflow
         cubic = TANH_CUBIC * near * near
         value, slope = _times_sigmoid(gate, near * (TANH_LINEAR + cubic), TANH_LINEAR + 3 * cubic)
-    else:
-        low = tl.minimum(gate, CLAMP, KEEP_NAN)
-        value, slope = _times_sigmoid(low, CLAMPED_SLOPE * low, CLAMPED_SLOPE)
-        slope, up_slope = tl.where(gate > CLAMP, 0.0, slope), tl.where(tl.abs(up) > CLAMP, 0.0, up_slope)
-        up = tl.clamp(up, -CLAMP, CLAMP, KEEP_NAN) + 1.0
-    return value * up, slope * up, value * up_slope
+    return value, slope
 
 
 @triton.jit

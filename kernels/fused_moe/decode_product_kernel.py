@@ -1,162 +1,94 @@
-"""Staged rows times one expert's quantised weights, which are unpacked in registers and fed to the tensor cores.
-
-Weights are the left operand and tokens the narrow side. Tensors of weights are shaped [warp, 8, 4, 4]: the lanes of a
-warp are 8 sets of four columns by 4 groups of rows. A step covers those 4 groups, and staging.py has put the
-activations in the order in which the weights come out, so no weight ever moves between threads.
-"""
+"""Staged rows times one expert's quantised weights, which are unpacked in registers and fed to the tensor cores."""
 
 import triton
 import triton.language as tl
 
-from kernels.codegen.declaration import Kernel, variants
-from kernels.common.device_functions import follow_previous_kernel, prefetch
+from kernels.codegen.declaration import Kernel, Variant, variants
+from kernels.common.device_functions import follow_previous_kernel
+from kernels.fused_moe import decoding
 from kernels.fused_moe import quantized_layout as layout
-from kernels.fused_moe.half_pairs import halves, opaque
-from kernels.fused_moe.pairs import looked_up, read_tile
-from kernels.fused_moe.quantized_layout import GROUP, STRIP, WINT2, WINT2_5, WINT2_75, tail_words, words_per_group
+from kernels.fused_moe.decoding import WARPS
+from kernels.fused_moe.hopper.decode_product import pipelined_decode_product
+from kernels.fused_moe.pairs import read_tile
+from kernels.fused_moe.quantized_layout import STRIP, WINT2, WORD_STRIDE, words_per_group
 from kernels.fused_moe.staging import STEP
-from kernels.fused_moe.unpack import BOTH, unit, unpack_integers, unpack_wint2, unpack_wint2_5, unpack_wint2_75
-
-
-@triton.jit
-def _operand(registers, FIRST: tl.constexpr, PTX: tl.constexpr):
-    """Eight registers a column as a [columns, 64] matrix. This is the layout that the tensor cores want: it is free."""
-    WARPS: tl.constexpr = registers[0].shape[0] // 32
-    pairs = ()
-    for i in tl.static_range(8):
-        low, high = halves(registers[FIRST + i], PTX)
-        pairs += (tl.join(low, high),)
-    even = tl.join(tl.join(pairs[0], pairs[4]), tl.join(pairs[2], pairs[6]))
-    odd = tl.join(tl.join(pairs[1], pairs[5]), tl.join(pairs[3], pairs[7]))
-    # Axes: warp, column set, group, column (2 bits), half, register (2 bits, then 1).
-    weights = tl.join(even, odd).reshape(WARPS, 8, 4, 2, 2, 2, 4, 2)
-    return opaque(weights.permute(3, 0, 4, 1, 6, 7, 2, 5).reshape(WARPS * STRIP, 64), PTX)
-
-
-@triton.jit
-def _multiply(
-    weights, words, tails, parameters, x, x_scales, first_step, end_step, first_strip, strips, groups,
-    FORMAT: tl.constexpr, CODES: tl.constexpr, WARPS: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
-    thread = tl.arange(0, WARPS * 32)[:, None]
-    strip = tl.minimum(first_strip + thread // 32, strips - 1)
-    lanes, quarter = thread // 4 % 8, thread % 4
-    column = lanes * 4 + tl.arange(0, 4)[None, :]
-    record = strip * groups + quarter
-    words += layout.first_word(record, lanes, FORMAT) + tl.arange(0, 4)[None, :]
-    if FORMAT == WINT2:
-        tails += record * tail_words(FORMAT) + lanes // 2
-        parameters += strip * STRIP + column
-        code_scale, code_zp = tl.load(parameters + strips * STRIP), tl.load(parameters + 2 * strips * STRIP)
-        if CODES == layout.INTEGER_CODES:
-            code_scale, code_zp = code_scale.to(tl.int32), code_zp.to(tl.int32) * BOTH
-    elif tail_words(FORMAT):
-        EACH: tl.constexpr = tail_words(FORMAT) // 8
-        tails += record * tail_words(FORMAT) + lanes * EACH + tl.arange(0, EACH)[None, :]
-        if FORMAT > WINT2_75:
-            scale_type = tl.load(weights + layout.SCALE_TYPE_FIELD)
-            normaliser = 1.0 / tl.load(parameters + strip * STRIP + column)
-    total = tl.zeros((WARPS * STRIP, x_scales.shape[0]), tl.float32)
-    for step in range(first_step, end_step):
-        group = step * 4  # past a strip's last group lie other finite weights, and the staged rows are zero there
-        x_scale = tl.load(x_scales + step)
-        packed = ()
-        for i in tl.static_range(words_per_group(FORMAT)):
-            packed += (tl.load(words + (step * words_per_group(FORMAT) + i) * layout.WORD_STRIDE),)
-        if FORMAT == WINT2:
-            scale = (tl.load(tails + group * tail_words(FORMAT)) >> (column % 8 * 4)) & 15
-            registers = unpack_wint2(packed, scale, code_scale, code_zp, CODES, PTX)
-        elif FORMAT == WINT2_5:
-            registers = unpack_wint2_5(packed, PTX)
-        elif tail_words(FORMAT) == 0:
-            registers = unpack_integers(packed, tl.full(packed[0].shape, 1.0, tl.float32), FORMAT, PTX)
-        else:
-            tail = tl.load(tails + group * tail_words(FORMAT))
-            tail = tl.interleave(tail, tail >> 16) if EACH == 2 else tail
-            if FORMAT == WINT2_75:
-                registers = unpack_wint2_75(packed, tail, PTX)
-            else:
-                scale = layout.half_scale(tail, scale_type) if EACH == 2 else tail.to(tl.float32, bitcast=True)
-                scale = tl.where(group + quarter < groups, scale * normaliser, 0.0)  # another strip's might overflow
-                registers = unpack_integers(packed, scale, FORMAT, PTX)
-        part = tl.zeros_like(total)
-        for i in tl.static_range(4):
-            part = tl.dot(_operand(registers, 8 * i, PTX), tl.load(x + (step * STEP + 64 * i)), part)
-        total = tl.fma(part, x_scale[None, :], total)
-    return total
+from kernels.fused_moe.unpack import unit
 
 
 @triton.jit
 def decode_product(
-    staged,  # [tokens or pairs, steps * STEP]
-    staged_scales,  # [tokens or pairs, steps]
+    staged,  # [tokens or sorted rows, steps * STEP]
+    staged_scales,  # [tokens or sorted rows, steps]
     weights,  # [experts, expert_words]
-    out,  # [pairs, splits, strips * STRIP]
-    tiles, order, ids, wide_ids, experts,
-    pairs_per_row,  # top_k if staged has a row a token, 1 if a row a pair
-    expert_words, groups, strips, splits,
-    FORMAT: tl.constexpr, BLOCK_M: tl.constexpr, WARPS: tl.constexpr, PREFETCH_GROUPS: tl.constexpr,
-    PTX: tl.constexpr, HOPPER: tl.constexpr,
+    out,  # [sorted rows, splits, strips * STRIP]
+    tiles,
+    order,  # null unless staged has a row a token
+    ids, wide_ids, experts,
+    rows_per_pair,  # of `staged`, times 2^30 and rounded up
+    expert_words, tails_offset, columns_offset, groups, strips, splits, steps_each,
+    FORMAT: tl.constexpr, BLOCK_M: tl.constexpr, BAND: tl.constexpr, PTX: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    blocks = tl.cdiv(strips, WARPS)
-    block, split, tile = (
-        tl.program_id(0) % blocks,
-        tl.program_id(0) // blocks % splits,
-        tl.program_id(0) // (blocks * splits),
-    )
+    tile, first_strip, split, first_step, end_step = decoding.find_work(steps_each, groups, BAND)
     expert, first_row, rows = read_tile(tiles, tile, ids, wide_ids, experts)
     if rows == 0:
         follow_previous_kernel(HOPPER)
         return
-    # Spare rows and strips repeat the last one, so the loop needs no masks.
-    row = tl.arange(0, BLOCK_M)
-    pair = looked_up(order, first_row + tl.minimum(row, rows - 1))
-    steps = tl.cdiv(groups * GROUP, STEP)
-    source = (pair // pairs_per_row).to(tl.int64) * steps
+    row = tl.arange(0, BLOCK_M)  # spare rows repeat the last
+    source = decoding.first_staged_steps(order, first_row + tl.minimum(row, rows - 1), rows_per_pair, groups)
     x, x_scales = staged + source[None, :] * STEP + tl.arange(0, 64)[:, None], staged_scales + source
     weights += expert.to(tl.int64) * expert_words
-    words, tails, parameters = layout.sections(weights, strips, groups, FORMAT)
-
-    first_step, end_step = steps * split // splits, steps * (split + 1) // splits
+    thread, four = tl.arange(0, WARPS * 32)[:, None], tl.arange(0, 4)[None, :]
+    sizes = groups, strips, tails_offset, columns_offset
+    words, tails, parameters = decoding.open_columns(weights, sizes, first_strip, thread, four, FORMAT)
+    constants = decoding.load_constants(weights, parameters, thread, four, strips, FORMAT)
     codes = tl.load(weights + layout.CODE_KIND_FIELD) if FORMAT == WINT2 else 0
-    # Only the staged rows come from the previous kernel, so the first weights can travel while it runs.
-    thread = tl.arange(0, WARPS * 32)
-    strip, RECORD = block * WARPS + thread // 32, words_per_group(FORMAT) * STRIP
-    ahead = tl.minimum(tl.minimum(end_step * 4, groups) - first_step * 4, PREFETCH_GROUPS) * (RECORD * 4)
-    first_record = (strip * groups + first_step * 4 & -4).to(tl.int64)
-    if splits > 1:  # with more programs than fit at once, it only gets in the way
-        prefetch(words + first_record * RECORD, ahead, (thread % 32 == 0) & (strip < strips), HOPPER)
     follow_previous_kernel(HOPPER)
 
     total = tl.zeros((WARPS * STRIP, BLOCK_M), tl.float32)
     for CODES in tl.static_range(3 if FORMAT == WINT2 else 1):  # not elif, whose loops would not share their buffers
         if codes == CODES:
-            total = _multiply(
-                weights, words, tails, parameters, x, x_scales, first_step, end_step,
-                block * WARPS, strips, groups, FORMAT, CODES, WARPS, PTX,
-            )  # fmt: skip
+            for step in range(first_step, end_step):
+                x_scale, packed = tl.load(x_scales + step), ()
+                for i in tl.static_range(words_per_group(FORMAT)):
+                    packed += (tl.load(words + (step * words_per_group(FORMAT) + i) * WORD_STRIDE),)
+                tail = decoding.load_tail(tails, step, FORMAT)
+                registers = decoding.unpack(packed, tail, constants, groups - 4 * step, FORMAT, CODES, PTX)
+                part = tl.zeros_like(total)
+                for i in tl.static_range(4):
+                    part = tl.dot(decoding.operand(registers, 8 * i, 8, PTX), tl.load(x + (step * STEP + 64 * i)), part)
+                total = tl.fma(part, x_scale[None, :], total)
 
-    total = total.reshape(2, WARPS, 2, 8, BLOCK_M).permute(4, 1, 3, 0, 2).reshape(BLOCK_M, WARPS * STRIP)
-    column = block * (WARPS * STRIP) + tl.arange(0, WARPS * STRIP)
+    column = first_strip * STRIP + tl.arange(0, WARPS * STRIP)
     inside = column < strips * STRIP
-    total *= tl.load(parameters + column, inside)[None, :] / unit(FORMAT)
-    out += ((pair.to(tl.int64) * splits + split) * (strips * STRIP))[:, None] + column[None, :]
-    tl.store(out, total, (row < rows)[:, None] & inside[None, :])
+    super_scale = tl.load(weights + columns_offset + column, inside).to(tl.float32, bitcast=True) / unit(FORMAT)
+    out += (((first_row + row).to(tl.int64) * splits + split) * (strips * STRIP))[:, None] + column[None, :]
+    tl.store(out, decoding.by_row(total) * super_scale[None, :], (row < rows)[:, None] & inside[None, :])
+
+
+def _for_hopper(format: int) -> list[Variant]:
+    """As many programs as can be fit on a multiprocessor: that hides more than deeper rings do."""
+    words = words_per_group(format)
+    tiles = [
+        dict(BLOCK_M=8, BAND=1, PARTS=1, STAGES=2, BATCH=8, maxnreg=80 if words < 8 else 96),
+        dict(BLOCK_M=32, BAND=1, PARTS=1 if words < 8 else 2, STAGES=2 if words < 8 else 3, BATCH=8, maxnreg=128),
+        dict(BLOCK_M=128, BAND=8, PARTS=4, STAGES=5 if words < 16 else 3, BATCH=4),
+    ]
+    return variants(tiles, [dict(FORMAT=format, function=pipelined_decode_product, num_warps=4, only_arch=90)])
 
 
 KERNEL = Kernel(
     decode_product,
     arguments=dict(
-        staged="*fp16%16", staged_scales="*fp32", weights="*i32%16", out="*fp32%16",
-        tiles="*i32%16", order="*i32", ids="*i32", wide_ids="i32", experts="i32", pairs_per_row="i32",
-        expert_words="i64%32", groups="i32", strips="i32", splits="i32",
+        staged="*fp16%16", staged_scales="*fp32", weights="*i32%16", out="*fp32%16", tiles="*i32%16", order="*i32",
+        ids="*i32", wide_ids="i32", experts="i32", max_tiles="i32", rows_per_pair="i32", expert_words="i32%32",
+        tails_offset="i32%32", columns_offset="i32%32", groups="i32", strips="i32", splits="i32", steps_each="i32",
+        out_type="i32",
     ),
-    variants=variants(
-        [dict(BLOCK_M=m, WARPS=4, num_warps=4, num_stages=3, PREFETCH_GROUPS=16, PTX=True) for m in (8, 16, 32)],
-        FORMAT=layout.DECODED_FORMATS,
-    ),
+    variants=[
+        *(variant for format in layout.DECODED_FORMATS for variant in _for_hopper(format)),
+        *variants([dict(BAND=1, PTX=True, num_warps=4, num_stages=3)], BLOCK_M=[8, 32], FORMAT=layout.DECODED_FORMATS),
+    ],
     keys=["FORMAT", "BLOCK_M"],
-    grid=["CeilDiv(strips, WARPS) * splits * max_tiles"],
-    launch_arguments=["max_tiles"],
+    grid=["CeilDiv(strips, 4) * BAND", "splits", "CeilDiv(max_tiles, BAND)"],
     options=dict(enable_fp_fusion=False),
 )  # fmt: skip

@@ -70,7 +70,7 @@ def _integers(weights, words, tails, parameters, out, live, column, width, FORMA
         scale = tl.load(tails + column % STRIP, live).to(tl.float32, bitcast=True)
     else:
         bits = tl.load(tails + column % STRIP // 2, live) >> (column % 2 * 16)
-        scale = layout.half_scale(bits, tl.load(weights + layout.SCALE_TYPE_FIELD))
+        scale = layout.from_16_bits(bits, tl.load(weights + layout.SCALE_TYPE_FIELD))
     BITS: tl.constexpr = words_per_group(FORMAT) // 2
     for first in range(0, words_per_group(FORMAT), 4):
         packed = [tl.load(words + (first + i) * layout.WORD_STRIDE, live) for i in (0, 1, 2, 3)]
@@ -96,7 +96,7 @@ def expand(
     weights,  # [experts, expert_words]
     out,  # [chunk_experts, groups * GROUP, width]
     row_starts,  # from the sort: experts with no rows are skipped
-    first_expert, expert_words, groups, width,
+    first_expert, expert_words, tails_offset, columns_offset, groups, width,
     FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     blocks, strips, expert = tl.cdiv(width, BLOCK_N), tl.cdiv(width, STRIP), first_expert + tl.program_id(1)
@@ -112,7 +112,8 @@ def expand(
     else:
         group = first_group + tl.arange(0, 4)[:, None]
         record, live = column // STRIP * groups + group, (group < groups) & (column < width)
-        words, tails, parameters = layout.sections(weights, strips, groups, FORMAT)
+        words, tails = weights + layout.HEADER_WORDS, weights + tails_offset
+        parameters = (weights + columns_offset).to(tl.pointer_type(tl.float32))
         first_word = layout.first_word(record, column % STRIP // 4, FORMAT) + column % 4
         words += tl.max_contiguous(tl.multiple_of(first_word, (1, 4)), (1, 4))
         tails, parameters = tails + record * tail_words(FORMAT), (parameters + column).broadcast_to(4, BLOCK_N)
@@ -126,8 +127,8 @@ def expand(
 KERNEL = Kernel(
     expand,
     arguments=dict(
-        weights="*i32%16", out="*DTYPE%16", row_starts="*i32", first_expert="i32", expert_words="i64%32",
-        groups="i32", width="i32%8?",
+        weights="*i32%16", out="*DTYPE%16", row_starts="*i32", first_expert="i32", expert_words="i32%32",
+        tails_offset="i32%32", columns_offset="i32%32", groups="i32", width="i32%8?",
     ),
     variants=variants(
         [*variants(FORMAT=layout.DECODED_FORMATS), *EIGHT_BITS],

@@ -23,20 +23,20 @@ struct Chunk {
   const MoeOutputs& out;
   const Plan& plan;
   const Workspace& workspace;
-  const WeightSource& weights;
+  const WeightSource weights;
   const Device& device;
   const SortedPairs sorted;
 
   void Run() const {
     if (plan.Decodes(in.w1)) {
-      StageRows(in.x, in.tokens, nullptr, in.w1, workspace.inputs[0]);
+      StageRows(0);
       Decode(0);
       ActivateParts();
     } else {
       const Rows tokens = in.w1.eight_bit() && !in.x_scale ? Quantized(0) : Rows{in.x, in.x_scale};
       if (plan.spread) SpreadTokens(tokens);
       weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w); });
-      if (plan.Decodes(in.w2)) StageRows(workspace.hidden, in.pairs(), sorted.order, in.w2, workspace.inputs[1]);
+      if (plan.Decodes(in.w2)) StageRows(1);
     }
     if (plan.Decodes(in.w2)) {
       Decode(1);
@@ -47,45 +47,52 @@ struct Chunk {
     CombineParts();
   }
 
-  void StageRows(const void* source, int64_t rows, const int32_t* order, const ExpertWeights& w, Scaled into) const {
-    Stage::Launch(device, {in.dtype},
-                  {.source = source,
-                   .order = order,
+  void StageRows(int product) const {
+    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const Scaled into = workspace.inputs[product];
+    Stage::Launch(device, {in.dtype, plan.staging_warps[product]},
+                  {.source = product ? workspace.hidden : in.x,
+                   .order = product ? sorted.order : nullptr,
                    .staged = into.values,
                    .staged_scales = into.scales,
                    .weights = w.data,
                    .format = static_cast<int>(w.format),
                    .width = w.rows,
-                   .rows = rows});
+                   .rows = product ? in.pairs() : in.tokens});
   }
 
   void Decode(int product) const {
     const ExpertWeights& w = product ? in.w2 : in.w1;
+    const QuantizedLayout stored = w.layout();
     DecodeProduct::Launch(device, {static_cast<int>(w.format), plan.BlockM(in, w)},
                           {.staged = workspace.inputs[product].values,
                            .staged_scales = workspace.inputs[product].scales,
                            .weights = w.data,
                            .out = workspace.parts[product],
                            .tiles = sorted.tiles,
-                           .order = sorted.order,
+                           .order = product ? nullptr : sorted.order,
                            .ids = in.topk_ids,
                            .wide_ids = in.wide_ids,
                            .experts = in.experts,
-                           .pairs_per_row = product ? 1 : in.top_k,
-                           .expert_words = w.layout().expert_bytes / 4,
-                           .groups = w.layout().groups,
-                           .strips = w.layout().strips,
+                           .max_tiles = sorted.max_tiles,
+                           .rows_per_pair = CeilDiv(1 << 30, product ? 1 : in.top_k),
+                           .expert_words = stored.expert_bytes / 4,
+                           .tails_offset = stored.tails_offset / 4,
+                           .columns_offset = stored.columns_offset / 4,
+                           .groups = stored.groups,
+                           .strips = stored.strips,
                            .splits = plan.splits[product],
-                           .max_tiles = sorted.max_tiles});
+                           .steps_each = CeilDiv(CeilDiv(w.rows, kStepRows), plan.splits[product]),
+                           .out_type = static_cast<int>(plan.parts[product])});
   }
 
   void ActivateParts() const {
-    Activate::Launch(device, {in.dtype},
+    Activate::Launch(device, {in.dtype, plan.parts[0], plan.staging_warps[1]},
                      {.parts = workspace.parts[0],
                       .bias = in.b1,
                       .preactivation = out.preactivation,
                       .hidden = workspace.hidden,
-                      .rows = sorted.rows,
+                      .order = sorted.order,
                       .staged = workspace.inputs[1].values,
                       .staged_scales = workspace.inputs[1].scales,
                       .weights = in.w2.data,
@@ -98,13 +105,14 @@ struct Chunk {
                       .width = in.intermediate(),
                       .gated = in.gated(),
                       .activation = static_cast<int>(in.activation),
-                      .pairs = in.pairs()});
+                      .pairs = in.pairs(),
+                      .rows_each = plan.activated_rows});
   }
 
   Rows Quantized(int product) const {
     const ExpertWeights& w = product ? in.w2 : in.w1;
     const Scaled into = workspace.inputs[product];
-    QuantizeRows::Launch(device, {static_cast<int>(w.format), in.dtype, plan.aligned},
+    QuantizeRows::Launch(device, {static_cast<int>(w.format), in.dtype, plan.aligned, plan.tile_rows < 128},
                          {.source = product ? workspace.hidden : in.x,
                           .smooth_scale = product ? in.smooth_scale : nullptr,
                           .out = into.values,
@@ -169,9 +177,9 @@ struct Chunk {
 
   void CombineParts() const {
     const bool decoded = plan.Decodes(in.w2);
-    Combine::Launch(device, {in.dtype, decoded ? DType::kFloat32 : in.dtype, plan.aligned, plan.splits[1] > 1},
+    Combine::Launch(device, {in.dtype, plan.parts[1], plan.aligned, plan.splits[1] > 1},
                     {.parts = workspace.parts[1],
-                     .rows = decoded ? nullptr : sorted.rows,
+                     .rows = sorted.rows,
                      .bias = in.b2,
                      .topk_weights = in.topk_weights,
                      .y = out.y,
@@ -182,6 +190,7 @@ struct Chunk {
                      .splits = plan.splits[1],
                      .part_width = decoded ? PaddedColumns(in.w2) : in.hidden(),
                      .width = in.hidden(),
+                     .pieces = CombinePieces(in, plan.splits[1], Use(device)),
                      .tokens = in.tokens});
   }
 };
@@ -191,11 +200,10 @@ struct Chunk {
 void FusedMoe(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
   const Plan plan = ChoosePlan(all_in, all_out, Use(device));
   const Workspace workspace(all_in, plan, device);
-  MoeInputs in = all_in;
-  const WeightSource weights(in, plan, device);
+  void* const expanded = WeightSource::Allocate(all_in, plan, device);
   for (int64_t token = 0; token < all_in.tokens; token += plan.chunk_tokens) {
     const int64_t pair = token * all_in.top_k, element = SizeOf(all_in.dtype);
-    in = all_in;
+    MoeInputs in = all_in;
     in.tokens = std::min(plan.chunk_tokens, all_in.tokens - token);
     in.x = Advanced(in.x, token * in.hidden() * (in.x_scale ? 1 : element));
     in.x_scale = Advanced(in.x_scale, token * sizeof(float));
@@ -205,7 +213,7 @@ void FusedMoe(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& 
     const SortedPairs sorted =
         plan.sorted ? SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts, plan.tile_rows, device)
                     : SortedPairs{.max_tiles = in.top_k};
-    Chunk{in, out, plan, workspace, weights, device, sorted}.Run();
+    Chunk{in, out, plan, workspace, {in, plan, device, expanded}, device, sorted}.Run();
   }
 }
 

@@ -8,6 +8,8 @@
 #include "kernels/fused_moe/combine_kernel.h"
 #include "kernels/fused_moe/fused_moe_grad.h"
 #include "kernels/fused_moe/gpu_weights.h"
+#include "kernels/fused_moe/hopper/hidden_grad_kernel.h"
+#include "kernels/fused_moe/hopper/routing_grad_kernel.h"
 #include "kernels/fused_moe/spread_kernel.h"
 #include "kernels/fused_moe/weight_grad_kernel.h"
 
@@ -24,15 +26,17 @@ struct Backward {
   void Run() const {
     const bool reaches_first = gradients.x || gradients.w1 || gradients.b1;
     const bool reaches_hidden = reaches_first || gradients.topk_weights;
-    const WeightSource weights(in, plan, device);
+    const WeightSource weights(in, plan, device, WeightSource::Allocate(in, plan, device));
     // `wide` holds y_grad, then x, then x's gradient; `narrow` the activation's gradient, then the activation.
     void* wide = NewRows(in.hidden());
     void* narrow = NewRows(in.intermediate());
     void* preactivation_grad = reaches_first ? NewRows(in.w1.columns) : nullptr;
 
     SpreadTokens(gradients.y_grad, wide);
-    if (reaches_hidden) weights.Multiply({wide}, in.w2, /*transposed=*/true, narrow, sorted);
-    if (reaches_hidden || gradients.w2) {
+    if (plan.fuse_gradient) {
+      BackThroughProductAndActivation(weights, wide, preactivation_grad, gradients.w2 ? narrow : nullptr);
+    } else if (reaches_hidden || gradients.w2) {
+      if (reaches_hidden) weights.Multiply({wide}, in.w2, /*transposed=*/true, narrow, sorted);
       BackThroughActivation(reaches_hidden ? narrow : nullptr, preactivation_grad, gradients.w2 ? narrow : nullptr);
     }
     if (gradients.w2) WeightGradient(in.w2, narrow, wide, gradients.w2);
@@ -72,6 +76,7 @@ struct Backward {
                      .splits = 1,
                      .part_width = in.hidden(),
                      .width = in.hidden(),
+                     .pieces = CombinePieces(in, 1, Use(device)),
                      .tokens = in.tokens});
   }
 
@@ -96,6 +101,39 @@ struct Backward {
                           .gated = in.gated(),
                           .activation = static_cast<int>(in.activation),
                           .pairs = in.pairs()});
+  }
+
+  void BackThroughProductAndActivation(const WeightSource& weights, const void* y_grads, void* preactivation_grad,
+                                       void* weighted_hidden) const {
+    const int64_t terms = CeilDiv(in.intermediate(), kTermColumns);
+    float* const dots = device.Scratch<float>(in.pairs() * terms);
+    weights.ForEachChunk(in.w2, sorted, [&](const Matrices& w) {
+      HiddenGrad::Launch(device, {in.dtype},
+                         {.source_map = triton::RaggedRows(y_grads, in.pairs(), in.hidden()),
+                          .w_map = w.view,
+                          .preactivation = gradients.preactivation,
+                          .topk_weights = in.topk_weights,
+                          .preactivation_grad = preactivation_grad,
+                          .weighted_hidden = weighted_hidden,
+                          .dots = dots,
+                          .tiles = sorted.tiles,
+                          .tile_starts = sorted.tile_starts,
+                          .order = sorted.order,
+                          .counter = sorted.counter,
+                          .first_expert = w.first_expert,
+                          .end_expert = w.end_expert,
+                          .depth = in.hidden(),
+                          .width = in.intermediate(),
+                          .gated = in.gated(),
+                          .activation = static_cast<int>(in.activation)});
+    });
+    if (!gradients.topk_weights) return;
+    RoutingGrad::Launch(device, {},
+                        {.dots = dots,
+                         .rows = sorted.rows,
+                         .topk_weights_grad = gradients.topk_weights,
+                         .pairs = in.pairs(),
+                         .terms = terms});
   }
 
   void WeightGradient(const ExpertWeights& w, const void* inputs, const void* output_grads, void* out) const {
@@ -128,7 +166,7 @@ struct Backward {
 }  // namespace
 
 void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Device& device) {
-  const Plan plan = ChooseGradientPlan(in, gradients);
+  const Plan plan = ChooseGradientPlan(in, gradients, Use(device));
   const SortedPairs sorted = SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts, plan.tile_rows, device);
   Backward{in, gradients, plan, device, sorted}.Run();
 }

@@ -11,8 +11,10 @@ namespace {
 
 constexpr int kMaxSplits = 4;  // MAX_SPLITS in activate_kernel.py
 constexpr int kColumns = 128;  // of one program with few rows
-constexpr double kMostRowsToDecode = 176;
-constexpr int64_t kLeastColumnsToSpread = 2048;  // gathering costs a tenth of the product; the copy, less
+// An expert's mean rows, beyond which one expansion through memory costs less than unpacking for each tile.
+constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
+constexpr double kMostRowsInSmallTiles = 42;     // decoding a tile of 32 rows and a short one beats a tile of 64
+constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
 constexpr int kFirstArchWithFp8 = 89;
 
@@ -40,7 +42,7 @@ int SmallestFit(std::initializer_list<int> sizes, double rows) {
 // The tiles of grouped.py and decode_product_kernel.py.
 int BlockFor(const MoeInputs& in, const Plan& plan, const ExpertWeights& w, double rows) {
   const bool float32 = in.dtype == DType::kFloat32;
-  if (plan.Decodes(w)) return SmallestFit({8, 16, 32}, rows);
+  if (plan.Decodes(w)) return plan.hopper && rows > kMostRowsInSmallTiles ? 128 : SmallestFit({8, 32}, rows);
   if (!plan.aligned || (float32 && plan.Quantizes(w))) return 32;
   if (plan.Quantizes(w)) return SmallestFit({16, 128}, rows);
   return float32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 32, 64, 128}, rows);
@@ -55,20 +57,64 @@ int TileRows(const MoeInputs& in, const Plan& plan) {
   return std::min(BlockFor(in, plan, in.w1, rows), BlockFor(in, plan, in.w2, rows));
 }
 
-// Splitting K fills the GPU, and spreads a single wave of programs more evenly. Five fit on a multiprocessor.
+// Splitting K fills the GPU, and spreads a single wave of programs more evenly.
 int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
   const double load = tiles * CeilDiv(w.columns, kColumns) / gpu.multiprocessors;
-  const int filling = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
-  return std::min<int64_t>({wanted ? wanted : filling, CeilDiv(w.rows, kStepRows), kMaxSplits});
+  int splits = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
+  // A second wave of very few programs would run nearly alone; smaller programs shorten it.
+  const double waves = load * splits / (IsWint8(w.format) ? 3 : IsWint4(w.format) ? 5 : 6);
+  if (splits > 1 && waves > 1 && waves < 1.15) splits = kMaxSplits;
+  const int64_t steps = CeilDiv(w.rows, kStepRows);
+  return CeilDiv(steps, CeilDiv(steps, std::min(wanted ? wanted : splits, kMaxSplits)));  // so that none is empty
 }
 
 int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
   // An upper bound of the workspace, with the sort's share.
   const int64_t rows = in.hidden() + in.intermediate();
-  const int64_t pair_bytes = 32 + (plan.decode ? 4 * (in.w1.columns + in.hidden()) + 4 * rows
-                                               : (SizeOf(in.dtype) + (in.w1.eight_bit() || in.w2.eight_bit())) * rows);
+  const int64_t staged = RoundUp(in.hidden(), kStepRows) + RoundUp(in.intermediate(), kStepRows);
+  const int64_t decoded_bytes =
+      (plan.hopper ? 2 : 4) * (in.w1.columns + in.hidden()) + 2 * (staged + in.intermediate());
+  const int64_t plain_bytes = (SizeOf(in.dtype) + (in.w1.eight_bit() || in.w2.eight_bit())) * rows;
+  const int64_t pair_bytes = 32 + (plan.decode ? decoded_bytes : plain_bytes);
   const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
   return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
+}
+
+bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan) {
+  // The kernels index staged rows in 32 bits. Only a batch that is trained on, and so never cut, can have too many.
+  const int64_t staged = in.pairs() * RoundUp(std::max(in.hidden(), in.intermediate()), kStepRows);
+  if (!plan.aligned || in.dtype == DType::kFloat32 || (out.preactivation && staged > INT32_MAX)) return false;
+  if (forced.decode) return forced.decode > 0;
+  return MeanRows(in, in.tokens) <= (plan.hopper ? kMostRowsToDecodeOnHopper : kMostRowsToDecode);
+}
+
+int StagingWarps(const ExpertWeights& w, int64_t rows, const Plan& plan, const Properties& gpu) {
+  if (!plan.Decodes(w) || !plan.hopper) return 2;
+  return rows > gpu.multiprocessors ? 4 : SmallestFit({8, 16, 32}, w.rows / 256.0);
+}
+
+// What follows from how many tiles there will be.
+void FillTheGpu(const MoeInputs& in, const Properties& gpu, Plan& plan) {
+  const double mean_rows = MeanRows(in, plan.chunk_tokens);
+  const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);
+  const auto crowded = [&](const ExpertWeights& w) {
+    return tiles * CeilDiv(w.columns, kColumns) > gpu.multiprocessors;
+  };
+  const auto block_of_halves = [&](const ExpertWeights& w) {
+    return plan.aligned && in.dtype != DType::kFloat32 && !w.eight_bit() ? plan.BlockM(in, w) : 0;
+  };
+  const int first_block = block_of_halves(in.w1);
+  plan.wide = first_block == 32 || first_block == 64 || (first_block == 16 && crowded(in.w1));
+  plan.narrow = block_of_halves(in.w2) == 16 && !crowded(in.w2);
+  const int64_t pairs = plan.chunk_tokens * in.top_k;
+  for (const int product : {0, 1}) {
+    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const bool may_split = plan.Decodes(w) && plan.BlockM(in, w) <= 32;
+    plan.splits[product] = may_split ? Splits(w, tiles, gpu, forced.splits[product]) : 1;
+    plan.parts[product] = may_split && (plan.splits[product] > 1 || !plan.hopper) ? DType::kFloat32 : in.dtype;
+    plan.staging_warps[product] = StagingWarps(w, product ? pairs : plan.chunk_tokens, plan, gpu);
+  }
+  plan.activated_rows = plan.staging_warps[1] == 4 ? std::clamp<int64_t>(pairs / (8 * gpu.multiprocessors), 1, 4) : 1;
 }
 
 }  // namespace
@@ -80,31 +126,34 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gp
           "fp8 needs a GPU of sm_", kFirstArchWithFp8, " or newer, but this one is sm_", gpu.arch, "; use w8a8");
   Require(!out.preactivation || in.pairs() <= kMostPairsAtOnce, "topk_ids has ", in.pairs(),
           " elements but must have at most 2^30 for a gradient on a GPU");
-  Plan plan{.aligned = IsAligned(in), .decode = true, .quantize = true};
-  plan.decode = (plan.Decodes(in.w1) || plan.Decodes(in.w2)) && plan.aligned && in.dtype != DType::kFloat32 &&
-                (forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecode);
+  Plan plan{.hopper = gpu.arch == 90, .aligned = IsAligned(in), .decode = true, .quantize = true};
+  plan.decode = (plan.Decodes(in.w1) || plan.Decodes(in.w2)) && WorthDecoding(in, out, plan);
   // The gradient sorts all tokens at once, and must find the pre-activation in that order.
   plan.chunk_tokens = out.preactivation ? in.tokens : ChunkTokens(in, plan);
   plan.tile_rows = TileRows(in, plan);
-  plan.sorted =
-      plan.chunk_tokens > 1 || out.preactivation || plan.Expands(in.w1) || plan.Expands(in.w2) || forced.tile_rows > 16;
-  plan.spread = gpu.arch >= 90 && plan.tile_rows == 128 && in.w1.columns >= kLeastColumnsToSpread;
-
-  const double mean_rows = MeanRows(in, plan.chunk_tokens);
-  const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);
-  const int block_m = plan.BlockM(in, in.w1);
-  const bool crowded = tiles * CeilDiv(in.w1.columns, kColumns) > gpu.multiprocessors;
-  plan.wide = plan.aligned && in.dtype != DType::kFloat32 && !in.w1.eight_bit() &&
-              (block_m == 32 || (block_m == 16 && crowded));
-  plan.splits[0] = plan.Decodes(in.w1) ? Splits(in.w1, tiles, gpu, forced.splits[0]) : 1;
-  plan.splits[1] = plan.Decodes(in.w2) ? Splits(in.w2, tiles, gpu, forced.splits[1]) : 1;
+  const bool stages_hidden = plan.Decodes(in.w2) && !plan.Decodes(in.w1);  // only the sort says which rows exist
+  plan.sorted = plan.chunk_tokens > 1 || stages_hidden || out.preactivation || plan.Expands(in.w1) ||
+                plan.Expands(in.w2) || forced.tile_rows > 16;
+  // fp8's product is slow enough to gather for nothing.
+  plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) && in.w1.format != Format::kFp8 &&
+                in.w1.columns >= kLeastColumnsToSpread;
+  FillTheGpu(in, gpu, plan);
   return plan;
 }
 
-Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients) {
-  Plan plan{.chunk_tokens = in.tokens, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const Properties& gpu) {
+  Plan plan{
+      .chunk_tokens = in.tokens, .hopper = gpu.arch == 90, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
   plan.tile_rows = TileRows(in, plan);
+  plan.fuse_gradient = plan.hopper && plan.tile_rows == 128 && (gradients.x || gradients.w1 || gradients.b1) &&
+                       !in.b2 && !in.smooth_scale;
   return plan;
+}
+
+int64_t CombinePieces(const MoeInputs& in, int splits, const Properties& gpu) {
+  const int64_t blocks = CeilDiv(in.hidden(), splits > 1 ? 32 : 512);  // the kernel's BLOCK_N
+  const int64_t filling = CeilDiv(32 * gpu.multiprocessors, in.tokens);
+  return CeilDiv(blocks, CeilDiv(blocks, filling));
 }
 
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w) {

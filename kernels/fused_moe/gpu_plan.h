@@ -7,19 +7,27 @@
 namespace pmo::gpu {
 
 constexpr int kStepRows = 256;                         // STEP in staging.py
+constexpr int kTermColumns = 128;                      // HALF_N in hopper/pipeline.py
 constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks, unless they are trained on
 constexpr int64_t kExpandedBytes = 512 << 20;          // expanded experts held at once, unless one alone is larger
 
 struct Plan {
   int64_t chunk_tokens;
-  bool aligned;   // every row starts on 16 bytes, so loads can be vectors
-  bool decode;    // weight-only formats are unpacked inside the product; otherwise they are expanded first
-  bool quantize;  // rows are quantised to meet 8-bit weights; otherwise those are expanded too
-  bool sorted;    // a single token's pairs need no sort
-  bool spread;    // tokens are copied to sorted rows before the first product, which then need not gather
-  bool wide;      // the first product takes twice the columns in a program
-  int tile_rows;  // the most pairs in a tile
-  int splits[2];  // along K, for each product that decodes
+  bool hopper;         // sm_90, which has kernels of its own
+  bool aligned;        // every row starts on 16 bytes, so loads can be vectors
+  bool decode;         // weight-only formats are unpacked inside the product; otherwise they are expanded first
+  bool quantize;       // rows are quantised to meet 8-bit weights; otherwise those are expanded too
+  bool sorted;         // a single token's pairs need no sort
+  bool spread;         // tokens are copied to sorted rows before the first product, which then need not gather
+  bool wide;           // the first product takes twice the columns in a program
+  bool narrow;         // the second takes half
+  bool fuse_gradient;  // the activation's gradient is taken inside the product before it
+  int tile_rows;       // the most pairs in a tile
+  int activated_rows;  // by one program of activate_kernel.py
+  // For each product:
+  int splits[2];         // along K
+  DType parts[2];        // of the sums that it leaves to the next kernel
+  int staging_warps[2];  // which of the PROGRAMS in staging.py makes its input
 
   bool Decodes(const ExpertWeights& w) const { return w.quantized() && !w.eight_bit() && decode; }
   bool Quantizes(const ExpertWeights& w) const { return w.eight_bit() && quantize; }
@@ -29,7 +37,10 @@ struct Plan {
 };
 
 Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu);
-Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients);
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const Properties& gpu);
+
+// Into how many programs combine_kernel.py cuts a token's row.
+int64_t CombinePieces(const MoeInputs& in, int splits, const Properties& gpu);
 
 // How many experts of w to expand at a time.
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w);

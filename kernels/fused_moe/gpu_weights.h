@@ -26,12 +26,16 @@ struct Matrices {
 
 class WeightSource {
  public:
-  WeightSource(const MoeInputs& in, const Plan& plan, const Device& device) : in_(in), plan_(plan), device_(device) {
+  WeightSource(const MoeInputs& in, const Plan& plan, const Device& device, void* expanded)
+      : in_(in), plan_(plan), device_(device), expanded_(expanded) {}
+
+  // Room for `expanded`, which every chunk of tokens can share; null if nothing is expanded.
+  static void* Allocate(const MoeInputs& in, const Plan& plan, const Device& device) {
     int64_t elements = 0;
     for (const ExpertWeights& w : {in.w1, in.w2}) {
       if (plan.Expands(w)) elements = std::max(elements, ExpandedExperts(in, w) * w.rows * w.columns);
     }
-    expanded_ = elements ? device.allocate(elements * SizeOf(in.dtype)) : nullptr;
+    return elements ? device.allocate(elements * SizeOf(in.dtype)) : nullptr;
   }
 
   // Calls launch(Matrices) until every expert has been given once.
@@ -57,6 +61,8 @@ class WeightSource {
                       .row_starts = sorted.row_starts,
                       .first_expert = first,
                       .expert_words = layout.expert_bytes / 4,
+                      .tails_offset = layout.tails_offset / 4,
+                      .columns_offset = layout.columns_offset / 4,
                       .groups = layout.groups,
                       .width = w.columns,
                       .chunk_experts = count});
@@ -69,7 +75,8 @@ class WeightSource {
     const int64_t depth = transposed ? w.columns : w.rows, width = transposed ? w.rows : w.columns;
     ForEachChunk(w, sorted, [&](const Matrices& matrices) {
       Product::Launch(device_,
-                      {matrices.format, in_.dtype, transposed || matrices.scales, plan_.aligned, plan_.BlockM(in_, w)},
+                      {matrices.format, in_.dtype, transposed || matrices.scales, plan_.aligned, plan_.BlockM(in_, w),
+                       plan_.narrow},
                       {.source = rows.values,
                        .source_map = triton::RaggedRows(rows.values, in_.pairs(), depth),
                        .row_scales = rows.scales,
@@ -102,7 +109,7 @@ class WeightSource {
   const MoeInputs& in_;
   const Plan& plan_;
   const Device& device_;
-  void* expanded_;
+  void* const expanded_;
 };
 
 }  // namespace pmo::gpu

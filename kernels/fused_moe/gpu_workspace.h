@@ -24,7 +24,7 @@ struct Scaled {
 struct Workspace {
   Scaled inputs[2];
   void* hidden = nullptr;  // [sorted rows, intermediate], unless both products decode
-  void* parts[2] = {};     // [pairs, splits, columns] of a product that decodes; else the second's sorted rows
+  void* parts[2] = {};     // [sorted rows, splits, columns] of the second product, and of a first that decodes
 
   Workspace(const MoeInputs& in, const Plan& plan, const Device& device) {
     Cut(in, plan, static_cast<char*>(device.allocate(Cut(in, plan, nullptr))));
@@ -41,7 +41,7 @@ struct Workspace {
       const int64_t rows = product ? pairs : plan.chunk_tokens, steps = rows * CeilDiv(w.rows, kStepRows);
       if (plan.Decodes(w)) {
         inputs[product] = {take(steps * kStepRows * 2), take_floats(steps)};
-        parts[product] = take_floats(pairs * plan.splits[product] * PaddedColumns(w));
+        parts[product] = take(pairs * plan.splits[product] * PaddedColumns(w) * SizeOf(plan.parts[product]));
       } else if (plan.Quantizes(w) && (product || !in.x_scale)) {
         inputs[product] = {take(rows * w.rows), take_floats(rows)};
       }

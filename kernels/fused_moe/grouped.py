@@ -15,8 +15,9 @@ EIGHT_BITS: list[Variant] = [
 ]
 
 
-def tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Variant:
-    sizes = dict(BLOCK_M=rows, BLOCK_N=columns, BLOCK_K=depth, BAND=8)
+def tile(rows: int, columns: int, depth: int, warps: int, stages: int, swap: bool = False) -> Variant:
+    """With `swap`, the weights are the left operand, which lets wgmma take fewer than 64 rows."""
+    sizes = dict(BLOCK_M=rows, BLOCK_N=columns, BLOCK_K=depth, BAND=8, SWAP=swap)
     return dict(**sizes, PERSISTENT=False, num_warps=warps, num_stages=stages)
 
 
@@ -24,10 +25,17 @@ def unquantized(tiles: list[Variant]) -> list[Variant]:
     return [{**entry, "FORMAT": 0, "OPERAND": entry["DTYPE"]} for entry in tiles]
 
 
+def swapped(*sizes: tuple[int, int, int, int, int]) -> list[Variant]:
+    return unquantized(variants([tile(*size, swap=True) for size in sizes], SIXTEEN_BITS))
+
+
 def plain_variants(large: Variant) -> list[Variant]:
-    """`large` is the tile of 128 rows on sm_90. float32 gets no tensor cores, and odd sizes no vector loads."""
+    """Besides the `swapped` ones. `large` is the tile of 128 rows on sm_90.
+
+    float32 gets no tensor cores, and odd sizes no vector loads.
+    """
     tiles = [
-        *variants([tile(16, 128, 64, 4, 5), tile(64, 128, 64, 4, 4), large, tile(128, 128, 64, 8, 3)], SIXTEEN_BITS),
+        *variants([large, tile(128, 128, 64, 8, 3)], SIXTEEN_BITS),
         *variants([tile(16, 64, 32, 4, 3), tile(64, 64, 32, 4, 3)], DTYPE=["fp32"], ALIGNED=[True]),
         *variants([tile(32, 64, 32, 4, 3)], UNALIGNED),
     ]
@@ -36,7 +44,7 @@ def plain_variants(large: Variant) -> list[Variant]:
 
 def eight_bit_variants(large: Variant) -> list[Variant]:
     return [
-        *variants(EIGHT_BITS, [tile(16, 128, 128, 4, 5), large, tile(128, 128, 128, 8, 3)], SIXTEEN_BITS),
+        *variants(EIGHT_BITS, [tile(16, 64, 128, 4, 4, swap=True), large, tile(128, 128, 128, 8, 3)], SIXTEEN_BITS),
         *variants(EIGHT_BITS, [tile(32, 64, 64, 4, 3)], [*UNALIGNED, dict(DTYPE="fp32", ALIGNED=True)]),
     ]
 
@@ -69,7 +77,23 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, operand):
 
 @triton.jit
 def dot(a, b, total):
-    return tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+    # The tensor cores keep only about 14 bits of a sum of fp8 products, so each block's is added up outside them.
+    IMPRECISE: tl.constexpr = a.shape[1] if a.dtype.is_fp8() else None
+    return tl.dot(a, b, total, input_precision="ieee", max_num_imprecise_acc=IMPRECISE, out_dtype=total.dtype)
+
+
+@triton.jit
+def multiply(a, live, b, stored, k_stride, depth, SWAP: tl.constexpr):
+    """The product of the blocks that start at these pointers."""
+    BLOCK_K: tl.constexpr = a.shape[1]
+    k_range = tl.arange(0, BLOCK_K)
+    total = zeros(b.shape[1], a.shape[0], b) if SWAP else zeros(a.shape[0], b.shape[1], b)
+    for k in range(0, depth, BLOCK_K):
+        inside = k_range < depth - k
+        weights = tl.load(b + tl.cast(k, tl.int64) * k_stride, inside[:, None] & stored, other=0.0)
+        rows = tl.load(a + k, live & inside[None, :], other=0.0)
+        total = dot(weights.T, rows.T, total) if SWAP else dot(rows, weights, total)
+    return total.T if SWAP else total
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import triton.language as tl
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel
 from kernels.fused_moe import grouped
-from kernels.fused_moe.grouped import dot
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.product import large_product
 from kernels.fused_moe.pairs import read_tile
@@ -21,7 +20,7 @@ def product(
     out,  # [sorted rows, width]
     tiles, tile_starts, ids, wide_ids, experts, first_expert, end_expert, pairs, expert_stride, depth, width,
     FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr, HOPPER: tl.constexpr,
+    BAND: tl.constexpr, SWAP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = grouped.tile_range(tile_starts, first_expert, end_expert, pairs)
     blocks, depth = tl.cdiv(width, BLOCK_N), depth // 64 * 64 if FORMAT else depth  # that tells of its alignment
@@ -39,21 +38,21 @@ def product(
     follow_previous_kernel(HOPPER)
     if rows == 0:
         return
-    total = grouped.zeros(BLOCK_M, BLOCK_N, w)
-    for k in range(0, depth, BLOCK_K):
-        inside = k_range < depth - k
-        weights = tl.load(b + tl.cast(k, tl.int64) * k_stride, inside[:, None] & (column < width), other=0.0)
-        total = dot(tl.load(a + k, (row < rows) & inside[None, :], other=0.0), weights, total)
     if FORMAT:
-        total = total.to(tl.float32) * tl.load(row_scales + sorted_row, row < rows)
-        total *= tl.load(w_scales + expert * (expert_stride // 4) + column, column < width)
+        row_scale = tl.load(row_scales + sorted_row, row < rows)
+        w_scale = tl.load(w_scales + expert * (expert_stride // 4) + column, column < width)
+    total = grouped.multiply(a, row < rows, b, column < width, k_stride, depth, SWAP)
+    if FORMAT:
+        total = total.to(tl.float32) * row_scale * w_scale
     tl.store(out + sorted_row * width + column, total, (row < rows) & (column < width))
 
 
 _LARGE = dict(function=large_product, **pipeline.TILE)
-_PARTNERS = grouped.unquantized(
-    variants([grouped.tile(32, 128, 64, 4, 5)], grouped.SIXTEEN_BITS)
-)  # of up's wide 32 rows
+_PLAIN = [
+    *grouped.swapped((16, 128, 64, 4, 5), (32, 128, 64, 4, 5), (64, 128, 64, 4, 4)),
+    *grouped.plain_variants(_LARGE),
+]
+_NARROW = grouped.swapped((16, 64, 128, 4, 5))  # for when the usual tiles would not fill the GPU
 _BLOCK_K = "128 if FORMAT else 64"
 KERNEL = Kernel(
     product,
@@ -65,10 +64,11 @@ KERNEL = Kernel(
         expert_stride="i64%64?", depth="i32%8?", width="i32%8?",
     ),
     variants=[
-        *variants([*grouped.plain_variants(_LARGE), *_PARTNERS], TRANSPOSED=[False, True]),
-        *variants(grouped.eight_bit_variants(_LARGE), TRANSPOSED=[True]),
+        *variants(_PLAIN, TRANSPOSED=[False, True], NARROW=[False]),
+        *variants(_NARROW, TRANSPOSED=[False], NARROW=[True]),
+        *variants(grouped.eight_bit_variants(_LARGE), TRANSPOSED=[True], NARROW=[False]),
     ],
-    keys=["FORMAT", "DTYPE", "TRANSPOSED", "ALIGNED", "BLOCK_M"],
+    keys=["FORMAT", "DTYPE", "TRANSPOSED", "ALIGNED", "BLOCK_M", "NARROW"],
     grid=[grouped.grid("max_tiles * CeilDiv(width, BLOCK_N)")],
     launch_arguments=["max_tiles"],
 )  # fmt: skip

@@ -28,10 +28,10 @@ def quantize_rows(
     wide_ids, experts, width,
     BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    follow_previous_kernel(HOPPER)
     row = tl.program_id(0)
     pair = looked_up(order, row)
     expert = expert_of(ids, pair, present(ids) & (pair >= 0), wide_ids, experts)
+    follow_previous_kernel(HOPPER)
     if present(ids) & (expert < 0):
         return
     smoothed, start = present(smooth_scale), row.to(tl.int64) * width
@@ -65,8 +65,11 @@ KERNEL = Kernel(
         source="*DTYPE%16?", smooth_scale="*fp32%16?", out="*OPERAND%16", out_scales="*fp32", order="*i32", ids="*i32",
         wide_ids="i32", experts="i32", width="i32%64",
     ),
-    variants=variants(EIGHT_BITS, DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_N=[512], num_warps=[2]),
-    keys=["FORMAT", "DTYPE", "ALIGNED"],
+    variants=variants(
+        [dict(FEW=False, BLOCK_N=512, num_warps=1), dict(FEW=True, BLOCK_N=4096, num_warps=16)],
+        EIGHT_BITS, DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False],
+    ),
+    keys=["FORMAT", "DTYPE", "ALIGNED", "FEW"],
     grid=["rows"],
     launch_arguments=["rows"],
 )  # fmt: skip

@@ -7,7 +7,7 @@ WINT2, WINT2_5, WINT2_75, WINT4, WINT8, W8A8, FP8 = map(tl.constexpr, (1, 2, 3, 
 DECODED_FORMATS = range(WINT2.value, W8A8.value)  # the two after WINT4, and after WINT8, have group scales
 INTEGER_CODES, FLOAT_CODES, ANY_CODES = map(tl.constexpr, range(3))
 PERMUTED_FIELD, CODE_KIND_FIELD, SCALE_TYPE_FIELD, HEADER_WORDS = map(tl.constexpr, (4, 5, 6, 32))
-FLOAT16_SCALES = tl.constexpr(1)
+FLOAT32, FLOAT16 = map(tl.constexpr, range(2))  # as DType in common/dtype.h
 GROUP, STRIP, WORD_STRIDE = map(tl.constexpr, (64, 32, 128))
 
 
@@ -22,26 +22,16 @@ def tail_words(format: int) -> int:
 
 
 @triton.jit
-def half_scale(bits, scale_type):
-    """A group scale of wint4 or wint8, from the low 16 bits."""
+def from_16_bits(bits, dtype):
+    """The low 16 bits, as the float16 or bfloat16 that they are."""
     as_float16 = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    return tl.where(scale_type == FLOAT16_SCALES, as_float16, (bits << 16).to(tl.float32, bitcast=True))
-
-
-@triton.jit
-def sections(expert_words, strips, groups, FORMAT: tl.constexpr):
-    """Pointers to one expert's words, tails and super scales."""
-    words = expert_words + HEADER_WORDS
-    records = (strips * groups + (-groups & 3) + 3) & -4
-    tails = words + records.to(tl.int64) * (words_per_group(FORMAT) * STRIP)
-    columns = tails + tl.cdiv(records * tail_words(FORMAT), 32) * 32
-    return words, tails, columns.to(tl.pointer_type(tl.float32))
+    return tl.where(dtype == FLOAT16, as_float16, (bits << 16).to(tl.float32, bitcast=True))
 
 
 @triton.jit
 def first_word(record, column_set, FORMAT: tl.constexpr):
     """Where the first word of four of a record's columns lies. Each next word is WORD_STRIDE further."""
-    bundle = (record >> 2).to(tl.int64) * (words_per_group(FORMAT) * WORD_STRIDE)
+    bundle = (record >> 2) * (words_per_group(FORMAT) * WORD_STRIDE)
     return bundle + (column_set * 4 + (record & 3)) * 4
 
 

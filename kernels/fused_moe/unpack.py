@@ -51,7 +51,7 @@ def _scales(scale, BITS: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr):
 
 @triton.jit
 def _times(pair, FACTOR_BITS: tl.constexpr, PTX: tl.constexpr):
-    return multiply_add(pair, FACTOR_BITS, tl.zeros_like(pair), PTX)
+    return multiply_add(pair, FACTOR_BITS, 0, PTX)
 
 
 @triton.jit

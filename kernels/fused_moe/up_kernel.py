@@ -7,7 +7,7 @@ from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe import grouped
 from kernels.fused_moe.activations import activate
-from kernels.fused_moe.grouped import dot, split_columns, tile
+from kernels.fused_moe.grouped import split_columns
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.up import large_up
 from kernels.fused_moe.pairs import looked_up, read_tile
@@ -25,7 +25,7 @@ def up(
     tiles, tile_starts, order, ids, wide_ids, experts, first_expert, end_expert, pairs, top_k, expert_stride, depth,
     width, activation,
     FORMAT: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BAND: tl.constexpr, HOPPER: tl.constexpr,
+    BAND: tl.constexpr, SWAP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     depth = depth // 64 * 64 if FORMAT else depth  # that tells of its alignment
     follow_previous_kernel(HOPPER)
@@ -49,14 +49,12 @@ def up(
         + k_range[:, None] * k_stride
         + w_column.to(tl.int64) * column_stride
     )
-    gate = grouped.zeros(BLOCK_M, BLOCK_N, w)
-    for k in range(0, depth, BLOCK_K):
-        inside = k_range < depth - k
-        weights = tl.load(b + tl.cast(k, tl.int64) * k_stride, inside[:, None] & stored, other=0.0)
-        gate = dot(tl.load(a + k, (row < rows)[:, None] & inside[None, :], other=0.0), weights, gate)
     if FORMAT:
-        gate = gate.to(tl.float32) * tl.load(x_scales + token)
-        gate *= tl.load(w_scales + expert * (expert_stride // 4) + w_column, stored)
+        x_scale = tl.load(x_scales + token)
+        w_scale = tl.load(w_scales + expert * (expert_stride // 4) + w_column, stored)
+    gate = grouped.multiply(a, (row < rows)[:, None], b, stored, k_stride, depth, SWAP)
+    if FORMAT:
+        gate = gate.to(tl.float32) * x_scale * w_scale
     if GATED:
         gate, up = split_columns(gate)
 
@@ -77,9 +75,9 @@ def up(
 
 
 _LARGE = dict(function=large_up, **pipeline.TILE)
-_USUAL = [*grouped.plain_variants(_LARGE), *grouped.eight_bit_variants(_LARGE)]
+_USUAL = [*grouped.swapped((16, 128, 64, 4, 5)), *grouped.plain_variants(_LARGE), *grouped.eight_bit_variants(_LARGE)]
 # Memory serves longer pieces of a row faster, and a gated tile reads two.
-_WIDE = grouped.unquantized(variants([tile(16, 256, 64, 8, 5), tile(32, 256, 64, 8, 4)], grouped.SIXTEEN_BITS))
+_WIDE = grouped.swapped((16, 256, 64, 8, 5), (32, 256, 64, 8, 3), (64, 256, 64, 8, 4))
 _RESULTS = "DTYPE[1, 1, 64, 128]"
 KERNEL = Kernel(
     up,

@@ -34,9 +34,11 @@ class Pointer:
 
 
 def launch(kernel, keys, grid, **arguments):
-    """Run the sm_80 variant with these keys. `grid` gives the grid from the variant's constants."""
-    variant = next(v for v in kernel.variants_for(80) if all(v[key] == value for key, value in keys.items()))
-    values = {name: value for name, value in variant.items() if name not in COMPILER_OPTIONS} | {"PTX": False}
+    """Run the variant with these keys, sm_80's if it has one. `grid` gives the grid from the variant's constants."""
+    candidates = (*kernel.variants_for(80), *kernel.variants_for(90))
+    variant = next(v for v in candidates if all(v[key] == value for key, value in keys.items()))
+    values = {name: value for name, value in variant.items() if name not in COMPILER_OPTIONS}
+    values |= {"PTX": False, "HOPPER": False}
     for argument in (argument for argument in kernel.parsed_arguments if not argument.block):
         value = arguments.pop(argument.name)
         if argument.pointer:

@@ -29,13 +29,19 @@ def is_eight_bit(w):
     return getattr(w, "format", None) == "w8a8"
 
 
+def stored_sizes(w):
+    stored = w._layout
+    offsets = dict(tails_offset=stored.tails_offset // 4, columns_offset=stored.columns_offset // 4)
+    return dict(expert_words=stored.expert_bytes // 4, groups=stored.groups, **offsets)
+
+
 def expand(w, dtype, row_starts, first, count):
     _, depth, width = w.shape
     out, data = poisoned((count, depth, width), dtype), w.data.numpy()
     launch(
         expand_kernel.KERNEL, dict(FORMAT=w.op_attribute[0], DTYPE=triton_dtype(dtype), ALIGNED=width % 8 == 0),
         lambda v: (depth // 64 * cdiv(width, v["BLOCK_N"]), count), weights=data, out=out, row_starts=row_starts,
-        first_expert=first, expert_words=data.shape[1] // 4, groups=depth // 64, width=width,
+        first_expert=first, width=width, **stored_sizes(w),
     )  # fmt: skip
     return out
 
@@ -53,6 +59,8 @@ class Layer:
     tile_rows: int = 16
     decode: bool = False
     splits: int = 1
+    narrow: bool = False
+    staging_warps: int = 2
     smooth_scale: np.ndarray | None = None
 
     def __post_init__(self):
@@ -70,7 +78,7 @@ class Layer:
     def forward(self):
         hidden, staged = poisoned((self.pairs, self.intermediate), self.x.dtype), None
         if self._decodes(self.w1):
-            parts = self._decode(self._stage(self.x, None, self.w1), self.w1, self.top_k)
+            parts = self._decode(self._stage(self.x, None, self.w1), self.w1, self.sorted["order"], self.top_k)
             staged = self._activate(parts, None if self._decodes(self.w2) else hidden)
         else:
             x, x_scales, keys = self._operand(self.x, self.w1, sorted_rows=False)
@@ -84,7 +92,7 @@ class Layer:
         if not self._decodes(self.w2):
             return self.combine(self.product(hidden, self.w2)[:, None], self.sorted["rows"], self.topk_weights, self.b2)
         staged = staged or self._stage(hidden, self.sorted["order"], self.w2)
-        return self.combine(self._decode(staged, self.w2, 1), None, self.topk_weights, self.b2)
+        return self.combine(self._decode(staged, self.w2, None, 1), self.sorted["rows"], self.topk_weights, self.b2)
 
     def plain_chunks(self, w, forward=True):
         """Keywords for each launch of a product. Weights to be expanded are taken two experts at a time."""
@@ -106,7 +114,7 @@ class Layer:
     def product(self, rows, w, transposed=False):
         out = poisoned((self.pairs, w.shape[1 if transposed else 2]), self.x.dtype)
         rows, row_scales, keys = self._operand(rows, None if transposed else w, sorted_rows=True)
-        keys["TRANSPOSED"] = transposed or row_scales is not None
+        keys |= dict(TRANSPOSED=transposed or row_scales is not None, NARROW=self.narrow)
         for chunk in self.plain_chunks(w, forward=not transposed):
             launch(
                 product_kernel.KERNEL, self.plain_keys | keys, self._grid(out.shape[1]), source=rows,
@@ -118,7 +126,7 @@ class Layer:
         y = poisoned(self.x.shape, self.x.dtype)
         launch(
             combine_kernel.KERNEL, self.keys | dict(PARTS=triton_dtype(parts.dtype), SPLIT=parts.shape[1] > 1),
-            lambda v: (len(y) * cdiv(self.hidden, v["BLOCK_N"]),), parts=parts, rows=rows, bias=bias,
+            lambda _: (len(y) * 2,), pieces=2, parts=parts, rows=rows, bias=bias,
             topk_weights=topk_weights, y=y, top_k=self.top_k, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.hidden, **self.routing,
         )  # fmt: skip
@@ -148,33 +156,38 @@ class Layer:
         steps = cdiv(w.shape[1], STEP)
         return dict(staged=poisoned((rows, steps * STEP), "float16"), staged_scales=poisoned((rows, steps), "float32"))
 
+    def _staging_grid(self, staged):
+        return lambda v: (len(staged["staged"]) if v["WHOLE_ROWS"] else staged["staged_scales"].size,)
+
     def _stage(self, source, order, w):
         staged = self._staging(len(source), w)
         launch(
-            stage_kernel.KERNEL, dict(DTYPE="fp16"), lambda _: (staged["staged_scales"].size,), source=source,
-            order=order, weights=w.data.numpy(), format=w.op_attribute[0], width=w.shape[1], **staged,
+            stage_kernel.KERNEL, dict(DTYPE="fp16", num_warps=self.staging_warps), self._staging_grid(staged),
+            source=source, order=order, weights=w.data.numpy(), format=w.op_attribute[0], width=w.shape[1], **staged,
         )  # fmt: skip
         return staged
 
-    def _decode(self, staged, w, pairs_per_row):
+    def _decode(self, staged, w, order, pairs_per_row):
         strips, data, tiles = cdiv(w.shape[2], 32), w.data.numpy(), self.sorted["tiles"]
-        splits = min(self.splits, cdiv(w.shape[1], STEP))
+        steps_each = cdiv(cdiv(w.shape[1], STEP), self.splits)
+        splits, max_tiles = cdiv(w.shape[1], STEP * steps_each), self.pairs if tiles is None else len(tiles)
         parts = poisoned((self.pairs, splits, strips * 32), "float32")
         launch(
-            decode_product_kernel.KERNEL, dict(FORMAT=w.op_attribute[0], BLOCK_M=self.tile_rows),
-            lambda v: (cdiv(strips, v["WARPS"]) * splits * (self.pairs if tiles is None else len(tiles)),),
-            weights=data, out=parts, tiles=tiles, order=self.sorted["order"],
-            pairs_per_row=pairs_per_row, expert_words=data.shape[1] // 4, groups=w.shape[1] // 64, strips=strips,
-            splits=splits, **staged, **self.routing,
+            decode_product_kernel.KERNEL, dict(FORMAT=w.op_attribute[0], BLOCK_M=8 if self.tile_rows <= 8 else 32),
+            lambda _: (cdiv(strips, 4), splits, max_tiles), weights=data, out=parts, tiles=tiles, order=order,
+            max_tiles=max_tiles, rows_per_pair=cdiv(2**30, pairs_per_row), strips=strips, splits=splits,
+            steps_each=steps_each, out_type=0, **stored_sizes(w), **staged, **self.routing,
         )  # fmt: skip
         return parts
 
     def _activate(self, parts, hidden):
         staged, staging = self._staging(self.pairs, self.w2), hidden is None
+        keys = dict(DTYPE="fp16", PARTS="fp32", num_warps=self.staging_warps if staging else 2)
         launch(
-            activate_kernel.KERNEL, dict(DTYPE="fp16"), lambda _: (staged["staged_scales"].size,), parts=parts,
+            activate_kernel.KERNEL, keys, self._staging_grid(staged), parts=parts,
             bias=self.b1, preactivation=self.preactivation, hidden=hidden,
-            rows=self.sorted["rows"], weights=self.w2.data.numpy() if staging else None,
+            order=self.sorted["order"], pairs=self.pairs,
+            rows_each=3 if self.staging_warps == 4 else 1, weights=self.w2.data.numpy() if staging else None,
             format=self.w2.op_attribute[0] if staging else 0, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.intermediate, gated=int(self.gated), activation=ACTIVATIONS.index(self.activation),
             **staged, **self.routing,

@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 
-from kernels.fused_moe import activate_grad_kernel, bias_grad_kernel, spread_kernel, weight_grad_kernel
+from kernels.fused_moe import (
+    activate_grad_kernel,
+    bias_grad_kernel,
+    spread_kernel,
+    weight_grad_kernel,
+)
+from kernels.fused_moe.hopper import routing_grad_kernel
 from paddle_moe_ops import reference
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from tests.tensors import relative_error
@@ -94,3 +100,20 @@ def test_tiles(dtype, tokens, hidden, intermediate, tile_rows, gated):
 
 def test_through_quantised_weights():
     check(problem("float16", 6, 64, 64, formats=("wint2", "wint2.75")))
+
+
+def test_routing_gradient_sums_the_terms_of_each_pair():
+    rng = np.random.default_rng(0)
+    dots, rows = rng.standard_normal((130, 11), np.float32), rng.permutation(130).astype(np.int32) - 3
+    dots[-3:], sums = np.nan, poisoned(130, "float32")
+    launch(
+        routing_grad_kernel.KERNEL,
+        {},
+        lambda _: (2,),
+        dots=dots,
+        rows=rows,
+        topk_weights_grad=sums,
+        pairs=130,
+        terms=11,
+    )
+    np.testing.assert_allclose(sums, np.where(rows >= 0, dots[rows].sum(1), 0), atol=1e-5)

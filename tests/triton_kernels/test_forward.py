@@ -57,6 +57,17 @@ def test_decoding_in_registers(format, tokens, tile_rows, splits):
     check(inputs, tile_rows=tile_rows, decode=True, splits=splits)
 
 
+@pytest.mark.parametrize(("hidden", "intermediate", "warps"), [(2112, 64, 8), (64, 2112, 4)])
+def test_rows_staged_whole(hidden, intermediate, warps):
+    """They are longer than a block, and one program of four warps takes several."""
+    inputs = problem("float16", 2, hidden, intermediate, formats=("wint4", "wint4"), gated=False, biases=True)
+    check(inputs, tile_rows=8, decode=True, staging_warps=warps)
+
+
+def test_a_narrow_second_product():
+    check(problem("float16", 1, 136, 136), narrow=True)
+
+
 @pytest.mark.parametrize("decode", [True, False])
 @pytest.mark.parametrize(
     ("formats", "hidden", "intermediate"), [(("wint2.5", None), 64, 40), ((None, "wint2"), 40, 64)]

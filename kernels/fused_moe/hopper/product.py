@@ -37,7 +37,7 @@ def rows_of(like, HALF: gl.constexpr):
 
 
 @gluon.jit
-def _load(problem, tile, ring, position):
+def load_operands(problem, tile, ring, position):
     source_map, w_map, first_expert = problem[1]
     steps, rows, first_row, expert, block = tile
     for step in range(steps):
@@ -73,6 +73,6 @@ def large_product(
     problem = (schedule, (source_map, w_map, first_expert), (out_map, row_scales, w_scales, expert_stride, width))
     follow_previous_kernel(True)
     pipeline.run(
-        describe, _load, _finish, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,
+        describe, load_operands, _finish, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,
         FLIP_LEFT=False, FLIP_RIGHT=TRANSPOSED, GATHER=False,
     )  # fmt: skip
