@@ -41,8 +41,11 @@ def checked(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: f
     return error
 
 
-def time_us(call: Callable[[], object]) -> float:
-    """The median over samples of many calls back to back, each sample ending when the device is idle."""
+def time_us(call: Callable[[], object], brief: bool = False) -> float:
+    """The median over samples of many calls back to back, each sample ending when the device is idle.
+
+    If `brief`, there are three samples of two calls, after a fifth of the rest.
+    """
 
     def sample(repeats: int) -> float:
         torch.cuda.synchronize()
@@ -53,12 +56,14 @@ def time_us(call: Callable[[], object]) -> float:
         return (time.perf_counter() - start) / repeats
 
     sample(1)
-    time.sleep(REST_SECONDS)
+    time.sleep(REST_SECONDS / 5 if brief else REST_SECONDS)
+    if brief:
+        return 1e6 * statistics.median(sample(2) for _ in range(3))
     repeats = max(3, round(SAMPLE_SECONDS / sample(2)))
     return 1e6 * statistics.median(sample(repeats) for _ in range(SAMPLES))
 
 
-def paddle_graph_us(calls: Sequence[Callable[[], object]]) -> float:
+def paddle_graph_us(calls: Sequence[Callable[[], object]], brief: bool = False) -> float:
     """The time of one call when all are replayed in turn as one CUDA graph."""
     calls[0]()
     graph = CUDAGraph()
@@ -66,19 +71,19 @@ def paddle_graph_us(calls: Sequence[Callable[[], object]]) -> float:
     for call in calls:
         call()
     graph.capture_end()
-    us = time_us(graph.replay) / len(calls)
+    us = time_us(graph.replay, brief) / len(calls)
     graph.reset()
     return us
 
 
-def torch_graph_us(calls: Sequence[Callable[[], object]]) -> float:
+def torch_graph_us(calls: Sequence[Callable[[], object]], brief: bool = False) -> float:
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
             call()
-    return time_us(graph.replay) / len(calls)
+    return time_us(graph.replay, brief) / len(calls)
 
 
 @triton.jit

@@ -1,0 +1,59 @@
+"""Draws the README's chart from the JSON that `python -m benchmarks gpu_layer gpu_training` wrote."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+SHAPE = "ERNIE-21B"
+CASES = {
+    "wint2, 1": "2-bit, 1 token",
+    "wint2, 16": "2-bit, 16 tokens",
+    "wint2, 128": "2-bit, 128 tokens",
+    "bf16, 1": "bfloat16, 1 token",
+    "bf16, 128": "bfloat16, 128 tokens",
+    "bf16, 8192": "bfloat16, 8192 tokens",
+    "bf16, 8192, with backward": "the same, with backward",
+}
+PEERS = {"grouped_mm": "torch._grouped_mm", "compiled": "torch.compile", "Humming int2": "Humming's two bare products"}
+SERIES = {"paddle_moe_ops": "#1f5fbf", "fastest peer run": "#e08a1e", "limit (one read, or cuBLAS)": "#b4b8bf"}
+BAR = 0.27
+
+
+def draw(report: dict[str, Any]) -> Figure:
+    rows = {row["case"]: row for row in report["rows"] if row["suite"] in ("gpu_layer", "gpu_training")}
+    if missing := [case for case in CASES if f"{SHAPE}, {case}" not in rows]:
+        raise ValueError(f"the report has no row '{SHAPE}, {missing[0]}'; run the suites gpu_layer and gpu_training")
+    figure = Figure(figsize=(8.4, 5.6), layout="constrained")
+    axes, longest = figure.subplots(), 1.0
+    for place, case in enumerate(CASES):
+        row = rows[f"{SHAPE}, {case}"]
+        peer = min(row["peers"], key=row["peers"].get)
+        times, notes = (row["us"], row["peers"][peer], row["limit_us"]), ("", PEERS.get(peer, peer), "")
+        for offset, (us, note, (name, colour)) in enumerate(zip(times, notes, SERIES.items(), strict=True)):
+            bar = axes.barh(place + (offset - 1) * BAR, us / row["us"], BAR, color=colour, label="_" * place + name)
+            axes.bar_label(bar, [f"{us:.{1 if us < 100 else 0}f} µs  {note}"], padding=3, fontsize=8)
+            longest = max(longest, us / row["us"])
+    axes.set_yticks(range(len(CASES)), list(CASES.values()))
+    axes.set(xlim=(0, longest + 0.9), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
+    axes.set_title(f"One {SHAPE} layer with its routing, on an {report['gpu']}", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper right", frameon=False)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"), help="default: %(default)s")
+    parser.add_argument("--into", type=Path, default=Path("docs/speed.png"), help="default: %(default)s")
+    options = parser.parse_args()
+    try:
+        draw(json.loads(options.json.read_text())).savefig(options.into, dpi=110)
+    except (OSError, ValueError) as error:
+        parser.error(f"{options.json}: {error}")
+
+
+if __name__ == "__main__":
+    main()
