@@ -22,7 +22,8 @@ def _sum_splits(parts, split_stride, splits, mask):
 
 @triton.jit
 def _activated(source, column):
-    (parts, bias, preactivation, splits, part_width, width, gated, activation), row, expert = source
+    layer, row, expert = source
+    parts, bias, preactivation, splits, part_width, width, gated, activation = layer
     inside = column < width
     inside_up = inside & (gated != 0)
     parts += row * splits * part_width + column
