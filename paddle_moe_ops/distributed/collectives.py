@@ -51,12 +51,17 @@ class _Linear(paddle.autograd.PyLayer):
         context: Any, witness: object, function: Map, transpose: Map, *tensors: paddle.Tensor
     ) -> tuple[paddle.Tensor, ...]:
         context.witness, context.transpose = witness, transpose
-        return tuple(function(_view(tensor)) for tensor in tensors)
+        results = tuple(function(_view(tensor)) for tensor in tensors)
+        # Under paddle.grad, Paddle 2 crashes where it should make the zeros for an unused result.
+        context.set_materialize_grads(False)
+        context.forms = [(result.shape, result.dtype) for result in results]
+        return results
 
     @staticmethod
-    def backward(context: Any, *gradients: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+    def backward(context: Any, *gradients: paddle.Tensor | None) -> tuple[paddle.Tensor, ...]:
         with no_auto_cast():
-            return tuple(map(context.transpose, gradients))
+            pairs = zip(gradients, context.forms, strict=True)
+            return tuple(context.transpose(paddle.zeros(*form) if given is None else given) for given, form in pairs)
 
 
 def apply_linear(function: Map, transpose: Map, *tensors: paddle.Tensor) -> Sequence[paddle.Tensor]:
