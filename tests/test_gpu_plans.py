@@ -67,9 +67,11 @@ def test_staged_rows_longer_than_a_block(gpu, length, tokens, dtype):
         ragged_case(tokens, *sizes, kind="wint2", dtype=dtype).check("gpu")
 
 
-def test_a_program_activates_several_rows(force):
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kind", ["wint2", "w8a8", "fp8"])
+def test_many_rows_are_activated_and_quantised_by_small_programs(force, kind, dtype):
     force(DECODE)
-    ragged_case(1501, 64, 128, kind="wint2").check("gpu")
+    ragged_case(1501, 64, 128, kind=kind, dtype=dtype).check("gpu")
 
 
 @pytest.mark.parametrize("kind", ["plain", "wint2-float", "w8a8", "fp8"])

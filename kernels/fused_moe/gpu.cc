@@ -112,7 +112,7 @@ struct Chunk {
   Rows Quantized(int product) const {
     const ExpertWeights& w = product ? in.w2 : in.w1;
     const Scaled into = workspace.inputs[product];
-    QuantizeRows::Launch(device, {static_cast<int>(w.format), in.dtype, plan.aligned, plan.tile_rows < 128},
+    QuantizeRows::Launch(device, {static_cast<int>(w.format), in.dtype, plan.aligned, plan.few_rows},
                          {.source = product ? workspace.hidden : in.x,
                           .smooth_scale = product ? in.smooth_scale : nullptr,
                           .out = into.values,

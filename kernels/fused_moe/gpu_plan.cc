@@ -107,6 +107,7 @@ void FillTheGpu(const MoeInputs& in, const Properties& gpu, Plan& plan) {
   plan.wide = first_block == 32 || first_block == 64 || (first_block == 16 && crowded(in.w1));
   plan.narrow = block_of_halves(in.w2) == 16 && !crowded(in.w2);
   const int64_t pairs = plan.chunk_tokens * in.top_k;
+  plan.few_rows = plan.tile_rows < 128 && pairs <= 8 * gpu.multiprocessors;
   for (const int product : {0, 1}) {
     const ExpertWeights& w = product ? in.w2 : in.w1;
     const bool may_split = plan.Decodes(w) && plan.BlockM(in, w) <= 32;

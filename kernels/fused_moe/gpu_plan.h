@@ -21,6 +21,7 @@ struct Plan {
   bool spread;         // tokens are copied to sorted rows before the first product, which then need not gather
   bool wide;           // the first product takes twice the columns in a program
   bool narrow;         // the second takes half
+  bool few_rows;       // so a program quantises its row all at once
   bool fuse_gradient;  // the activation's gradient is taken inside the product before it
   int tile_rows;       // the most pairs in a tile
   int activated_rows;  // by one program of activate_kernel.py
