@@ -61,10 +61,10 @@ int TileRows(const MoeInputs& in, const Plan& plan) {
 int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
   const double load = tiles * CeilDiv(w.columns, kColumns) / gpu.multiprocessors;
   int splits = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
-  // A second wave of very few programs would run nearly alone; smaller programs shorten it.
-  const double waves = load * splits / (IsWint8(w.format) ? 3 : IsWint4(w.format) ? 5 : 6);
-  if (splits > 1 && waves > 1 && waves < 1.15) splits = kMaxSplits;
+  // A small second wave would run on a half-empty GPU. Shorter programs cut that time, most of all if they were long.
   const int64_t steps = CeilDiv(w.rows, kStepRows);
+  const double waves = load * splits / (IsWint8(w.format) ? 3 : IsWint4(w.format) ? 5 : 6);
+  if (splits > 1 && waves > 1 && waves < (steps < 32 ? 1.15 : 1.5)) splits = kMaxSplits;
   return CeilDiv(steps, CeilDiv(steps, std::min(wanted ? wanted : splits, kMaxSplits)));  // so that none is empty
 }
 
