@@ -26,7 +26,7 @@ def draw(report: dict[str, Any]) -> Figure:
     rows = {row["case"]: row for row in report["rows"] if row["suite"] in ("gpu_layer", "gpu_training")}
     if missing := [case for case in CASES if f"{SHAPE}, {case}" not in rows]:
         raise ValueError(f"the report has no row '{SHAPE}, {missing[0]}'; run the suites gpu_layer and gpu_training")
-    figure = Figure(figsize=(8.4, 5.6), layout="constrained")
+    figure = Figure(figsize=(8.6, 5.8), layout="constrained")
     axes, longest = figure.subplots(), 1.0
     for place, case in enumerate(CASES):
         row = rows[f"{SHAPE}, {case}"]
@@ -37,10 +37,10 @@ def draw(report: dict[str, Any]) -> Figure:
             axes.bar_label(bar, [f"{us:.{1 if us < 100 else 0}f} µs  {note}"], padding=3, fontsize=8)
             longest = max(longest, us / row["us"])
     axes.set_yticks(range(len(CASES)), list(CASES.values()))
-    axes.set(xlim=(0, longest + 0.9), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
+    axes.set(xlim=(0, longest + 1.1), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
     axes.set_title(f"One {SHAPE} layer with its routing, on an {report['gpu']}", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(SERIES), frameon=False)
     return figure
 
 

@@ -1,0 +1,21 @@
+"""The README's chart shows what the benchmark's report says."""
+
+import pytest
+
+from benchmarks.chart import CASES, SHAPE, draw
+
+
+def report(cases):
+    times = {"us": 20.0, "limit_us": 10.0, "peers": {"Liger": 150.0, "compiled": 50.0}}
+    return {"gpu": "H100", "rows": [{"suite": "gpu_layer", "case": f"{SHAPE}, {case}", **times} for case in cases]}
+
+
+def test_bars_are_ours_the_fastest_peer_and_the_limit():
+    (axes,) = draw(report(CASES)).axes
+    assert [bar.get_width() for bar in axes.patches] == [1, 2.5, 0.5] * len(CASES)
+    assert [label.get_text().strip() for label in axes.texts[:3]] == ["20.0 µs", "50.0 µs  torch.compile", "10.0 µs"]
+
+
+def test_a_missing_row_is_named():
+    with pytest.raises(ValueError, match="no row 'ERNIE-21B, wint2, 1'"):
+        draw(report(list(CASES)[1:]))
