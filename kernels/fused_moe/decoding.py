@@ -42,16 +42,13 @@ def open_columns(weights, sizes, first_strip, thread, four, FORMAT: tl.constexpr
     else:
         tails = tails.to(tl.pointer_type(tl.uint16)) + (column_set * 4 + four)
     words = weights + (layout.HEADER_WORDS + layout.first_word(record, column_set, FORMAT) + four)
-    return (
-        words,
-        tails,
-        (weights + (columns_offset + strip * STRIP + column_set * 4 + four)).to(tl.pointer_type(tl.float32)),
-    )
+    parameters = weights + (columns_offset + strip * STRIP + column_set * 4 + four)
+    return words, tails, parameters.to(tl.pointer_type(tl.float32))
 
 
 @triton.jit
 def first_staged_steps(order, row, rows_per_pair, groups):
-    """Where in `staged` these sorted rows start."""
+    """Where in `staged` these sorted rows start. The product divides by top_k, exactly while pairs * top_k < 2^30."""
     return tl.umulhi(4 * looked_up(order, row), rows_per_pair) * ((groups + 3) >> 2)
 
 

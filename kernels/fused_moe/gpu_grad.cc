@@ -2,6 +2,7 @@
 //
 //   y_grad -> spread -> product with w2^T -> activate_grad -> product with w1^T -> combine -> x's gradient
 //
+// On sm_90, hidden_grad does the second and third in one.
 // Each weight's gradient is the product of its input's rows and its output's gradients.
 #include "kernels/fused_moe/activate_grad_kernel.h"
 #include "kernels/fused_moe/bias_grad_kernel.h"
