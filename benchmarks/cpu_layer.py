@@ -17,9 +17,10 @@ from threadpoolctl import threadpool_limits
 
 import paddle_moe_ops as pmo
 from benchmarks.cpu_limits import dense_limit, read_limit
+from benchmarks.shapes import GRANITE
 from paddle_moe_ops import reference
 
-HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
+_, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = GRANITE
 ROTATED_BYTES = 384 << 20
 LEAST_TURNS, SECONDS_A_CASE = 5, 3.0
 OPENMP_SPIN_SECONDS = 0.21  # for which the threads of Paddle's loop hold their cores after it

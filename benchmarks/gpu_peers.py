@@ -12,7 +12,8 @@ from benchmarks.gpu_inputs import Batch, gated
 from benchmarks.gpu_tools import checked, torch_graph_us
 from benchmarks.shapes import Shape
 
-# Its weights beside each of our formats: bits, and rows to a scale (0 for a whole column). Its rows stay in 16 bits.
+Layer = Callable[[Batch, torch.Tensor, torch.Tensor], torch.Tensor]
+# Humming's weights beside each of ours: bits, and rows to a scale (0 for a whole column). Its rows stay in 16 bits.
 HUMMING_FORMATS = {"wint2": (2, 64), "wint4 grouped": (4, 64), "wint8": (8, 0), "w8a8": (8, 0), "fp8": (8, 0)}
 
 
@@ -38,7 +39,7 @@ def liger(batch: Batch, w1: torch.Tensor, w2: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def plain_layers() -> dict[str, Callable[[Batch, torch.Tensor, torch.Tensor], torch.Tensor]]:
+def plain_layers() -> dict[str, Layer]:
     return {"grouped_mm": grouped_mm} | ({"Liger": liger} if installed("liger_kernel") else {})
 
 

@@ -4,7 +4,7 @@ Every point is a CUDA graph. PyTorch has a grouped product only for bfloat16, so
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,13 @@ import torch
 from benchmarks import gpu_peers, shapes
 from benchmarks.gpu_inputs import Batch, expected_result, layer_weights
 from benchmarks.gpu_layer import GRAPH_CALLS, ours
+from benchmarks.gpu_peers import Layer
 from benchmarks.gpu_tools import checked, paddle_graph_us, to_paddle, to_torch, torch_graph_us
 from benchmarks.shapes import Shape
 
 SHAPES = [shape for shape in vars(shapes).values() if isinstance(shape, Shape)]
 TOKENS = sorted({*(2**power for power in range(15)), *(3 * 2**power for power in range(13))})
 GRAPH_BYTES, GRAPH_FLOPS = 4e9, 4e11  # about a millisecond of either
-Layer = Callable[[Batch, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def batches_and_copies(shape: Shape, tokens: int) -> tuple[list[Batch], int]:

@@ -9,6 +9,7 @@ import torch
 from benchmarks import gpu_peers
 from benchmarks.gpu_inputs import Batch, gated, layer_weights
 from benchmarks.gpu_layer import LARGE, balanced_products_us, ours
+from benchmarks.gpu_peers import Layer
 from benchmarks.gpu_tools import checked, time_us, to_paddle, to_torch
 from benchmarks.shapes import ERNIE_21B, MIXTRAL, QWEN3_30B, Shape
 
@@ -16,7 +17,6 @@ MIB = 2**20
 GRADIENTS = ("x", "logits", "w1", "w2")
 TOLERANCE = 1e-2
 PEER_TOLERANCE = 2e-2  # they take the routing weights, and give their gradient, in bfloat16
-Layer = Callable[[Batch, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def _expected_gradients(batch: Batch, w1: torch.Tensor, w2: torch.Tensor, y_grad: torch.Tensor) -> list[torch.Tensor]:

@@ -11,6 +11,8 @@
 #pragma GCC diagnostic pop
 #endif
 
+#include <type_traits>
+
 #include "kernels/common/dtype.h"
 
 namespace pmo::PMO_ISA {
@@ -59,6 +61,15 @@ PMO_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Calls body(rows as a constant), so that each row's sums can have registers of their own.
+template <int kMost, typename Body>
+PMO_INLINE void VisitRows(int rows, Body body) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return VisitRows<kMost - 1>(rows, body);
+  }
+  body(std::integral_constant<int, kMost>());
 }
 
 // Keeps a result from being fused or regrouped with the sum that follows it.

@@ -112,15 +112,6 @@ void AddQuantized(const Product& product, bool permuted) {
   }
 }
 
-// Calls body(rows as a constant).
-template <int kMost, typename Body>
-PMO_INLINE void VisitRows(int rows, Body body) {
-  if constexpr (kMost > 1) {
-    if (rows < kMost) return VisitRows<kMost - 1>(rows, body);
-  }
-  body(std::integral_constant<int, kMost>());
-}
-
 }  // namespace
 
 void MultiplyFewRows(const Product& product) {

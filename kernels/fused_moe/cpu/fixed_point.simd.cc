@@ -73,13 +73,10 @@ void FitToPairs(cpu::Rows group, bool permuted, FixedGroup<Decoder>& to) {
   }
 }
 
-// Adds the products of `count` groups, from the one numbered `first`, to `rows` rows of `to`.
-template <typename Decoder, int kRows = kRowsAtOnce>
-void AddGroups(const Product& product, int rows, int64_t first, int64_t count,
-               const FixedGroup<Decoder> (*left)[kRowsAtOnce], cpu::Rows to) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return AddGroups<Decoder, kRows - 1>(product, rows, first, count, left, to);
-  }
+// Adds the products of `count` groups, from the one numbered `first`, to kRows rows of `to`.
+template <typename Decoder, int kRows>
+void AddGroups(const Product& product, int64_t first, int64_t count, const FixedGroup<Decoder> (*left)[kRowsAtOnce],
+               cpu::Rows to) {
   const cpu::Matrix& right = product.right;
   for (int64_t column = 0; column < product.width; column += kLanes) {
     const Decoder decoder(right.format, right.stored.data, right.depth, right.columns, product.first_column + column);
@@ -119,7 +116,9 @@ void MultiplyRows(const Product& product, bool permuted) {
           FitToPairs(product.left.From(first_row + row, (first + i) * kGroupRows), permuted, left[i][row]);
         }
       }
-      AddGroups<Decoder>(product, rows, first, count, left, product.sums.From(first_row));
+      VisitRows<kRowsAtOnce>(rows, [&](auto constant) {
+        AddGroups<Decoder, decltype(constant)::value>(product, first, count, left, product.sums.From(first_row));
+      });
     }
   }
 }

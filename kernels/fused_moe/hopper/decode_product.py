@@ -10,13 +10,13 @@ from kernels.fused_moe import quantized_layout as layout
 from kernels.fused_moe.decoding import WARPS
 from kernels.fused_moe.hopper import decode_loop
 from kernels.fused_moe.hopper.decode_loop import BY_THREAD, CHUNK, FEW_ROWS
+from kernels.fused_moe.hopper.pipeline import ONE_EACH
 from kernels.fused_moe.pairs import read_tile
 from kernels.fused_moe.quantized_layout import FLOAT16, FLOAT32, STRIP, WINT2, WORD_STRIDE, words_per_group
 from kernels.fused_moe.staging import STEP
 from kernels.fused_moe.unpack import unit
 
 ROW_LOADS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS.value, 1], [1, 0]))
-ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS.value], [0]))
 
 
 @gluon.constexpr_function

@@ -11,12 +11,11 @@ from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe.activations import activate_with_slopes
 from kernels.fused_moe.grouped import tile_range
 from kernels.fused_moe.hopper import pipeline
-from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N
+from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, ONE_EACH
 from kernels.fused_moe.hopper.product import describe, load_operands
 
 PIECE, PIECES = gl.constexpr(16), gl.constexpr(4)  # rows finished at a time: more would not fit in registers
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 

@@ -19,6 +19,7 @@ from kernels.fused_moe.grouped import split_columns
 STAGES, HALF_M, BLOCK_N, HALF_N, FIELDS = map(gl.constexpr, (4, 64, 256, 128, 8))
 RIGHT_BYTES, STAGE_BYTES = gl.constexpr(32768), gl.constexpr(49152)
 EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS.value], [32], [4], [0]))
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # of a warpgroup's threads
 # 384 threads start with 168 registers each, and trade them.
 TILE = dict(BLOCK_M=128, BLOCK_N=256, BAND=20, PERSISTENT=True, num_warps=4, maxnreg=168, only_arch=90)
 
