@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, 5)
 }  // namespace
 
 void CombineGrad(const CombineInputs& in, const CombineGrads& grads, const Device& device) {
-  const int64_t pairs = in.tokens * in.top_k, resident_blocks = 4 * Use(device).multiprocessors;
+  const int64_t pairs = in.tokens * in.top_k, resident_blocks = 4 * PropertiesOf(device).multiprocessors;
   const int64_t row_blocks = std::max(CeilDiv(in.rows, 32), std::min(in.rows, resident_blocks));
   const RowLists lists{device.Scratch<int32_t>(in.rows), device.Scratch<int32_t>(pairs)};
   Launch(EmptyLists, CeilDiv(in.rows, kThreads), kThreads, 0, device, lists, in.rows);

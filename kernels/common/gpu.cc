@@ -41,14 +41,14 @@ void Check(cudaError_t status, const char* what) {
 
 void MakeCurrent(int index) { Check(cudaSetDevice(index), "choosing the GPU"); }
 
-const Properties& Use(const Device& device) {
+const Properties& PropertiesOf(const Device& device) {
   static const std::vector<Properties> all = ReadProperties();
   return all.at(device.index);
 }
 
 void LaunchKernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, const Device& device, void** args) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  const Properties& properties = Use(device);
+  const Properties& properties = PropertiesOf(device);
   if (shared_bytes > kSharedBytesWithoutAsking) {
     // Always the most: the limit is shared by all threads that launch this kernel.
     cudaFuncAttributes attributes;

@@ -18,8 +18,7 @@ struct Properties {
   int shared_bytes;  // the most that one block may ask for
 };
 
-// Of the GPU in use, which DeviceOf has made current.
-const Properties& Use(const Device& device);
+const Properties& PropertiesOf(const Device& device);
 
 // On Hopper a kernel may start while the one before it drains, so each must call FollowPreviousKernel first.
 void LaunchKernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, const Device& device, void** args);

@@ -190,7 +190,7 @@ struct Chunk {
                      .splits = plan.splits[1],
                      .part_width = decoded ? PaddedColumns(in.w2) : in.hidden(),
                      .width = in.hidden(),
-                     .pieces = CombinePieces(in, plan.splits[1], Use(device)),
+                     .pieces = CombinePieces(in, plan.splits[1], PropertiesOf(device)),
                      .tokens = in.tokens});
   }
 };
@@ -198,7 +198,7 @@ struct Chunk {
 }  // namespace
 
 void FusedMoe(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
-  const Plan plan = ChoosePlan(all_in, all_out, Use(device));
+  const Plan plan = ChoosePlan(all_in, all_out, PropertiesOf(device));
   const Workspace workspace(all_in, plan, device);
   void* const expanded = WeightSource::Allocate(all_in, plan, device);
   for (int64_t token = 0; token < all_in.tokens; token += plan.chunk_tokens) {

@@ -77,7 +77,7 @@ struct Backward {
                      .splits = 1,
                      .part_width = in.hidden(),
                      .width = in.hidden(),
-                     .pieces = CombinePieces(in, 1, Use(device)),
+                     .pieces = CombinePieces(in, 1, PropertiesOf(device)),
                      .tokens = in.tokens});
   }
 
@@ -167,7 +167,7 @@ struct Backward {
 }  // namespace
 
 void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Device& device) {
-  const Plan plan = ChooseGradientPlan(in, gradients, Use(device));
+  const Plan plan = ChooseGradientPlan(in, gradients, PropertiesOf(device));
   const SortedPairs sorted = SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts, plan.tile_rows, device);
   Backward{in, gradients, plan, device, sorted}.Run();
 }

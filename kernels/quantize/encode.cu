@@ -189,7 +189,6 @@ void Encode(const StackedQuantizeArgs& args, const Tuning& tuning, const Device&
 }  // namespace
 
 void Quantize(const StackedQuantizeArgs& args, const Device& device) {
-  Use(device);
   if (args.format == Format::kWint2) return Encode<Format::kWint2, ByteSearch>(args, kWint2, device);
   if (args.format == Format::kWint2_5) return Encode<Format::kWint2_5, Wint2_5Search>(args, kWint2_5, device);
   Encode<Format::kWint2_75, Wint2_75Search>(args, kWint2_75, device);
