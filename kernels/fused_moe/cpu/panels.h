@@ -56,24 +56,36 @@ struct PanelCursor {
 template <bool kPairs>
 constexpr int kStepDepth = kPairs ? 2 : 1;
 
-// The low or high halves of two vectors, interleaved.
-template <int kHalf, size_t... kLane>
+// The low or high halves of two vectors, interleaved in runs of kRun lanes, within each span of kSpan lanes.
+template <int kHalf, int kRun = 1, int kSpan = kLanes, size_t... kLane>
 PMO_INLINE Words Zip(Words a, Words b, std::index_sequence<kLane...>) {
-  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b,
+                                 (kLane / kSpan * kSpan + kHalf * kSpan / 2 + kLane % kSpan / (2 * kRun) * kRun +
+                                  kLane % kRun + kLane / kRun % 2 * kLanes)...);
 }
 
-PMO_INLINE void Transpose(Words (&rows)[kLanes]) {
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
+// Transposes each square of kSpan rows and lanes, as one whose elements are runs of kRun lanes, in rows kRun apart.
+template <int kRun, int kSpan>
+PMO_INLINE void TransposeRuns(Words (&rows)[kLanes]) {
+#pragma GCC unroll 2
+  for (int round = kRun; round < kSpan; round *= 2) {
     Words zipped[kLanes];
 #pragma GCC unroll 8
     for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = Zip<0>(rows[i], rows[i + kLanes / 2], std::make_index_sequence<kLanes>());
-      zipped[2 * i + 1] = Zip<1>(rows[i], rows[i + kLanes / 2], std::make_index_sequence<kLanes>());
+      const int square = i / (kSpan / 2) * kSpan, row = i % (kSpan / 2), to = square + row + row / kRun * kRun;
+      const Words a = rows[square + row], b = rows[square + row + kSpan / 2];
+      zipped[to] = Zip<0, kRun, kSpan>(a, b, std::make_index_sequence<kLanes>());
+      zipped[to + kRun] = Zip<1, kRun, kSpan>(a, b, std::make_index_sequence<kLanes>());
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
+}
+
+// In two stages, because AVX2 has no single instruction that interleaves lanes across 128 bits.
+PMO_INLINE void Transpose(Words (&rows)[kLanes]) {
+  TransposeRuns<4, kLanes>(rows);
+  TransposeRuns<1, 4>(rows);
 }
 
 // One step of kLanes columns. Only `depth` rows and `width` columns exist; the rest are zeros.

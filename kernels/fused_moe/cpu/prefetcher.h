@@ -5,7 +5,7 @@
 
 namespace pmo::PMO_ISA {
 
-constexpr int kStepsPerFetch = 16;
+constexpr int kStepsPerFetch = 32;
 
 class Prefetcher {
  public:

@@ -11,13 +11,18 @@ namespace {
 using cpu::Product;
 using cpu::Rows;
 
-// Where a tile's sums go: to[:, :width] = earlier + sums.
-struct TileOutput {
+// A few rows of the left operand against a whole block: to[:, :width] = earlier + left @ panels.
+struct Strip {
+  Rows left;
+  const Panel* panels;
+  int64_t steps;
   Rows earlier;  // float32, or null
   Rows to;
   int64_t width;
-  bool uncached;  // `to` is a tensor, so its lines are fetched while the tile is multiplied
 };
+
+template <int kRows>
+using Tile = Floats[kRows][kPanelVectors];
 
 // All of `low`, then all of `high`, as bfloat16.
 template <bool kPairs, size_t... kLane>
@@ -28,7 +33,7 @@ PMO_INLINE Words Narrowed(Floats low, Floats high, std::index_sequence<kLane...>
 }
 
 template <bool kPairs, int kRows>
-PMO_INLINE void StoreBFloat16Tile(const Floats (&sums)[kRows][kPanelVectors], Rows to) {
+PMO_INLINE void StoreBFloat16Tile(const Tile<kRows>& sums, Rows to) {
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 2
@@ -40,7 +45,7 @@ PMO_INLINE void StoreBFloat16Tile(const Floats (&sums)[kRows][kPanelVectors], Ro
 }
 
 template <int kRows>
-PMO_INLINE void StoreFloatTile(const Floats (&sums)[kRows][kPanelVectors], Rows to) {
+PMO_INLINE void StoreFloatTile(const Tile<kRows>& sums, Rows to) {
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
@@ -48,86 +53,89 @@ PMO_INLINE void StoreFloatTile(const Floats (&sums)[kRows][kPanelVectors], Rows 
   }
 }
 
-void StoreAnyTile(const float* sums, int rows, const TileOutput& output) {
-  for (int row = 0; row < rows; ++row) {
-    CopyRow({const_cast<float*>(sums) + row * kPanelColumns, DType::kFloat32, 0}, output.width, output.to.From(row));
+template <bool kPairs, int kRows>
+PMO_INLINE void StoreTile(const Tile<kRows>& sums, Rows to, int64_t width) {
+  if (width >= kPanelColumns && to.dtype == DType::kFloat32) return StoreFloatTile(sums, to);
+  if (width >= kPanelColumns && to.dtype == DType::kBFloat16) return StoreBFloat16Tile<kPairs>(sums, to);
+  float floats[kRows * kPanelColumns];
+  const Rows tile{floats, DType::kFloat32, kPanelColumns};
+  StoreFloatTile(sums, tile);
+  for (int row = 0; row < kRows; ++row) CopyRow(tile.From(row), std::min<int64_t>(width, kPanelColumns), to.From(row));
+}
+
+template <bool kPairs, int kRows>
+PMO_INLINE void AddStep(const char* factors, int64_t row_bytes, const uint32_t* words, Tile<kRows>& sums) {
+  Floats right[kPanelVectors];
+#pragma GCC unroll 4
+  for (int i = 0; i < kPanelVectors; ++i) right[i] = LoadAs<Floats>(words + i * kLanes);
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+    const Floats factor = Broadcast(LoadAs<float>(factors + row * row_bytes));
+#pragma GCC unroll 4
+    for (int i = 0; i < kPanelVectors; ++i) {
+      if constexpr (kPairs) {
+        sums[row][i] = AddPairProducts(factor, right[i], sums[row][i]);
+      } else {
+        sums[row][i] = MultiplyAdd(factor, right[i], sums[row][i]);
+      }
+    }
   }
 }
 
-template <bool kPairs, int kRows = kTileRows>
-PMO_INLINE void MultiplyTile(int rows, Rows left, const Panel& panel, int64_t steps, const TileOutput& output,
-                             Prefetcher& prefetcher) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return MultiplyTile<kPairs, kRows - 1>(rows, left, panel, steps, output, prefetcher);
-  }
-  const char* const factors = static_cast<const char*>(left.data);
-  const int64_t row_bytes = left.stride * (kPairs ? 2 : 4);
-  for (int row = 0; row < kRows && output.uncached; ++row) {
-    const char* const to = static_cast<const char*>(output.to.From(row).data);
-    for (int i = 0; i < kPanelColumns * SizeOf(output.to.dtype); i += kCacheLine) __builtin_prefetch(to + i, 1);
-  }
-  Floats sums[kRows][kPanelVectors] = {};
-  const auto add = [&](int64_t step) __attribute__((always_inline)) {
-    Floats right[kPanelVectors];
-#pragma GCC unroll 4
-    for (int i = 0; i < kPanelVectors; ++i) right[i] = LoadAs<Floats>(&panel[step][i * kLanes]);
+// Not inlined, so that the loops around it do not compete for its registers.
+template <bool kPairs, int kRows>
+__attribute__((noinline)) void MultiplyStrip(const Strip& strip, Prefetcher& prefetcher) {
+  const char* const factors = static_cast<const char*>(strip.left.data);
+  const int64_t row_bytes = strip.left.stride * (kPairs ? 2 : 4), steps = strip.steps;
+  const int size = SizeOf(strip.to.dtype);
+  const Panel* panel = strip.panels;
+  for (int64_t column = 0; column < strip.width; column += kPanelColumns, ++panel) {
+    char* const to = static_cast<char*>(strip.to.data) + column * size;
+    for (int i = 0; i < kPanelColumns * size; i += kCacheLine) {
 #pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-      const Floats factor = Broadcast(LoadAs<float>(factors + row * row_bytes + 4 * step));
+      for (int row = 0; row < kRows; ++row) __builtin_prefetch(to + row * strip.to.stride * size + i, 1);
+    }
+    Tile<kRows> sums = {};
+    for (int64_t step = 0; step < steps;) {
+      prefetcher.Fetch();
+      const int64_t end = std::min(steps, step + kStepsPerFetch);
 #pragma GCC unroll 4
-      for (int i = 0; i < kPanelVectors; ++i) {
-        if constexpr (kPairs) {
-          sums[row][i] = AddPairProducts(factor, right[i], sums[row][i]);
-        } else {
-          sums[row][i] = MultiplyAdd(factor, right[i], sums[row][i]);
-        }
+      for (; step < end; ++step) AddStep<kPairs>(factors + 4 * step, row_bytes, (*panel)[step], sums);
+    }
+    if (strip.earlier.data) {
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kPanelVectors; ++i)
+          sums[row][i] += Load(strip.earlier.Row<float>(row) + column + i * kLanes);
       }
     }
-  };
-  int64_t step = 0;
-  for (; step + kStepsPerFetch <= steps; step += kStepsPerFetch) {
-    prefetcher.Fetch();
-#pragma GCC unroll 4
-    for (int i = 0; i < kStepsPerFetch; ++i) add(step + i);
+    StoreTile<kPairs>(sums, {to, strip.to.dtype, strip.to.stride}, strip.width - column);
   }
-  if (step < steps) prefetcher.Fetch();
-  for (; step < steps; ++step) add(step);
-  if (output.earlier.data) {
-#pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int i = 0; i < kPanelVectors; ++i) sums[row][i] += Load(output.earlier.Row<float>(row) + i * kLanes);
-    }
-  }
-  if (output.width == kPanelColumns && output.to.dtype == DType::kFloat32) return StoreFloatTile(sums, output.to);
-  if (output.width == kPanelColumns && output.to.dtype == DType::kBFloat16)
-    return StoreBFloat16Tile<kPairs>(sums, output.to);
-  float tile[kRows * kPanelColumns];
-  StoreFloatTile(sums, {tile, DType::kFloat32, kPanelColumns});
-  StoreAnyTile(tile, kRows, output);
 }
 
 template <bool kPairs>
 void MultiplyBlocks(const Product& product) {
-  const int64_t depth = product.right.depth;
   Panel* const panels = static_cast<Panel*>(product.workspace);
+  const int strips = CeilDiv(product.rows, kTileRows);
   ForEachBlock(product, kBlockSteps * kStepDepth<kPairs>, [&](const Block& block, const Block& next) {
     Pack<kPairs>(product.right, block, panels);
-    const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>), panel_count = CeilDiv(block.width, kPanelColumns);
-    const int64_t tiles = CeilDiv(product.rows, kTileRows) * panel_count;
-    const bool finishes = product.result.data && block.first_row + block.depth == depth;
-    Prefetcher prefetcher(product.right, next, tiles * CeilDiv(steps, kStepsPerFetch));
-    for (int row = 0; row < product.rows; row += kTileRows) {
-      for (int panel = 0; panel < panel_count; ++panel) {
-        const int64_t column = block.first_column - product.first_column + panel * kPanelColumns;
-        const Rows sums = product.sums.From(row, column);
-        const TileOutput output{product.accumulate || block.first_row > 0 ? sums : Rows{},
-                                finishes ? product.result.From(row, column) : sums,
-                                finishes ? std::min<int64_t>(kPanelColumns, product.width - column) : kPanelColumns,
-                                finishes};
-        MultiplyTile<kPairs>(product.rows - row, product.left.From(row, block.first_row), panels[panel], steps, output,
-                             prefetcher);
-      }
+    const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>), column = block.first_column - product.first_column;
+    const bool finishes = product.result.data && block.first_row + block.depth == product.right.depth;
+    Prefetcher prefetcher(product.right, next,
+                          strips * CeilDiv(block.width, kPanelColumns) * CeilDiv(steps, kStepsPerFetch));
+    for (int row = 0, strips_left = strips; strips_left > 0; --strips_left) {
+      // Even heights, because a strip of a row or two takes nearly as long as a full one.
+      const int height = CeilDiv(product.rows - row, strips_left);
+      const Rows sums = product.sums.From(row, column);
+      const Strip strip{product.left.From(row, block.first_row),
+                        panels,
+                        steps,
+                        product.accumulate || block.first_row > 0 ? sums : Rows{},
+                        finishes ? product.result.From(row, column) : sums,
+                        finishes ? block.width : RoundUp(block.width, kPanelColumns)};
+      VisitRows<kTileRows>(height, [&](auto rows) { MultiplyStrip<kPairs, decltype(rows)::value>(strip, prefetcher); });
+      row += height;
     }
   });
 }
