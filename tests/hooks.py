@@ -24,3 +24,8 @@ def forced_plan(path=0, tile_rows=0, splits=(0, 0), chunk_tokens=0):
         yield
     finally:
         override(0, 0, 0, 0, 0)
+
+
+def fault_in(address: int, size: int, slow_microseconds: int) -> None:
+    """Brings in a buffer's huge pages as the CPU kernels do, taking a page for slow from that time on."""
+    _LIBRARY.pmo_fault_in(ctypes.c_void_p(address), ctypes.c_int64(size), ctypes.c_int64(slow_microseconds))

@@ -1,20 +1,23 @@
+// The system clears each new page at its first use, which for a large buffer can take longer than the arithmetic.
 #pragma once
 
-#include <sys/mman.h>
-
-#include "kernels/common/dtype.h"
+#include <chrono>
+#include <cstdint>
 
 namespace pmo {
 
-// Asks for huge pages under a large buffer that is about to be filled: faulting small ones in can take longer than
-// the arithmetic.
-inline void ExpectToFill([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(data);
-  const int64_t begin = RoundUp(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
+// Several times what clearing 2 MiB takes, even as small pages.
+constexpr std::chrono::microseconds kSlowFault{1500};
+
+// Asks for huge pages under a large buffer that is about to be filled.
+void ExpectToFill(void* data, int64_t bytes);
+
+// Brings in the whole huge pages of such a buffer now, each on one thread: threads that first write to the same one
+// would each clear a page, and all but one would be thrown away. Spoils the buffer's contents.
+void FaultIn(void* data, int64_t bytes, std::chrono::microseconds slow = kSlowFault);
 
 }  // namespace pmo
+
+// For tests: ExpectToFill, then FaultIn.
+extern "C" __attribute__((visibility("default"))) void pmo_fault_in(void* data, int64_t bytes,
+                                                                    int64_t slow_microseconds);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/common/huge_pages.h"
 #include "kernels/fused_moe/cpu/operand.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 #include "kernels/fused_moe/cpu/waves.h"
@@ -35,6 +36,7 @@ void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) 
   const Operand tokens(in, stages, in.w1, device), activation(in, stages, in.w2, device);
   const Rows sums = stages.Sums(std::max(in.w1.columns, in.hidden()));
   const Totals y(stages, RowsOf(out.y, in.dtype, in.hidden()), chunk);
+  if (out.preactivation) FaultIn(out.preactivation, in.pairs() * in.w1.columns * SizeOf(in.dtype));
   for (int64_t begin = 0; begin < in.tokens; begin += chunk) {
     const int64_t end = std::min(in.tokens, begin + chunk);
     const Rows totals = y.Open(begin, end);

@@ -3,62 +3,11 @@
 #include "kernels/common/threads.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 #include "kernels/fused_moe/cpu/waves.h"
+#include "kernels/fused_moe/cpu/weight_gradient.h"
 #include "kernels/fused_moe/fused_moe_grad.h"
 
 namespace pmo::cpu {
 namespace {
-
-// Sums left^T @ right over each expert's rows into a [experts, rows, columns] tensor.
-class WeightGradient {
- public:
-  WeightGradient(const MoeInputs& in, const Stages& stages, const ExpertWeights& weights, void* gradient)
-      : stages_(stages), gradient_(RowsOf(gradient, in.dtype, weights.columns)), rows_(weights.rows) {
-    if (!gradient) return;
-    const int64_t expert_bytes = rows_ * weights.columns * SizeOf(in.dtype);
-    std::vector<int64_t> counts(in.experts + 1);
-    for (int64_t pair = 0; pair < in.pairs(); ++pair) ++counts[ExpertOf(in, pair) + 1];
-    ParallelFor(in.experts, [&](int64_t expert, int) {
-      if (counts[expert + 1] == 0) std::memset(gradient_.From(expert * rows_).data, 0, expert_bytes);
-    });
-    transposed_ = stages.Buffer(stages.operand_type(), ThreadCount() * kTaskRows, stages.wave_rows());
-    sums_ = stages.Buffer(DType::kFloat32, ThreadCount() * kTaskRows, kTaskColumns);
-    if (*std::max_element(counts.begin() + 1, counts.end()) > kWaveRows) {
-      carried_ = stages.Buffer(DType::kFloat32, rows_, weights.columns);
-    }
-  }
-
-  void Add(const Wave& wave, Rows left, Rows right) const {
-    const int64_t tasks_per_segment = CeilDiv(rows_, kTaskRows);
-    ParallelFor(wave.segments.size() * tasks_per_segment, [&](int64_t task, int thread) {
-      AddRows(wave.segments[task / tasks_per_segment], task % tasks_per_segment * kTaskRows, left, right, thread);
-    });
-  }
-
- private:
-  static constexpr int64_t kTaskRows = 256, kTaskColumns = 256;
-
-  void AddRows(const Segment& segment, int64_t first_row, Rows left, Rows right, int thread) const {
-    const int rows = std::min(kTaskRows, rows_ - first_row);
-    const int64_t columns = gradient_.stride;
-    const Rows transposed = transposed_.From(thread * kTaskRows);
-    PMO_FOR_BEST_ISA(TransposeOperand)(left.From(segment.first_row, first_row), segment.rows, rows, transposed);
-    const Matrix matrix{right.From(segment.first_row), Format::kPlain, segment.rows, columns, false};
-    for (int64_t column = 0; column < columns; column += kTaskColumns) {
-      const int64_t width = std::min(kTaskColumns, columns - column);
-      const Rows sums =
-          segment.first && segment.last ? sums_.From(thread * kTaskRows) : carried_.From(first_row, column);
-      const Rows result = segment.last ? gradient_.From(segment.expert * rows_ + first_row, column) : Rows{};
-      PMO_FOR_BEST_ISA(Multiply)(
-          {transposed, rows, matrix, column, width, sums, !segment.first, stages_.Workspace(thread), result});
-    }
-  }
-
-  const Stages& stages_;
-  Rows gradient_;
-  int64_t rows_;
-  Rows transposed_{}, sums_{};  // kTaskRows for each thread
-  Rows carried_{};              // from wave to wave, for the one expert that is cut
-};
 
 // totals[expert] += the sum of its rows, each times its pair's weight unless `weights` is null.
 void AddBiasGradient(const Wave& wave, Rows rows, int64_t width, const float* weights, Rows totals) {

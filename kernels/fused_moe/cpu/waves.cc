@@ -65,9 +65,7 @@ void Stages::ForEachWave(int64_t begin, int64_t end, const std::function<void(co
 }
 
 Rows Stages::Buffer(DType dtype, int64_t rows, int64_t width) const {
-  // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
-  const int64_t stride = RoundUp(width, kColumnUnit) + kCacheLine / SizeOf(dtype),
-                bytes = rows * stride * SizeOf(dtype);
+  const int64_t stride = PaddedStride(dtype, width), bytes = rows * stride * SizeOf(dtype);
   char* data = device_.Scratch<char>(bytes + kCacheLine);
   ExpectToFill(data, bytes);
   return {data + -reinterpret_cast<uintptr_t>(data) % kCacheLine, dtype, stride};

@@ -36,6 +36,11 @@ inline const float* SmoothScaleOf(const MoeInputs& in, int expert) {
 
 inline Rows RowsOf(const void* tensor, DType dtype, int64_t width) { return {const_cast<void*>(tensor), dtype, width}; }
 
+// Of our own buffers: an odd number of cache lines, so that the rows of a tile fall in different cache sets.
+constexpr int64_t PaddedStride(DType dtype, int64_t width) {
+  return RoundUp(width, kColumnUnit) + kCacheLine / SizeOf(dtype);
+}
+
 // Calls body(begin, end) on ranges that cover [0, rows), on all threads if rows of this width make that worth it.
 void ForEachRowRange(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& body);
 
