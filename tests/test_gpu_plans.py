@@ -47,6 +47,15 @@ def test_gradient_tiles(force, tile_rows, dtype):
     problem.check(problem.solve())
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_rows_shared_evenly_between_tiles(force, bias):
+    force(tile_rows=128)
+    counts = [1, 64, 65, 127, 128, 129, 130, 255, 256, 257, 385, 0, 2561]
+    problem = Problem.random(sum(counts), 136, 72, len(counts), 1, "float16", bias=bias)
+    problem.inputs["topk_ids"][:, 0] = np.random.default_rng(0).permutation(np.repeat(range(len(counts)), counts))
+    problem.check(problem.solve())
+
+
 @HALVES
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("width", "gated"), [(72, True), (392, True), (328, False)])

@@ -172,7 +172,7 @@ def _multiply_tiles(
             else:
                 sums = _multiply(ring, position, tile[0], HALF, FLIP_LEFT, FLIP_RIGHT)
             finish(problem, tile, HALF, sums, staging.index(HALF))
-        else:  # an expert's last few rows: the other half gets the tensor cores to itself
+        else:  # an expert with few rows: the other half gets the tensor cores to itself
             for step in range(tile[0]):
                 _await(ring[3], position + step, 0)
                 _release(ring, position + step, True)

@@ -20,8 +20,11 @@ def describe(problem, work):
     tile, block = tile_and_block(
         work - (start - first_tile) * blocks, count, blocks, gl.cdiv(count, gl.cdiv(count, band))
     )
-    entry = tiles + 4 * (start + tile)
-    return steps, gl.load(entry + 2), gl.load(entry + 1), expert, block
+    # The tiles share the rows evenly. A short one would run ahead, and its weights leave L2 before the others came.
+    first_row, last = gl.load(tiles + 4 * start + 1), tiles + 4 * (start + count - 1)
+    rows = gl.load(last + 1) + gl.load(last + 2) - first_row
+    each = gl.cdiv(rows, count)
+    return steps, gl.minimum(each, rows - tile * each), first_row + tile * each, expert, block
 
 
 @gluon.jit
