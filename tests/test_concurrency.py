@@ -51,6 +51,30 @@ def test_several_streams(gpu, kind, tokens):
         assert_same_bits(to_numpy(y), expected)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_calls_that_wait_in_one_stream(gpu, kind):
+    """Eager calls reuse one graph of their kernels. A new call's sizes and addresses must not reach earlier ones."""
+    calls = [Case.random(tokens, 256, 128, kind=kind, seed=tokens).arguments(gpu) for tokens in range(2, 12)]
+    alone = [to_numpy(pmo.fused_moe(**call)) for call in calls]
+    slow = Case.random(4096, 1024, 1024, experts=2, dtype="float32").arguments(gpu)
+    for _ in range(10):
+        pmo.fused_moe(**slow)
+    results = [pmo.fused_moe(**call) for call in calls * 5]
+    for y, expected in zip(results, alone * 5, strict=True):
+        assert_same_bits(to_numpy(y), expected)
+
+
+def test_more_streams_than_graphs_are_kept(gpu):
+    call = Case.random().arguments(gpu)
+    alone, results = to_numpy(pmo.fused_moe(**call)), []
+    for stream in [paddle.device.Stream() for _ in range(300)]:
+        with paddle.device.stream_guard(stream):
+            results.append((stream, pmo.fused_moe(**call)))
+    paddle.device.synchronize()
+    for _, y in results:
+        assert_same_bits(to_numpy(y), alone)
+
+
 class RoutedBatches(paddle.io.Dataset):
     def __init__(self):
         self.cases = [Case.random(70, 320, 128, dtype="float32", kind=kind) for kind in KINDS]

@@ -33,7 +33,7 @@ void Check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report this error again
   std::string message = std::string(what) + " failed: " + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     message += "; rebuild paddle_moe_ops with this GPU in PADDLE_CUDA_ARCH_LIST";
   }
   throw std::runtime_error(message);
@@ -46,22 +46,17 @@ const Properties& PropertiesOf(const Device& device) {
   return all.at(device.index);
 }
 
-void LaunchKernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, const Device& device, void** args) {
-  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  const Properties& properties = PropertiesOf(device);
+void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device) {
+  cudaFunction_t function;
+  Check(cudaGetFuncBySymbol(&function, kernel), "loading a kernel");
   if (shared_bytes > kSharedBytesWithoutAsking) {
     // Always the most: the limit is shared by all threads that launch this kernel.
     cudaFuncAttributes attributes;
     Check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
-    const int most = properties.shared_bytes - attributes.sharedSizeBytes;
+    const int most = PropertiesOf(device).shared_bytes - attributes.sharedSizeBytes;
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "raising shared memory");
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid, block, shared_bytes, static_cast<cudaStream_t>(device.stream), &overlap, properties.arch >= 90};
-  Check(cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
+  return function;
 }
 
 }  // namespace pmo::gpu

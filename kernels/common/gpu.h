@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "kernels/common/device.h"
+#include "kernels/common/gpu_launch.h"
 
 namespace pmo::gpu {
 
@@ -20,16 +20,16 @@ struct Properties {
 
 const Properties& PropertiesOf(const Device& device);
 
-// On Hopper a kernel may start while the one before it drains, so each must call FollowPreviousKernel first.
-void LaunchKernel(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, const Device& device, void** args);
+// The CUfunction of a __global__ function, allowed this much shared memory.
+void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device);
 
 template <typename... Parameters, typename... Arguments>
-void Launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, const Device& device,
+void Launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, unsigned shared_bytes, const Device& device,
             Arguments... arguments) {
-  [&](Parameters... converted) {
-    void* pointers[] = {&converted...};
-    LaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, device, pointers);
-  }(arguments...);
+  ParameterValues values;
+  (values.Add<Parameters>(arguments), ...);
+  void* const function = FunctionOf(reinterpret_cast<const void*>(kernel), shared_bytes, device);
+  Submit({"a kernel", function, grid, block, shared_bytes}, values, device);
 }
 
 #ifdef __CUDACC__

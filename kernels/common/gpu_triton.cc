@@ -1,37 +1,13 @@
-#include <cuda.h>
-#include <dlfcn.h>
-
 #include <mutex>
 #include <stdexcept>
 #include <string>
 
 #include "kernels/common/errors.h"
+#include "kernels/common/gpu_driver.h"
 #include "kernels/common/triton.h"
 
 namespace pmo::gpu::triton {
 namespace {
-
-// Found at the first launch, not linked: the library must load on machines with no driver.
-template <typename Function>
-Function* DriverFunction(const char* name) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  void* function = driver ? dlsym(driver, name) : nullptr;
-  if (!function) throw std::runtime_error(std::string("no ") + name + " found; install NVIDIA driver 525 or newer");
-  return reinterpret_cast<Function*>(function);
-}
-
-#define PMO_DRIVER(name)                                                \
-  [] {                                                                  \
-    static const auto function = DriverFunction<decltype(name)>(#name); \
-    return function;                                                    \
-  }()
-
-void CheckDriver(CUresult status, const char* action, const char* kernel) {
-  if (status == CUDA_SUCCESS) return;
-  const char* reason = "unknown error";
-  PMO_DRIVER(cuGetErrorString)(status, &reason);
-  throw std::runtime_error(std::string(action) + " " + kernel + " failed: " + (reason ? reason : "unknown error"));
-}
 
 CUfunction Load(Cubin& cubin, int device) {
   std::atomic<void*>& slot = cubin.functions[device];
@@ -64,14 +40,13 @@ void Parameters::AddTensorMap(const void* data, int rank, const int64_t* shape, 
     block[axis] = format.block[rank - 1 - axis];
     steps[axis] = 1;
   }
-  auto* map = reinterpret_cast<CUtensorMap*>(maps_[map_count_++]);
+  auto* map = static_cast<CUtensorMap*>(Reserve(sizeof(CUtensorMap), kMaxAlignment));
   CheckDriver(
       PMO_DRIVER(cuTensorMapEncodeTiled)(map, static_cast<CUtensorMapDataType>(format.dtype), rank,
                                          const_cast<void*>(data), sizes, byte_strides + 1, block, steps,
                                          CU_TENSOR_MAP_INTERLEAVE_NONE, static_cast<CUtensorMapSwizzle>(format.swizzle),
                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describing a tensor for", kernel_);
-  pointers_[count_++] = map;
   for (int axis = 0; axis < rank; ++axis) AddInteger<int32_t>("a tensor's size", shape[axis], 1);
   for (int axis = 0; axis < rank; ++axis) Add(strides[axis]);
 }
@@ -82,24 +57,13 @@ void Parameters::ThrowUnfit(const char* name, int64_t value) const {
 }
 
 void Cubin::Launch(const Device& device, Grid grid, Parameters& parameters) {
-  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   Require(grid.x <= INT32_MAX && grid.y <= UINT16_MAX && grid.z <= UINT16_MAX, "the inputs are too large for ", name);
   Require(device.index < kMaxDevices, "GPU ", device.index, " is beyond the first ", kMaxDevices);
   // Triton appends two scratch pointers, which these kernels do not use.
   parameters.Add<void*>(nullptr);
   parameters.Add<void*>(nullptr);
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
-  CUlaunchConfig config{};
-  config.gridDimX = grid.x, config.gridDimY = grid.y, config.gridDimZ = grid.z;
-  config.blockDimX = threads, config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = shared_bytes;
-  config.hStream = static_cast<CUstream>(device.stream);
-  config.attrs = &overlap;
-  config.numAttrs = arch >= 90;
-  const CUfunction function = Load(*this, device.index);
-  CheckDriver(PMO_DRIVER(cuLaunchKernelEx)(&config, function, parameters.pointers(), nullptr), "launching", name);
+  Submit({name, Load(*this, device.index), dim3(grid.x, grid.y, grid.z), dim3(threads), unsigned(shared_bytes)},
+         parameters, device);
 }
 
 void ThrowNoCubin(const char* kernel, int arch) {

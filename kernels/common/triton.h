@@ -1,4 +1,4 @@
-// What generated launchers need at run time: loading a cubin and launching it through the driver API.
+// What generated launchers need at run time: loading a cubin and launching it.
 #pragma once
 
 #include <algorithm>
@@ -39,15 +39,9 @@ struct TensorMapFormat {
 };
 
 // A launch's parameters. It checks what the cubin was promised, so that a broken promise is an error, not a fault.
-class Parameters {
+class Parameters : public ParameterValues {
  public:
   explicit Parameters(const char* kernel) : kernel_(kernel) {}
-
-  template <typename T>
-  void Add(T value) {
-    std::memcpy(pointers_[count_] = &values_[count_], &value, sizeof(value));
-    ++count_;
-  }
 
   void AddPointer(const char* name, const void* pointer, int multiple) {
     AddInteger<int64_t>(name, reinterpret_cast<int64_t>(pointer), multiple);
@@ -64,20 +58,12 @@ class Parameters {
     AddTensorMap(view.data, kRank, view.shape, view.strides, format);
   }
 
-  void** pointers() { return pointers_; }
-
  private:
-  static constexpr int kMaxParameters = 128, kMaxTensorMaps = 6;
-
   void AddTensorMap(const void* data, int rank, const int64_t* shape, const int64_t* strides,
                     const TensorMapFormat& format);
   [[noreturn]] void ThrowUnfit(const char* name, int64_t value) const;
 
   const char* kernel_;
-  int count_ = 0, map_count_ = 0;
-  void* pointers_[kMaxParameters];
-  int64_t values_[kMaxParameters];
-  alignas(64) unsigned char maps_[kMaxTensorMaps][128];
 };
 
 struct Grid {

@@ -195,9 +195,7 @@ struct Chunk {
   }
 };
 
-}  // namespace
-
-void FusedMoe(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
+void RunChunks(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
   const Plan plan = ChoosePlan(all_in, all_out, PropertiesOf(device));
   const Workspace workspace(all_in, plan, device);
   void* const expanded = WeightSource::Allocate(all_in, plan, device);
@@ -215,6 +213,12 @@ void FusedMoe(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& 
                     : SortedPairs{.max_tiles = in.top_k};
     Chunk{in, out, plan, workspace, {in, plan, device, expanded}, device, sorted}.Run();
   }
+}
+
+}  // namespace
+
+void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) {
+  LaunchTogether(device, [&] { RunChunks(in, out, device); });
 }
 
 }  // namespace pmo::gpu
