@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES, absent
+from paddle_moe_ops._library import TENSOR_TYPES
 from paddle_moe_ops.quant.host import numpy_type
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -90,11 +90,11 @@ def constant(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor if tensor.stop_gradient else tensor.detach()
 
 
-def optional_constant(name: str, tensor: paddle.Tensor | None, like: paddle.Tensor) -> Any:
+def optional_constant(name: str, tensor: paddle.Tensor | None, may_be_empty: bool = False) -> Any:
     """For an optional input that gets no gradient. The op would take an empty one for none."""
     if tensor is None:
-        return absent(like) if paddle.in_dynamic_mode() else None
+        return None
     require_tensors(**{name: tensor})
-    if 0 in tensor.shape:
+    if 0 in tensor.shape and not may_be_empty:
         raise ValueError(f"{name} has shape {list(tensor.shape)} but must not be empty")
     return constant(tensor)

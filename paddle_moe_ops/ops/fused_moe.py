@@ -122,39 +122,36 @@ def call_fused_moe(
         x, w1, w2, b1, b2 = auto_cast("fused_moe", x, w1, w2, b1, b2)
     else:
         x = constant(x)
-    like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
     gradients = wanted_gradients(x, w1, w2, topk_weights, b1, b2)
-    if paddle.in_dynamic_mode():
-        no_b1 = no_b2 = no_constant = absent(like) if gradients else None
-    else:
-        no_b1, no_b2, no_constant = absent(like) if b1 is None else b1, absent(like) if b2 is None else b2, None
-        w1_format, w2_format = _constants(w1_format), _constants(w2_format)
-    y, _ = (call if gradients else call_for_results)(
-        "pmo_fused_moe",
+    inputs = [
         x,
         w1,
         w2,
         widened(topk_weights),
         constant(topk_ids),
-        no_b1 if b1 is None else b1,
-        no_b2 if b2 is None else b2,
-        no_constant if expert_mask is None else optional_constant("expert_mask", expert_mask, like),
-        no_constant if num_tokens is None else optional_constant("num_tokens", num_tokens, like),
-        no_constant if x_scale is None else _scales("x_scale", x_scale, like, may_be_empty=0 in x.shape),
-        no_constant if smooth_scale is None else _scales("smooth_scale", smooth_scale, like),
-        choice("activation", activation, ACTIVATIONS),
-        w1_format,
-        w2_format,
-        0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype)),
-        gradients,
-        [],
-    )
-    return y
-
-
-def _scales(name: str, scales: paddle.Tensor, like: paddle.Tensor, may_be_empty: bool = False) -> paddle.Tensor:
-    require_tensors(**{name: scales})
-    return widened(constant(scales) if may_be_empty else optional_constant(name, scales, like))
+        b1,
+        b2,
+        None if expert_mask is None else optional_constant("expert_mask", expert_mask),
+        None if num_tokens is None else optional_constant("num_tokens", num_tokens),
+        None if x_scale is None else widened(optional_constant("x_scale", x_scale, may_be_empty=0 in x.shape)),
+        None if smooth_scale is None else widened(optional_constant("smooth_scale", smooth_scale)),
+    ]
+    activation_code = choice("activation", activation, ACTIVATIONS)
+    dtype_code = 0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype))
+    if not paddle.in_dynamic_mode():
+        like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
+        inputs[5:7] = [absent(like) if bias is None else bias for bias in (b1, b2)]
+        formats = _constants(w1_format), _constants(w2_format)
+        return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, [])[0]
+    if not gradients:
+        return call_for_results("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, 0, [])[0]
+    given, bits = [], 0
+    for place, tensor in enumerate(inputs):
+        if tensor is not None:
+            given.append(tensor)
+            bits += 1 << place
+    settings = [bits, activation_code, dtype_code, gradients, len(w1_format), *w1_format, *w2_format]
+    return call("pmo_fused_moe_eager", given, settings)[0]
 
 
 def _constants(values: list[int]) -> list[int]:
