@@ -47,6 +47,21 @@ def test_gradient_tiles(force, tile_rows, dtype):
     problem.check(problem.solve())
 
 
+@pytest.mark.parametrize(("gated", "bias"), [(True, False), (False, False), (True, True)])
+@pytest.mark.parametrize(("hidden", "width"), [(64, 64), (136, 328), (1160, 40)])
+def test_a_tile_is_stored_during_the_next(force, hidden, width, gated, bias):
+    """More tiles than multiprocessors, half of them half empty, with fewer steps than parts to store and with more."""
+    force(tile_rows=128)
+    problem = Problem.random(4800, hidden, width, 300, 4, "float16", gated=gated, bias=bias)
+    problem.check(problem.solve())
+
+
+@pytest.mark.parametrize("kind", ["plain", "w8a8", "fp8"])
+def test_many_tiles_without_a_gradient(force, kind):
+    force(tile_rows=128)
+    Case.random(4800, 192, 320, experts=150, top_k=2, kind=kind, biases=(True, True)).check("gpu")
+
+
 @pytest.mark.parametrize("bias", [True, False])
 def test_rows_shared_evenly_between_tiles(force, bias):
     force(tile_rows=128)

@@ -14,7 +14,7 @@ from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, ONE_EACH
 from kernels.fused_moe.hopper.product import describe, load_operands
 
-PIECE, PIECES = gl.constexpr(16), gl.constexpr(4)  # rows finished at a time: more would not fit in registers
+PIECE, PIECES = gl.constexpr(8), gl.constexpr(8)  # rows finished at a time: more would not fit in registers
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
@@ -29,43 +29,70 @@ def _locate(tile, HALF: gl.constexpr, piece, width):
 
 
 @gluon.jit
-def _read_piece(kept, tile, HALF: gl.constexpr, piece, width, gated):
+def _read_piece(problem, tile, HALF: gl.constexpr, piece):
+    preactivation, width, gated = problem[2][:3]
     row, column, inside = _locate(tile, HALF, piece, width)
-    kept += row[:, None] * ((1 + gated) * width) + column
+    stride = (1 + gated) * width
+    kept = preactivation + tile[2].to(gl.int64) * stride + (row[:, None] * stride + column)
     return gl.load(kept, inside, other=0.0), gl.load(kept + width, inside & (gated != 0), other=1.0)
 
 
 @gluon.jit
+def _turn(half, staging):
+    """Shared memory turns the sums from the tensor cores' layout into whole rows."""
+    gl.thread_barrier()
+    staging._reinterpret(staging.dtype, (HALF_M, HALF_N), SWIZZLED).store(half)
+    gl.thread_barrier()
+
+
+@gluon.jit
+def _blank(half):
+    piece = gl.zeros((PIECE, HALF_N), half.dtype, ROWS)
+    return half, (piece, piece), gl.zeros((HALF_M,), gl.int32, ONE_EACH)
+
+
+@gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
-    preactivation, topk_weights, order, preactivation_grad, weighted_hidden, dots, width, gated, activation = problem[2]
+    """Holds the second half, the next piece's pre-activation and the rows' pairs."""
+    row = HALF * HALF_M + gl.arange(0, HALF_M, ONE_EACH)
+    pairs, kept = (
+        gl.load(problem[3][1] + tile[2] + row, row < tile[1], other=0),
+        _read_piece(problem, tile, HALF, gl.to_tensor(0)),
+    )
+    _turn(halves[0].to(staging.dtype), staging)
+    return halves[1].to(staging.dtype), kept, pairs
+
+
+@gluon.jit
+def _resume(problem, tile, HALF: gl.constexpr, held, part, staging):
+    """The first part fetches the routing weights, and each other finishes a piece."""
+    second_half, kept, pairs = held
+    _, width, gated, activation = problem[2]
+    topk_weights, _, weights = problem[3]
+    preactivation_grad, weighted_hidden, dots = problem[4]
     first_row, stride, terms = tile[2].to(gl.int64), (1 + gated) * width, gl.cdiv(width, HALF_N)
-    every_row = HALF * HALF_M + gl.arange(0, HALF_M, ONE_EACH)
-    pair = gl.load(order + first_row + every_row, every_row < tile[1], other=0)
-    next_gate, next_up = _read_piece(preactivation + first_row * stride, tile, HALF, gl.to_tensor(0), width, gated)
-    halves = [half.to(staging.dtype) for half in halves]
-    weights = gl.allocate_shared_memory(gl.float32, (HALF_M,), PLAIN, gl.load(topk_weights + pair))
-    # Shared memory turns the sums from the tensor cores' layout into whole rows.
-    whole = staging._reinterpret(staging.dtype, (HALF_M, HALF_N), SWIZZLED)
-    pieces = staging._reinterpret(staging.dtype, (PIECES, PIECE, HALF_N), SWIZZLED)
-    for side in gl.static_range(2):
-        whole.store(halves[side])
+    piece, term = part - 1, 2 * tile[4] + (part > PIECES)
+    if part == 0:
+        weights.index(HALF).store(gl.load(topk_weights + pairs))
         gl.thread_barrier()
-        for piece in range(side * PIECES, PIECES * gl.minimum(terms - 2 * tile[4], side + 1)):
-            gate, up = next_gate.to(gl.float32), next_up.to(gl.float32)
-            next_gate, next_up = _read_piece(preactivation + first_row * stride, tile, HALF, piece + 1, width, gated)
-            grad = pieces.index(piece % PIECES).load(ROWS).to(gl.float32)
-            weight = weights._reinterpret(gl.float32, (PIECES, PIECE), PLAIN).index(piece % PIECES)
-            weight = weight.load(gl.SliceLayout(1, ROWS))[:, None]
-            value, gate_slope, up_slope = activate_with_slopes(activation, gate, up)
-            row, column, inside = _locate(tile, HALF, piece, width)
-            term = 2 * tile[4] + side
-            gl.store(dots + (first_row + row) * terms + term, gl.sum(grad * value, 1), row < tile[1])
-            target = weighted_hidden + first_row * width + (row[:, None] * width + column)
-            gl.store(target, value * weight, inside & present(weighted_hidden))
-            target, grad = preactivation_grad + first_row * stride + (row[:, None] * stride + column), grad * weight
-            gl.store(target, grad * gate_slope, inside)
-            gl.store(target + width, grad * up_slope, inside & (gated != 0))
-        gl.thread_barrier()
+    elif term < terms:
+        if piece == PIECES:
+            _turn(second_half, staging)
+        gate, up = kept[0].to(gl.float32), kept[1].to(gl.float32)
+        kept = _read_piece(problem, tile, HALF, piece + 1)
+        grad = staging._reinterpret(staging.dtype, (PIECES, PIECE, HALF_N), SWIZZLED).index(piece % PIECES)
+        grad = grad.load(ROWS).to(gl.float32)
+        weight = weights.index(HALF)._reinterpret(gl.float32, (PIECES, PIECE), PLAIN).index(piece % PIECES)
+        weight = weight.load(gl.SliceLayout(1, ROWS))[:, None]
+        value, gate_slope, up_slope = activate_with_slopes(activation, gate, up)
+        row, column, inside = _locate(tile, HALF, piece, width)
+        gl.store(dots + (first_row + row) * terms + term, gl.sum(grad * value, 1), row < tile[1])
+        target = weighted_hidden + first_row * width + (row[:, None] * width + column)
+        gl.store(target, value * weight, inside & present(weighted_hidden))
+        target, grad = preactivation_grad + first_row * stride + (row[:, None] * stride + column), grad * weight
+        gl.store(target, grad * gate_slope, inside)
+        gl.store(target + width, grad * up_slope, inside & (gated != 0))
+    return second_half, kept, pairs
 
 
 @gluon.jit
@@ -83,12 +110,13 @@ def hidden_grad(
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
     schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
-    epilogue = (preactivation, topk_weights, order, preactivation_grad, weighted_hidden, dots, width, gated, activation)
+    routing = (topk_weights, order, gl.allocate_shared_memory(gl.float32, (2, HALF_M), PLAIN))
+    layer, outputs = (preactivation, width, gated, activation), (preactivation_grad, weighted_hidden, dots)
     follow_previous_kernel(True)
-    problem = (schedule, (source_map, w_map, first_expert), epilogue)
+    problem = (schedule, (source_map, w_map, first_expert), layer, routing, outputs)
     pipeline.run(
-        describe, load_operands, _finish, problem, tile_count * blocks, counter, w_map.dtype, w_map.dtype,
-        FLIP_LEFT=False, FLIP_RIGHT=True, GATHER=False,
+        describe, load_operands, _finish, _resume, problem, tile_count * blocks, counter, w_map.dtype, w_map.dtype,
+        FLIP_LEFT=False, FLIP_RIGHT=True, GATHER=False, PARTS=1 + 2 * PIECES, blank=_blank,
     )  # fmt: skip
 
 

@@ -2,11 +2,14 @@
 
 The loader runs ahead through a ring of stages, across tiles, so the tensor cores wait for no tile's first loads. It
 takes tiles from a shared counter: that evens out unequal tiles, and keeps those in flight together, to share L2.
-A kernel supplies three functions of its `problem`, which is any tuple:
+A tile is stored in parts between the next one's steps, so the tensor cores do not wait for that either.
+A kernel supplies these functions of its `problem`, which is any tuple:
 
-    describe(problem, work) -> tile                 FIELDS integers, starting with its steps along K and its rows
-    load(problem, tile, ring, position)             claims and fills a stage for each step
-    finish(problem, tile, HALF, halves, staging)    stores the sums, two float32 [64, 128]
+    describe(problem, work) -> tile                           FIELDS integers: first its steps along K, then its rows
+    load(problem, tile, ring, position)                       claims and fills a stage for each step
+    finish(problem, tile, HALF, halves, staging) -> held      packs the sums, two float32 [64, 128], into 64 registers
+    resume(problem, tile, HALF, held, part, staging) -> held  does one of the PARTS of what remains
+    blank(half) -> held                                       any value of that type, given a half in the result's dtype
 """
 
 from triton.experimental import gluon
@@ -75,6 +78,17 @@ def store(tensor_map, coordinates, values, staging):
 
 
 @gluon.jit
+def rounded(problem, tile, HALF: gl.constexpr, halves, staging):
+    """A `finish` that holds the sums as they will be stored."""
+    return halves[0].to(staging.dtype), halves[1].to(staging.dtype)
+
+
+@gluon.jit
+def _two_halves(half):
+    return half, half
+
+
+@gluon.jit
 def _announce(ring, position, tile):
     """Leave a tile's description with its first stage."""
     field = gl.arange(0, FIELDS, EVERY_THREAD)
@@ -123,12 +137,17 @@ def _sum_layout(dtype: gl.dtype, columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _multiply(ring, position, steps, HALF: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr):
+def _multiply(
+    ring, position, steps, resume: gl.constexpr, problem, last, HALF: gl.constexpr, FLIP_LEFT: gl.constexpr,
+    FLIP_RIGHT: gl.constexpr,
+):  # fmt: skip
+    """A tile's sums. Between its steps, this resumes the `last` one."""
     left, right, _, full, _ = ring
+    tile, held, parts, staging = last
     total = gl.zeros(
         (HALF_M, BLOCK_N), gl.int32 if left.dtype.is_int() else gl.float32, _sum_layout(left.dtype, BLOCK_N)
     )
-    total = hopper.warpgroup_mma_init(total)
+    total, part = hopper.warpgroup_mma_init(total), gl.to_tensor(0)
     for step in range(steps):
         stage = _await(full, position + step, 0)
         a, b = left.index(2 * stage + HALF), right.index(stage)
@@ -136,6 +155,9 @@ def _multiply(ring, position, steps, HALF: gl.constexpr, FLIP_LEFT: gl.constexpr
         total = hopper.warpgroup_mma(a, b, total, is_async=True)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [total]))
         _release(ring, position + step - 1, step > 0)
+        while part * steps < (step + 1) * parts:  # spread evenly over the steps
+            held = resume(problem, tile, HALF, held, part, staging)
+            part += 1
     sums = hopper.warpgroup_mma_wait(0, [total])
     _release(ring, position + steps - 1, True)
     return split_columns(sums.to(gl.float32))
@@ -161,32 +183,42 @@ def _multiply_fp8(ring, position, steps, HALF: gl.constexpr):
 
 @gluon.jit
 def _multiply_tiles(
-    finish: gl.constexpr, problem, ring, staging, HALF: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr
-):
-    position = gl.to_tensor(0)
+    finish: gl.constexpr, resume: gl.constexpr, blank: gl.constexpr, problem, ring, staging, HALF: gl.constexpr,
+    PARTS: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr,
+):  # fmt: skip
+    position, parts, staging = gl.to_tensor(0), gl.to_tensor(0), staging.index(HALF)
     tile = _next_tile(ring, position)
+    last = [gl.to_tensor(0) for _ in tile]  # not `tile` itself, which Triton would take to be unchanged by the loop
+    held = blank(split_columns(gl.zeros((HALF_M, BLOCK_N), staging.dtype, _sum_layout(ring[0].dtype, BLOCK_N)))[0])
     while tile[0] > 0:
         if tile[1] > HALF * HALF_M:
-            if ring[0].dtype.is_fp8():
-                sums = _multiply_fp8(ring, position, tile[0], HALF)
+            if ring[0].dtype.is_fp8():  # which has no registers to hold anything
+                now = finish(problem, tile, HALF, _multiply_fp8(ring, position, tile[0], HALF), staging)
+                for part in gl.static_range(PARTS):
+                    now = resume(problem, tile, HALF, now, part, staging)
             else:
-                sums = _multiply(ring, position, tile[0], HALF, FLIP_LEFT, FLIP_RIGHT)
-            finish(problem, tile, HALF, sums, staging.index(HALF))
+                sums = _multiply(
+                    ring, position, tile[0], resume, problem, (last, held, parts, staging), HALF, FLIP_LEFT, FLIP_RIGHT
+                )
+                held = finish(problem, tile, HALF, sums, staging)
+                last, parts = tile, gl.to_tensor(PARTS)
         else:  # an expert with few rows: the other half gets the tensor cores to itself
             for step in range(tile[0]):
                 _await(ring[3], position + step, 0)
                 _release(ring, position + step, True)
         position += tile[0]
         tile = _next_tile(ring, position)
+    for part in range(parts):
+        held = resume(problem, last, HALF, held, part, staging)
     tma.store_wait(0)
 
 
 @gluon.jit
 def run(
-    describe: gl.constexpr, load_tile: gl.constexpr, finish: gl.constexpr, problem, works,
+    describe: gl.constexpr, load_tile: gl.constexpr, finish: gl.constexpr, resume: gl.constexpr, problem, works,
     counter,  # zero, and left so
     OPERAND: gl.constexpr, RESULT: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr,
-    GATHER: gl.constexpr,
+    GATHER: gl.constexpr, PARTS: gl.constexpr = 2, blank: gl.constexpr = _two_halves,
 ):  # fmt: skip
     """A flipped operand is stored as its transpose. If GATHER, all 128 loading threads arrive at a stage's barrier."""
     BLOCK_K: gl.constexpr = 1024 // OPERAND.primitive_bitwidth
@@ -204,10 +236,10 @@ def run(
     ring = (left, right, notes, full, empty)
     gl.warp_specialize(
         [
-            (_multiply_tiles, (finish, problem, ring, staging, 0, FLIP_LEFT, FLIP_RIGHT)),
-            (_multiply_tiles, (finish, problem, ring, staging, 1, FLIP_LEFT, FLIP_RIGHT)),
+            (_multiply_tiles, (finish, resume, blank, problem, ring, staging, 0, PARTS, FLIP_LEFT, FLIP_RIGHT)),
+            (_multiply_tiles, (finish, resume, blank, problem, ring, staging, 1, PARTS, FLIP_LEFT, FLIP_RIGHT)),
             (_load_tiles, (describe, load_tile, problem, works, counter, ring, GATHER)),
         ],
         [4, 4],
-        [224, 56],
+        [224, 56] if GATHER else [232, 40],
     )

@@ -54,15 +54,25 @@ def load_operands(problem, tile, ring, position):
 
 @gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
-    out_map, row_scales, w_scales, expert_stride, width = problem[2]
+    _, row_scales, w_scales, expert_stride, width = problem[2]
     _, rows, first_row, expert, block = tile[:5]
+    if problem[1][1].dtype.primitive_bitwidth == 8:
+        row, w_scales = rows_of(halves[0], HALF), w_scales + expert * (expert_stride // 4)
+        row_scale, column = gl.load(row_scales + first_row + row, row < rows)[:, None], block * BLOCK_N
+        halves = [
+            halves[i] * row_scale * along_columns(w_scales, column + i * HALF_N, width, halves[i]) for i in (0, 1)
+        ]
+    return pipeline.rounded(problem, tile, HALF, halves, staging)
+
+
+@gluon.jit
+def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
+    _, rows, first_row, _, block = tile[:5]
     for i in gl.static_range(2):
-        values, column = halves[i], block * BLOCK_N + i * HALF_N
-        if problem[1][1].dtype.primitive_bitwidth == 8:
-            row = rows_of(values, HALF)
-            values *= gl.load(row_scales + first_row + row, row < rows)[:, None]
-            values *= along_columns(w_scales + expert * (expert_stride // 4), column, width, values)
-        pipeline.store(out_map, in_run(first_row, rows, HALF * HALF_M, column), values, staging)
+        if part == i:
+            corner = in_run(first_row, rows, HALF * HALF_M, block * BLOCK_N + i * HALF_N)
+            pipeline.store(problem[2][0], corner, held[i], staging)
+    return held
 
 
 @gluon.jit
@@ -76,6 +86,6 @@ def large_product(
     problem = (schedule, (source_map, w_map, first_expert), (out_map, row_scales, w_scales, expert_stride, width))
     follow_previous_kernel(True)
     pipeline.run(
-        describe, load_operands, _finish, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,
+        describe, load_operands, _finish, _store, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,
         FLIP_LEFT=False, FLIP_RIGHT=TRANSPOSED, GATHER=False,
     )  # fmt: skip

@@ -62,7 +62,7 @@ def _load(problem, tile, ring, position):
 def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
     _, _, w_map, order, _, top_k, _, width = problem[1]
     x_scales, w_scales, expert_stride, bias, activation = problem[2]
-    preactivation, kept_maps, hidden_map = problem[3]
+    preactivation, kept_maps, _ = problem[3]
     GATED: gl.constexpr = problem[4]
     _, rows, first_row, expert, block = tile[:5]
     columns, ends = _halves(block, width, GATED)
@@ -74,13 +74,31 @@ def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
     if present(bias):
         bias += expert.to(gl.int64) * ends[1]
         halves = [halves[i] + along_columns(bias, columns[i], ends[i], halves[i]) for i in (0, 1)]
-    for i in gl.static_range(1 if GATED else 2):
-        corner = in_run(first_row, rows, HALF * HALF_M, columns[i])
-        if present(preactivation):
-            pipeline.store(kept_maps[0], corner, halves[i], staging)
-            if GATED:
-                pipeline.store(kept_maps[1], corner, halves[1], staging)
-        pipeline.store(hidden_map, corner, activate(activation, halves[i], halves[1] if GATED else 1.0), staging)
+    if present(preactivation):
+        for i in gl.static_range(1 if GATED else 2):
+            pipeline.store(kept_maps[0], in_run(first_row, rows, HALF * HALF_M, columns[i]), halves[i], staging)
+    if GATED:
+        halves = activate(activation, halves[0], halves[1]), halves[1]
+    else:
+        halves = [activate(activation, half, 1.0) for half in halves]
+    return pipeline.rounded(problem, tile, HALF, halves, staging)
+
+
+@gluon.jit
+def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
+    """`held` is the activation and the gate's partner or, with no gate, two activations."""
+    preactivation, kept_maps, hidden_map = problem[3]
+    GATED: gl.constexpr = problem[4]
+    _, rows, first_row, _, block = tile[:5]
+    columns, _ = _halves(block, problem[1][7], GATED)
+    corner = in_run(first_row, rows, HALF * HALF_M, columns[0])
+    if part == 0:
+        pipeline.store(hidden_map, corner, held[0], staging)
+    elif not GATED:
+        pipeline.store(hidden_map, in_run(first_row, rows, HALF * HALF_M, columns[1]), held[1], staging)
+    elif present(preactivation):
+        pipeline.store(kept_maps[1], corner, held[1], staging)
+    return held
 
 
 @gluon.jit
@@ -99,6 +117,6 @@ def large_up(
     epilogue = (x_scales, w_scales, expert_stride, bias, activation)
     outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
     pipeline.run(
-        describe, _load, _finish, (schedule, inputs, epilogue, outputs, GATED), tile_count * blocks, counter,
+        describe, _load, _finish, _store, (schedule, inputs, epilogue, outputs, GATED), tile_count * blocks, counter,
         w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
     )  # fmt: skip

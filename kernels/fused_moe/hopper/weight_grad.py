@@ -34,10 +34,12 @@ def _load(problem, tile, ring, position):
 
 
 @gluon.jit
-def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
+def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
     expert, top, column = tile[4:7]
     for i in gl.static_range(2):
-        pipeline.store(problem[3], (expert, top + HALF * HALF_M, column + i * HALF_N), halves[i], staging)
+        if part == i:
+            pipeline.store(problem[3], (expert, top + HALF * HALF_M, column + i * HALF_N), held[i], staging)
+    return held
 
 
 @gluon.jit
@@ -46,6 +48,6 @@ def large_weight_grad(left_map, right_map, out_map, row_starts, counter, height,
     problem = ((row_starts, height, tiles, blocks, gl.to_tensor(BAND)), left_map, right_map, out_map)
     follow_previous_kernel(True)
     pipeline.run(
-        _describe, _load, _finish, problem, out_map.shape[0] * tiles * blocks, counter, out_map.dtype, out_map.dtype,
-        FLIP_LEFT=True, FLIP_RIGHT=False, GATHER=False,
+        _describe, _load, pipeline.rounded, _store, problem, out_map.shape[0] * tiles * blocks, counter,
+        out_map.dtype, out_map.dtype, FLIP_LEFT=True, FLIP_RIGHT=False, GATHER=False,
     )  # fmt: skip
