@@ -11,6 +11,7 @@ import paddle
 
 import paddle_moe_ops as pmo
 from benchmarks.shapes import Shape
+from paddle_moe_ops._library import call as call_op
 
 # The host's work depends on the kernels that are launched, not on their sizes.
 SHAPE = Shape("small", 256, 128, 64, 6)
@@ -43,7 +44,10 @@ def _weight(format: str, *shape: int) -> paddle.Tensor | pmo.QuantizedWeight:
 
 
 def run() -> Iterator[dict[str, Any]]:
-    """Plain weights are Parameters, so with gradients on, each call also records its backward pass."""
+    """Plain weights are Parameters, so with gradients on, each call also records its backward pass.
+
+    The last case is the least that Paddle takes to record any custom op.
+    """
     cases = {}
     for format in FORMATS:
         w1 = _weight(format, SHAPE.hidden, 2 * SHAPE.intermediate)
@@ -53,6 +57,9 @@ def run() -> Iterator[dict[str, Any]]:
             call = partial(pmo.fused_moe, _normal(tokens, SHAPE.hidden), w1, w2, *routing)
             for mode, gradients in (("no_grad", False), ("gradients on", True)):
                 cases[f"host time, {format}, {tokens} tokens, {mode}"] = call, gradients
+    no_samples = paddle.to_tensor(np.zeros((0, 2, 8), np.float32), stop_gradient=False)
+    floor = partial(call_op, "pmo_dot_interaction", no_samples, None, False, [])
+    cases["host time, a custom op that launches nothing, gradients on"] = floor, True
     # The cases take turns, so that a slow spell of the host falls on all alike. The first round loads the kernels.
     rounds = [{name: _sample_us(*case) for name, case in cases.items()} for _ in range(1 + SAMPLES)][1:]
     for name in cases:

@@ -21,7 +21,8 @@ with warnings.catch_warnings():
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
 HAS_SOT = not PADDLE_2 or sys.version_info < (3, 12)  # else to_static always makes a full graph
-_run_eagerly = core.eager._run_custom_op if PADDLE_2 else paddle._C_ops._run_custom_op
+# `call`, for a caller that knows the mode to be eager with gradients on.
+run_eagerly = core.eager._run_custom_op if PADDLE_2 else paddle._C_ops._run_custom_op
 _ABSENT = SimpleNamespace(stop_gradient=True)
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
 
@@ -112,20 +113,20 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     if not paddle.in_dynamic_mode():
         return _append_to_program(name, arguments) if PADDLE_2 else paddle._C_ops._run_custom_op(name, *arguments)
     if paddle.is_grad_enabled():
-        return _run_eagerly(name, *arguments)
+        return run_eagerly(name, *arguments)
     # Custom ops ignore no_grad: they would keep their inputs, and give results that ask for a gradient.
-    return _run_eagerly(name, *[a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments])
+    return run_eagerly(name, *[a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments])
 
 
 @functools.cache
-def _direct_call(name: str) -> Callable[[tuple[Any, ...]], list[paddle.Tensor]]:
-    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)((f"{name}_directly", ctypes.PyDLL(str(_LIBRARY))))
+def _direct_call(name: str) -> Callable[..., list[paddle.Tensor]]:
+    return ctypes.PYFUNCTYPE(ctypes.py_object)((f"{name}_directly", ctypes.PyDLL(str(_LIBRARY))))()
 
 
 @traced_whole
 def call_for_results(name: str, *arguments: Any) -> list[paddle.Tensor]:
     """A quicker `call`, for when no gradient is wanted. The op must export it: see kernels/common/direct_call.h."""
-    return (paddle.in_dynamic_mode() and _direct_call(name)(arguments)) or call(name, *arguments)
+    return (paddle.in_dynamic_mode() and _direct_call(name)(*arguments)) or call(name, *arguments)
 
 
 def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:

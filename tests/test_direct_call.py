@@ -13,8 +13,9 @@ from tests.tensors import assert_same_bits, to_numpy, to_tensor
 @pytest.fixture
 def dispatched(monkeypatch):
     """The names of the ops that reach the dispatcher."""
-    names, run = [], _library._run_eagerly
-    monkeypatch.setattr(_library, "_run_eagerly", lambda name, *rest: names.append(name) or run(name, *rest))
+    names, run = [], _library.run_eagerly
+    for module in ("paddle_moe_ops._library", "paddle_moe_ops.ops.fused_moe"):
+        monkeypatch.setattr(f"{module}.run_eagerly", lambda name, *rest: names.append(name) or run(name, *rest))
     return names
 
 

@@ -101,7 +101,7 @@ def calls(monkeypatch):
         seen.append((gradients, int(np.prod(outputs[1].shape))))
         return outputs
 
-    for name in ("call", "call_for_results"):
+    for name in ("call", "call_for_results", "run_eagerly"):
         monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
     return seen
 

@@ -12,6 +12,13 @@
 // From Python's stable ABI. Declaring them spares a build machine Python's headers.
 extern "C" {
 extern PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*body)(PyObject*, PyObject*);
+  int flags;
+  const char* doc;
+};
+PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
 PyObject* PyErr_Occurred();
 void PyErr_Clear();
 double PyFloat_AsDouble(PyObject*);
@@ -103,5 +110,11 @@ PyObject* NewList(const std::vector<Tensor>& tensors) {
 }
 
 void RaiseInPython() { ThrowExceptionToPython(std::current_exception()); }
+
+PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject*)) {
+  constexpr int kTakesATuple = 1;  // METH_VARARGS
+  return PyCFunction_NewEx(new PyMethodDef{name, body, kTakesATuple, nullptr}, nullptr,
+                           nullptr);  // made once, and kept
+}
 
 }  // namespace pmo::direct

@@ -22,6 +22,7 @@ bool CanCall(PyObject* arguments, size_t count);
 PyObject* Item(PyObject* arguments, size_t place);
 PyObject* NewList(const std::vector<Tensor>& tensors);
 void RaiseInPython();  // in a catch block
+PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject* arguments));
 
 // Takes a tuple, and returns a list of the outputs. That is empty if the dispatcher must take the call instead, as it
 // must for a strided or empty tensor.
@@ -42,7 +43,9 @@ PyObject* Call(std::vector<Tensor> (*function)(Parameters...), PyObject* argumen
 
 }  // namespace pmo::direct
 
-#define PMO_EXPORT_DIRECT_CALL(op, function)                                                       \
-  extern "C" __attribute__((visibility("default"))) PyObject* op##_directly(PyObject* arguments) { \
-    return pmo::direct::Call(function, arguments);                                                 \
+// Exports the maker of a Python function. That is quicker to call than ctypes.
+#define PMO_EXPORT_DIRECT_CALL(op, function)                                                         \
+  extern "C" __attribute__((visibility("default"))) PyObject* op##_directly() {                      \
+    return pmo::direct::NewFunction(                                                                 \
+        #op, [](PyObject*, PyObject* arguments) { return pmo::direct::Call(function, arguments); }); \
   }

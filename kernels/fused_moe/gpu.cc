@@ -208,9 +208,9 @@ void RunChunks(const MoeInputs& all_in, const MoeOutputs& all_out, const Device&
     in.topk_weights += pair;
     in.topk_ids = Advanced(in.topk_ids, pair * (in.wide_ids ? 8 : 4));
     const MoeOutputs out{Advanced(all_out.y, token * in.hidden() * element), all_out.preactivation};
-    const SortedPairs sorted =
-        plan.sorted ? SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts, plan.tile_rows, device)
-                    : SortedPairs{.max_tiles = in.top_k};
+    const SortedPairs sorted = plan.sorted ? SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts,
+                                                          plan.tile_rows, device, workspace.sort)
+                                           : SortedPairs{.max_tiles = in.top_k};
     Chunk{in, out, plan, workspace, {in, plan, device, expanded}, device, sorted}.Run();
   }
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/fused_moe/gpu_plan.h"
+#include "kernels/routing/sort.h"
 
 namespace pmo::gpu {
 
@@ -22,6 +23,7 @@ struct Scaled {
 
 // Sized for the largest chunk, and cut from one allocation, since each costs the host microseconds.
 struct Workspace {
+  void* sort = nullptr;
   Scaled inputs[2];
   void* hidden = nullptr;  // [sorted rows, intermediate], unless both products decode
   void* parts[2] = {};     // [sorted rows, splits, columns] of the second product, and of a first that decodes
@@ -36,6 +38,7 @@ struct Workspace {
     const auto take = [&](int64_t bytes) { return Advanced(base, std::exchange(used, used + RoundUp(bytes, 256))); };
     const auto take_floats = [&](int64_t count) { return reinterpret_cast<float*>(take(count * sizeof(float))); };
     const int64_t pairs = plan.chunk_tokens * in.top_k;
+    if (plan.sorted) sort = take(SortBytes(pairs, in.experts, plan.tile_rows));
     for (const int product : {0, 1}) {
       const ExpertWeights& w = product ? in.w2 : in.w1;
       const int64_t rows = product ? pairs : plan.chunk_tokens, steps = rows * CeilDiv(w.rows, kStepRows);

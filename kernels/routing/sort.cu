@@ -142,21 +142,30 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) PlaceKernel(const SortAr
   }
 }
 
+// Each expert with a pair needs one tile, and one more for every tile_rows pairs after its first.
+int MaxTiles(int pairs, int experts, int tile_rows) {
+  const int busy = std::min(pairs, experts);
+  return busy + (pairs - busy) / tile_rows;
+}
+
 }  // namespace
 
-SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device) {
+int64_t SortBytes(int pairs, int experts, int tile_rows) {
+  const int64_t blocks = std::min<int64_t>(CeilDiv(pairs, kWarpSize), kMaxBlocks);
+  const int64_t counts = 2 * int64_t{pairs} + 2 * (experts + 1) + 1 + blocks * experts;
+  return sizeof(Tile) * MaxTiles(pairs, experts, tile_rows) + sizeof(int32_t) * counts;
+}
+
+SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device,
+                         void* scratch) {
   const int warps = std::clamp<int>(CeilDiv(pairs, kWarpSize), 4, std::min(kMaxWarps, kMaxCounters / experts));
   const int rounds = CeilDiv(pairs, warps * kWarpSize);
   const int blocks = rounds <= kOneBlockRounds ? 1 : std::min(rounds, kMaxBlocks);
-  // Each expert with a pair needs one tile, and one more for every tile_rows pairs after its first.
-  const int busy = std::min(pairs, experts), max_tiles = busy + (pairs - busy) / tile_rows;
 
   SortArgs args{ids, wide_ids, pairs, experts, tile_rows, static_cast<int>(CeilDiv(rounds, blocks) * kWarpSize)};
-  int32_t* scratch =
-      device.Scratch<int32_t>(4 * int64_t{max_tiles} + 2 * int64_t{pairs} + 2 * (experts + 1) + 1 + blocks * experts);
-  args.out.max_tiles = max_tiles;
-  args.out.tiles = reinterpret_cast<Tile*>(scratch);
-  args.out.order = scratch + 4 * int64_t{max_tiles};
+  args.out.max_tiles = MaxTiles(pairs, experts, tile_rows);
+  args.out.tiles = static_cast<Tile*>(scratch ? scratch : device.allocate(SortBytes(pairs, experts, tile_rows)));
+  args.out.order = reinterpret_cast<int32_t*>(args.out.tiles + args.out.max_tiles);
   args.out.rows = args.out.order + pairs;
   args.out.row_starts = args.out.rows + pairs;
   args.out.tile_starts = args.out.row_starts + experts + 1;

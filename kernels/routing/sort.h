@@ -23,7 +23,11 @@ struct SortedPairs {
   int max_tiles;
 };
 
-// ids are int32, or int64 if wide_ids.
-SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device);
+// The scratch for sorting up to this many pairs.
+int64_t SortBytes(int pairs, int experts, int tile_rows);
+
+// ids are int32, or int64 if wide_ids. With no `scratch`, it takes some from the device.
+SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device,
+                         void* scratch = nullptr);
 
 }  // namespace pmo::gpu

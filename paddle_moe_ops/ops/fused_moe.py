@@ -4,7 +4,15 @@ from typing import Any
 
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES, absent, call, call_for_results, traced_whole, wanted_gradients
+from paddle_moe_ops._library import (
+    TENSOR_TYPES,
+    absent,
+    call,
+    call_for_results,
+    run_eagerly,
+    traced_whole,
+    wanted_gradients,
+)
 from paddle_moe_ops.ops._amp import auto_cast
 from paddle_moe_ops.ops._arguments import (
     FLOATS,
@@ -145,13 +153,11 @@ def call_fused_moe(
         return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, [])[0]
     if not gradients:
         return call_for_results("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, 0, [])[0]
-    given, bits = [], 0
-    for place, tensor in enumerate(inputs):
-        if tensor is not None:
-            given.append(tensor)
-            bits += 1 << place
+    # As kernels/fused_moe/op_eager.cc takes them. The first five inputs are always there.
+    given = [tensor for tensor in inputs if tensor is not None]
+    bits = 0b11111 if len(given) == 5 else sum(1 << place for place, tensor in enumerate(inputs) if tensor is not None)
     settings = [bits, activation_code, dtype_code, gradients, len(w1_format), *w1_format, *w2_format]
-    return call("pmo_fused_moe_eager", given, settings)[0]
+    return run_eagerly("pmo_fused_moe_eager", given, settings)[0]
 
 
 def _constants(values: list[int]) -> list[int]:
