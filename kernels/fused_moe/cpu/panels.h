@@ -15,7 +15,7 @@ namespace pmo::PMO_ISA {
 constexpr int kTileRows = 6, kPanelVectors = kLanes == 16 ? 4 : 2;  // a tile's sums fill the registers
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 // A block, its source and the next block's source fit the second-level cache together.
-constexpr int kBlockSteps = 256, kBlockColumns = 128;
+constexpr int kBlockSteps = 256, kBlockColumns = 128, kNarrowBlockColumns = std::max(2 * kPanelColumns, 32);
 // The spare step keeps the panels from starting in one cache set.
 using Panel = uint32_t[kBlockSteps + 1][kPanelColumns];
 static_assert(sizeof(Panel) * kBlockColumns / kPanelColumns <= cpu::kProductWorkspaceBytes);
@@ -29,15 +29,21 @@ PMO_INLINE Block Transposed(const Block& block) {
 }
 
 // Calls body(block, the next one) for each block of the right operand. The one after the last has no columns.
+// Plain weights are crossed in narrow blocks, while the left operand's slice stays in the cache. Otherwise blocks are
+// wide and follow the depth, which is the order of quantised weights, and writes a result in longer runs.
 template <typename Body>
 PMO_INLINE void ForEachBlock(const cpu::Product& product, int64_t block_depth, Body body) {
+  const bool across = product.right.format == Format::kPlain && !product.result.data;
+  const int64_t block_width = across ? kNarrowBlockColumns : kBlockColumns;
   const int64_t depth = product.right.depth, end = product.first_column + product.width;
   const auto block_at = [&](int64_t row, int64_t column) {
-    if (row >= depth) row = 0, column += kBlockColumns;
-    return Block{row, std::min(block_depth, depth - row), column, std::min<int64_t>(kBlockColumns, end - column)};
+    if (row >= depth) row = 0, column += block_width;
+    if (across && column >= end && row + block_depth < depth) row += block_depth, column = product.first_column;
+    return Block{row, std::min(block_depth, depth - row), column, std::min(block_width, end - column)};
   };
   for (Block block = block_at(0, product.first_column), next; block.width > 0; block = next) {
-    next = block_at(block.first_row + block_depth, block.first_column);
+    next = across ? block_at(block.first_row, block.first_column + block_width)
+                  : block_at(block.first_row + block_depth, block.first_column);
     body(block, next);
   }
 }

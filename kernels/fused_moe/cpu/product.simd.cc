@@ -96,12 +96,15 @@ __attribute__((noinline)) void MultiplyStrip(const Strip& strip, Prefetcher& pre
       for (int row = 0; row < kRows; ++row) __builtin_prefetch(to + row * strip.to.stride * size + i, 1);
     }
     Tile<kRows> sums = {};
-    for (int64_t step = 0; step < steps;) {
+    int64_t step = 0;
+    for (; step + kStepsPerFetch <= steps; step += kStepsPerFetch) {
       prefetcher.Fetch();
-      const int64_t end = std::min(steps, step + kStepsPerFetch);
 #pragma GCC unroll 4
-      for (; step < end; ++step) AddStep<kPairs>(factors + 4 * step, row_bytes, (*panel)[step], sums);
+      for (int i = 0; i < kStepsPerFetch; ++i)
+        AddStep<kPairs>(factors + 4 * (step + i), row_bytes, (*panel)[step + i], sums);
     }
+    if (step < steps) prefetcher.Fetch();
+    for (; step < steps; ++step) AddStep<kPairs>(factors + 4 * step, row_bytes, (*panel)[step], sums);
     if (strip.earlier.data) {
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) {
