@@ -23,18 +23,20 @@ FEW_ROWS = 3, 531, 267, 5, 2
 SLICED_BLOCKS = 7, 531, 141, 1, 2  # so few pairs that the depth is cut, but too many rows to read weights in place
 SEVERAL_BLOCKS = 70, 547, 141, 3, 2
 SEVERAL_WAVES = 1200, 37, 35, 2, 2
+MANY_EXPERTS = 400, 300, 141, 23, 3  # threads take whole ones, and help each other with the last of each wave
 HUGE_PAGES = 21, 1100, 300, 4, 2  # of weight gradients, whose tasks shrink with the number of threads
 
 
 def problems():
     for dtype in FLOATS:
-        for shape in (FEW_ROWS, SLICED_BLOCKS, SEVERAL_BLOCKS, SEVERAL_WAVES, (1, 1, 1, 1, 1)):
+        for shape in (FEW_ROWS, SLICED_BLOCKS, SEVERAL_BLOCKS, SEVERAL_WAVES, MANY_EXPERTS, (1, 1, 1, 1, 1)):
             yield Problem.random(*shape, dtype)
         for rows in range(5, 10):
             yield Problem.random(rows, 141, 43, 1, 1, dtype)
     yield Problem.random(*HUGE_PAGES, "float32")
     for activation in ACTIVATIONS[1:]:
         yield Problem.random(9, 33, 19, 3, 2, "float32", activation, gated=activation != "gelu")
+    yield Problem.random(60, 128, 64, 11, 3, "bfloat16").quantize("w1", "w8a8").quantize("w2", "wint2")
     for tokens, dtype in ((2, "float32"), (40, "float32"), (2, "bfloat16"), (11, "float16"), (40, "bfloat16")):
         shape = tokens, 576, 192, 3, 2, dtype
         yield Problem.random(*shape).quantize("w1", "wint2.5").quantize("w2", "wint2.75")

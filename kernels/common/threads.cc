@@ -15,8 +15,11 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "kernels/common/errors.h"
+#include "kernels/common/isa.h"
 
 namespace pmo {
 namespace {
@@ -90,6 +93,54 @@ class Signal {
   std::atomic<int> sleepers_{0};
 };
 
+// Counts events, for threads that wait for the next.
+class Bell {
+ public:
+  void Ring() {
+    ++rings_;
+    rung_.Announce();
+  }
+
+  // Returns the new count.
+  uint64_t AwaitMoreThan(uint64_t seen) {
+    rung_.Await([&] { return rings_ != seen; });
+    return rings_;
+  }
+
+ private:
+  std::atomic<uint64_t> rings_{0};
+  Signal rung_;
+};
+
+// Where a thread lays out a job, for others to help with.
+class alignas(kCacheLine) Desk {
+ public:
+  // Returns when the job is done and its helpers have left.
+  void Run(Job& job, int thread, Bell& bell) {
+    std::fegetenv(&job.environment);
+    job_ = &job;
+    bell.Ring();
+    job.Work(thread);
+    job_ = nullptr;
+    helpers_left_.Await([&] { return helpers_ == 0; });
+  }
+
+  void Help(int thread) {
+    if (!job_) return;
+    ++helpers_;
+    if (Job* job = job_) {
+      std::fesetenv(&job->environment);
+      job->Work(thread);
+    }
+    if (--helpers_ == 0) helpers_left_.Announce();
+  }
+
+ private:
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<int> helpers_{0};  // that may be looking at job_
+  Signal helpers_left_;
+};
+
 class Pool {
  public:
   explicit Pool(int threads) {
@@ -101,36 +152,65 @@ class Pool {
 
   void Run(Job& job) {
     if (taken_.exchange(true)) return job.Work(0);  // by another caller, or by a task that called ParallelFor
-    std::fegetenv(&job.environment);
-    job_ = &job;
-    ++posted_;
-    job_posted_.Announce();
-    job.Work(0);
-    job_ = nullptr;
-    workers_left_.Await([&] { return workers_ == 0; });
+    desk_.Run(job, 0, posted_);
     taken_ = false;
   }
 
  private:
   void Serve(int thread) {
     for (uint64_t seen = 0;;) {
-      job_posted_.Await([&] { return posted_ != seen; });
-      seen = posted_;
-      ++workers_;
-      if (Job* job = job_) {
-        std::fesetenv(&job->environment);
-        job->Work(thread);
-      }
-      if (--workers_ == 0) workers_left_.Announce();
+      seen = posted_.AwaitMoreThan(seen);
+      desk_.Help(thread);
     }
   }
 
   std::atomic<bool> taken_{false};
-  std::atomic<Job*> job_{nullptr};
-  std::atomic<uint64_t> posted_{0};
-  std::atomic<int> workers_{0};  // that may be looking at job_
-  Signal job_posted_, workers_left_;
+  Desk desk_;
+  Bell posted_;
 };
+
+// The threads of one NestedParallelFor.
+class Crew {
+ public:
+  // Runs the inner job of the calling thread's task. False if the thread is in no such task.
+  static bool TryRun(Job& job) {
+    Crew* const crew = std::exchange(current_, nullptr);
+    if (!crew) return false;
+    if (job.tasks > 1) {
+      crew->desks_[thread_].Run(job, thread_, crew->news_);
+    } else {
+      job.Work(thread_);
+    }
+    current_ = crew;
+    return true;
+  }
+
+  void Join(Job& outer, int thread) {
+    ++busy_;
+    current_ = this, thread_ = thread;
+    outer.Work(thread);
+    current_ = nullptr;
+    --busy_;
+    news_.Ring();
+    for (uint64_t seen = 0; seen = news_.AwaitMoreThan(seen), busy_ > 0;) {
+      for (size_t i = 1; i < desks_.size(); ++i) desks_[(thread + i) % desks_.size()].Help(thread);
+    }
+  }
+
+ private:
+  static inline thread_local Crew* current_ = nullptr;
+  static inline thread_local int thread_ = 0;
+
+  std::vector<Desk> desks_ = std::vector<Desk>(ThreadCount());
+  std::atomic<int> busy_{0};  // threads that may still be in an outer task
+  Bell news_;                 // of an inner job, or of a thread that is no longer busy
+};
+
+void RunOnPool(Job& job) {
+  if (std::min<int64_t>(job.tasks, ThreadCount()) <= 1) return job.Work(0);
+  static Pool* const pool = new Pool(ThreadCount());  // never destroyed: its workers run until the process ends
+  pool->Run(job);
+}
 
 }  // namespace
 
@@ -141,13 +221,16 @@ int ThreadCount() {
 
 void ParallelFor(int64_t tasks, const std::function<void(int64_t, int)>& body) {
   Job job{tasks, body};
-  if (std::min<int64_t>(tasks, ThreadCount()) <= 1) {
-    job.Work(0);
-  } else {
-    static Pool* const pool = new Pool(ThreadCount());  // never destroyed: its workers run until the process ends
-    pool->Run(job);
-  }
+  if (!Crew::TryRun(job)) RunOnPool(job);
   if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void NestedParallelFor(int64_t tasks, const std::function<void(int64_t)>& body) {
+  const std::function<void(int64_t, int)> run = [&](int64_t task, int) { body(task); };
+  Job outer{tasks, run};
+  Crew crew;
+  ParallelFor(ThreadCount(), [&](int64_t, int thread) { crew.Join(outer, thread); });
+  if (outer.failure) std::rethrow_exception(outer.failure);
 }
 
 }  // namespace pmo

@@ -13,4 +13,8 @@ int ThreadCount();
 // thread is below ThreadCount(). The first exception from a body is thrown again here.
 void ParallelFor(int64_t tasks, const std::function<void(int64_t task, int thread)>& body);
 
+// Likewise for tasks that call ParallelFor themselves. Each runs those loops on its own thread, until threads that have
+// found no task left join in.
+void NestedParallelFor(int64_t tasks, const std::function<void(int64_t task)>& body);
+
 }  // namespace pmo

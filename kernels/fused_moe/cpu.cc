@@ -13,17 +13,14 @@ constexpr int64_t kChunkBytes = 64 << 20;
 
 void Activate(const MoeInputs& in, const Wave& wave, Rows sums, void* preactivation, const Operand& activation) {
   const int64_t width = in.w1.columns;
-  ForEachRowRange(wave.rows, width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t pair = wave.pairs[row];
-      if (in.b1) {
-        PMO_FOR_BEST_ISA(AddRow)(RowsOf(in.b1, in.dtype, width).From(ExpertOf(in, pair)), width, 1,
-                                 sums.Row<float>(row));
-      }
-      if (preactivation)
-        PMO_FOR_BEST_ISA(CopyRow)(sums.From(row), width, RowsOf(preactivation, in.dtype, width).From(pair));
-      activation.Activate(row, ExpertOf(in, pair), sums.Row<float>(row));
+  ForEachRow(wave, width, [&](int64_t row) {
+    const int64_t pair = wave.pairs[row];
+    if (in.b1) {
+      PMO_FOR_BEST_ISA(AddRow)(RowsOf(in.b1, in.dtype, width).From(ExpertOf(in, pair)), width, 1, sums.Row<float>(row));
     }
+    if (preactivation)
+      PMO_FOR_BEST_ISA(CopyRow)(sums.From(row), width, RowsOf(preactivation, in.dtype, width).From(pair));
+    activation.Activate(row, ExpertOf(in, pair), sums.Row<float>(row));
   });
 }
 
@@ -41,10 +38,12 @@ void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) 
     const int64_t end = std::min(in.tokens, begin + chunk);
     const Rows totals = y.Open(begin, end);
     stages.ForEachWave(begin, end, [&](const Wave& wave) {
-      tokens.Gather(wave);
-      tokens.Project(wave, sums);
-      Activate(in, wave, sums, out.preactivation, activation);
-      activation.Project(wave, sums);
+      stages.ForEachPart(wave, [&](const Wave& part) {
+        tokens.Gather(part);
+        tokens.Project(part, sums);
+        Activate(in, part, sums, out.preactivation, activation);
+        activation.Project(part, sums);
+      });
       stages.Combine(wave, sums, in.b2, in.topk_weights, begin, totals);
     });
     y.Close(begin, end);

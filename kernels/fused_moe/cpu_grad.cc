@@ -29,23 +29,21 @@ struct Buffers {
 void DifferentiateActivation(const MoeInputs& in, const MoeGradients& gradients, const Wave& wave,
                              const Buffers& buffers) {
   const auto row_of = [](Rows rows, int64_t row) { return rows.data ? rows.From(row) : rows; };
-  ForEachRowRange(wave.rows, in.w1.columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t pair = wave.pairs[row];
-      const ActivationGradRow args{RowsOf(gradients.preactivation, in.dtype, in.w1.columns).From(pair),
-                                   row_of(buffers.sums, row).Row<float>(0),
-                                   SmoothScaleOf(in, ExpertOf(in, pair)),
-                                   in.topk_weights[pair],
-                                   row_of(buffers.weighted_activation, row),
-                                   row_of(buffers.preactivation_grad, row)};
-      float weight_grad = PMO_FOR_BEST_ISA(ActivateRowGrad)(in, args);
-      if (!gradients.topk_weights) continue;
-      if (in.b2) {
-        const Rows bias = RowsOf(in.b2, in.dtype, in.hidden()).From(ExpertOf(in, pair));
-        weight_grad += PMO_FOR_BEST_ISA(DotRows)(buffers.y_grad.From(row), bias, in.hidden());
-      }
-      gradients.topk_weights[pair] = weight_grad;
+  ForEachRow(wave, in.w1.columns, [&](int64_t row) {
+    const int64_t pair = wave.pairs[row];
+    const ActivationGradRow args{RowsOf(gradients.preactivation, in.dtype, in.w1.columns).From(pair),
+                                 row_of(buffers.sums, row).Row<float>(0),
+                                 SmoothScaleOf(in, ExpertOf(in, pair)),
+                                 in.topk_weights[pair],
+                                 row_of(buffers.weighted_activation, row),
+                                 row_of(buffers.preactivation_grad, row)};
+    float weight_grad = PMO_FOR_BEST_ISA(ActivateRowGrad)(in, args);
+    if (!gradients.topk_weights) return;
+    if (in.b2) {
+      const Rows bias = RowsOf(in.b2, in.dtype, in.hidden()).From(ExpertOf(in, pair));
+      weight_grad += PMO_FOR_BEST_ISA(DotRows)(buffers.y_grad.From(row), bias, in.hidden());
     }
+    gradients.topk_weights[pair] = weight_grad;
   });
 }
 
@@ -69,20 +67,20 @@ void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Devi
   if (gradients.topk_weights) std::fill_n(gradients.topk_weights, in.pairs(), 0.f);
 
   stages.ForEachWave(0, in.tokens, [&](const Wave& wave) {
-    stages.Gather(wave, gradients.y_grad, buffers.y_grad);
-    if (through_w2) stages.Project(wave, buffers.y_grad, in.w2, true, buffers.sums);
-    if (through_w2 || gradients.w2) DifferentiateActivation(in, gradients, wave, buffers);
-    if (gradients.w2) w2.Add(wave, buffers.weighted_activation, buffers.y_grad);
-    if (gradients.b2) AddBiasGradient(wave, buffers.y_grad, in.hidden(), in.topk_weights, b2_totals);
-    if (gradients.b1) AddBiasGradient(wave, buffers.preactivation_grad, in.w1.columns, nullptr, b1_totals);
-    if (gradients.x) {
-      stages.Project(wave, buffers.preactivation_grad, in.w1, true, buffers.sums);
-      stages.Combine(wave, buffers.sums, nullptr, nullptr, 0, x_totals);
-    }
-    if (gradients.w1) {
-      stages.Gather(wave, in.x, buffers.tokens);
-      w1.Add(wave, buffers.tokens, buffers.preactivation_grad);
-    }
+    stages.ForEachPart(wave, [&](const Wave& part) {
+      stages.Gather(part, gradients.y_grad, buffers.y_grad);
+      if (through_w2) stages.Project(part, buffers.y_grad, in.w2, true, buffers.sums);
+      if (through_w2 || gradients.w2) DifferentiateActivation(in, gradients, part, buffers);
+      if (gradients.w2) w2.Add(part, buffers.weighted_activation, buffers.y_grad);
+      if (gradients.b2) AddBiasGradient(part, buffers.y_grad, in.hidden(), in.topk_weights, b2_totals);
+      if (gradients.b1) AddBiasGradient(part, buffers.preactivation_grad, in.w1.columns, nullptr, b1_totals);
+      if (gradients.x) stages.Project(part, buffers.preactivation_grad, in.w1, true, buffers.sums);
+      if (gradients.w1) {
+        stages.Gather(part, in.x, buffers.tokens);
+        w1.Add(part, buffers.tokens, buffers.preactivation_grad);
+      }
+    });
+    if (gradients.x) stages.Combine(wave, buffers.sums, nullptr, nullptr, 0, x_totals);
   });
   x.Close(0, in.tokens);
   b1.Close(0, in.experts);

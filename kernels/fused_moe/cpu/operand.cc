@@ -20,14 +20,12 @@ Operand::Operand(const MoeInputs& in, const Stages& stages, const ExpertWeights&
 void Operand::Gather(const Wave& wave) const {
   if (!scales_) return stages_.Gather(wave, in_.x, rows_);
   const int64_t width = in_.hidden();
-  ForEachRowRange(wave.rows, width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t token = wave.pairs[row] / in_.top_k;
-      if (in_.x_scale) {
-        PMO_FOR_BEST_ISA(CopyLevels)(static_cast<const char*>(in_.x) + token * width, in_.x_scale[token], Levels(row));
-      } else {
-        PMO_FOR_BEST_ISA(QuantizeRow)(RowsOf(in_.x, in_.dtype, width).From(token), nullptr, Levels(row));
-      }
+  ForEachRow(wave, width, [&](int64_t row) {
+    const int64_t token = wave.pairs[row] / in_.top_k;
+    if (in_.x_scale) {
+      PMO_FOR_BEST_ISA(CopyLevels)(static_cast<const char*>(in_.x) + token * width, in_.x_scale[token], Levels(row));
+    } else {
+      PMO_FOR_BEST_ISA(QuantizeRow)(RowsOf(in_.x, in_.dtype, width).From(token), nullptr, Levels(row));
     }
   });
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/common/threads.h"
-
 namespace pmo::cpu {
 namespace {
 
@@ -14,7 +12,6 @@ constexpr int kLongRunBytes = 4096;
 }  // namespace
 
 std::vector<Share> ShareOut(const Wave& wave, int slices, int64_t columns, int element_bytes) {
-  const auto cost_per_column = [](int rows) { return rows + 8; };  // reading the weights costs about eight rows
   std::vector<Share> blocks, shares;
   int64_t cost_left = 0;
   for (const Segment& segment : wave.segments) {
@@ -22,19 +19,19 @@ std::vector<Share> ShareOut(const Wave& wave, int slices, int64_t columns, int e
     for (int row = 0; row < segment.rows; row += step) {
       for (int slice = 0; slice < slices; ++slice) {
         blocks.push_back({segment.expert, segment.first_row + row, std::min(step, segment.rows - row), slice, 0, 0});
-        cost_left += cost_per_column(blocks.back().rows) * columns;
+        cost_left += CostOfRows(blocks.back().rows) * columns;
       }
     }
   }
-  const int threads = ThreadCount();
+  const int threads = wave.threads;
   const bool long_runs = element_bytes && static_cast<int>(blocks.size()) >= threads;
   for (Share share : blocks) {
     const int64_t narrowest = long_runs && share.rows <= kFewPlainRows ? kLongRunBytes / element_bytes
                                                                        : (share.rows <= kFewRows ? 4 : 2) * kColumnUnit;
     for (; share.first_column < columns; share.first_column += share.width) {
-      const int64_t fair = threads == 1 ? columns : cost_left / cost_per_column(share.rows) / (threads + 1);
+      const int64_t fair = threads == 1 ? columns : cost_left / CostOfRows(share.rows) / (threads + 1);
       share.width = std::min(std::max(fair / narrowest, int64_t{1}) * narrowest, columns - share.first_column);
-      cost_left -= cost_per_column(share.rows) * share.width;
+      cost_left -= CostOfRows(share.rows) * share.width;
       shares.push_back(share);
     }
   }

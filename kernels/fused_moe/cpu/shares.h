@@ -13,6 +13,9 @@ struct Share {
   int64_t first_column, width;
 };
 
+// Of a product, for each column: reading the weights costs about eight rows.
+constexpr int CostOfRows(int rows) { return rows + 8; }
+
 // Shares shrink towards the end: wide ones read memory best, and narrow ones let the threads finish together. Cuts
 // along the rows and the depth decide the order of sums, so only those along the columns depend on the number of
 // threads. `element_bytes` is the size of a weight that few rows would read in place, row by row; otherwise 0.

@@ -48,20 +48,37 @@ void Stages::ForEachWave(int64_t begin, int64_t end, const std::function<void(co
   std::partial_sum(next.begin(), next.end(), next.begin());
   for (int64_t pair = begin * in_.top_k; pair < end * in_.top_k; ++pair) pairs[next[ExpertOf(in_, pair) + 1]++] = pair;
 
-  Wave wave{{}, pairs.data() + next[0], 0};
+  Wave wave{{}, pairs.data() + next[0], 0, 0, ThreadCount()};
   for (int expert = 0; expert < in_.experts; ++expert) {
     const int64_t count = next[expert + 1] - next[expert];
     for (int64_t done = 0; done < count; done += kWaveRows) {
       const int rows = std::min<int64_t>(kWaveRows, count - done);
       if (wave.rows + rows > kWaveRows) {
         body(wave);
-        wave = {{}, wave.pairs + wave.rows, 0};
+        wave = {{}, wave.pairs + wave.rows, 0, 0, wave.threads};
       }
       wave.segments.push_back({expert, wave.rows, rows, done == 0, done + rows == count});
       wave.rows += rows;
     }
   }
   if (wave.rows > 0) body(wave);
+}
+
+// With an expert for each thread, a thread takes its expert through every stage. The rows then stay in its cache, and
+// its pauses between products stay short: after a millisecond's pause, a core takes several to regain its full rate.
+void Stages::ForEachPart(const Wave& wave, const std::function<void(const Wave&)>& body) const {
+  if (static_cast<int>(wave.segments.size()) < wave.threads || most_slices_ > 1) return body(wave);
+  std::vector<Segment> segments = wave.segments;
+  std::sort(segments.begin(), segments.end(), [](const Segment& a, const Segment& b) { return a.rows > b.rows; });
+  std::vector<Wave> parts;
+  int64_t later_cost = 0;
+  for (const Segment& segment : segments) later_cost += CostOfRows(segment.rows);
+  for (const Segment& segment : segments) {
+    later_cost -= CostOfRows(segment.rows);
+    const bool others_stay_busy = later_cost >= (wave.threads - 1.25) * CostOfRows(segment.rows);
+    parts.push_back({{segment}, wave.pairs, segment.first_row, segment.rows, others_stay_busy ? 1 : wave.threads});
+  }
+  NestedParallelFor(parts.size(), [&](int64_t part) { body(parts[part]); });
 }
 
 Rows Stages::Buffer(DType dtype, int64_t rows, int64_t width) const {
@@ -81,10 +98,8 @@ Rows Stages::Operand(int64_t width) const {
 
 void Stages::Gather(const Wave& wave, const void* tokens, Rows to) const {
   const Rows from = RowsOf(tokens, in_.dtype, in_.hidden());
-  ForEachRowRange(wave.rows, in_.hidden(), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      PMO_FOR_BEST_ISA(CopyRow)(from.From(wave.pairs[row] / in_.top_k), in_.hidden(), to.From(row));
-    }
+  ForEachRow(wave, in_.hidden(), [&](int64_t row) {
+    PMO_FOR_BEST_ISA(CopyRow)(from.From(wave.pairs[row] / in_.top_k), in_.hidden(), to.From(row));
   });
 }
 
@@ -116,11 +131,9 @@ void Stages::ForEachProduct(const Wave& wave, Rows left, const ExpertWeights& we
          share.first_row);
   });
   if (slices == 1) return;
-  ForEachRowRange(wave.rows, slices * columns, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      for (int slice = 1; slice < slices; ++slice) {
-        PMO_FOR_BEST_ISA(AddRow)(sums_of(slice).From(row), columns, 1, sums.Row<float>(row));
-      }
+  ForEachRow(wave, slices * columns, [&](int64_t row) {
+    for (int slice = 1; slice < slices; ++slice) {
+      PMO_FOR_BEST_ISA(AddRow)(sums_of(slice).From(row), columns, 1, sums.Row<float>(row));
     }
   });
 }

@@ -1,5 +1,5 @@
 // Pairs are sorted by expert and handled a wave at a time, so that the buffers between the products have a fixed size
-// and stay in the cache. Each stage below runs over one whole wave, on all threads.
+// and stay in the cache. Each stage below runs over a wave or a part of one, on the threads that are free.
 #pragma once
 
 #include <functional>
@@ -20,10 +20,12 @@ struct Segment {
   bool first, last;  // among the expert's segments
 };
 
+// A wave, or a part of one.
 struct Wave {
   std::vector<Segment> segments;
   const int64_t* pairs;  // of each row; rising within a segment
-  int rows;
+  int first_row, rows;
+  int threads;  // for how many its work is cut
 };
 
 // -1 for a pair with no expert.
@@ -44,12 +46,23 @@ constexpr int64_t PaddedStride(DType dtype, int64_t width) {
 // Calls body(begin, end) on ranges that cover [0, rows), on all threads if rows of this width make that worth it.
 void ForEachRowRange(int64_t rows, int64_t width, const std::function<void(int64_t, int64_t)>& body);
 
+// Calls body(row) on each of the wave's rows, likewise.
+template <typename Body>
+void ForEachRow(const Wave& wave, int64_t width, Body body) {
+  ForEachRowRange(wave.rows, width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = wave.first_row + begin; row < wave.first_row + end; ++row) body(row);
+  });
+}
+
 class Stages {
  public:
   Stages(const MoeInputs& in, const Device& device);
 
   // Calls body on each wave of the pairs of tokens [begin, end).
   void ForEachWave(int64_t begin, int64_t end, const std::function<void(const Wave&)>& body) const;
+
+  // Calls body on parts that cover the wave, perhaps on several at once.
+  void ForEachPart(const Wave& wave, const std::function<void(const Wave&)>& body) const;
 
   // Uninitialised, with rows padded as products need.
   Rows Buffer(DType dtype, int64_t rows, int64_t width) const;

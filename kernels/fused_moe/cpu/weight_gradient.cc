@@ -40,7 +40,7 @@ void WeightGradient::Add(const Wave& wave, Rows left, Rows right) const {
   for (const Segment& segment : wave.segments) {
     for (int64_t row = 0; row < rows_; row += tasks.back().rows) {
       // Tasks shrink towards the end, so that the threads finish together.
-      const int64_t fair = work_left / segment.rows / ThreadCount() / kLeastRows * kLeastRows;
+      const int64_t fair = work_left / segment.rows / wave.threads / kLeastRows * kLeastRows;
       tasks.push_back({segment, row, std::min(std::clamp(fair, kLeastRows, kMostRows), rows_ - row)});
       work_left -= segment.rows * tasks.back().rows;
     }
