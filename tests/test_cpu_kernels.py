@@ -24,7 +24,7 @@ SLICED_BLOCKS = 7, 531, 141, 1, 2  # so few pairs that the depth is cut, but too
 SEVERAL_BLOCKS = 70, 547, 141, 3, 2
 SEVERAL_WAVES = 1200, 37, 35, 2, 2
 MANY_EXPERTS = 400, 300, 141, 23, 3  # threads take whole ones, and help each other with the last of each wave
-HUGE_PAGES = 21, 1100, 300, 4, 2  # of weight gradients, whose tasks shrink with the number of threads
+LARGE_GRADIENTS = 21, 1100, 520, 4, 2  # in huge pages; only the rows of w1 start at cache lines, and are streamed
 
 
 def problems():
@@ -33,7 +33,7 @@ def problems():
             yield Problem.random(*shape, dtype)
         for rows in range(5, 10):
             yield Problem.random(rows, 141, 43, 1, 1, dtype)
-    yield Problem.random(*HUGE_PAGES, "float32")
+    yield Problem.random(*LARGE_GRADIENTS, "float32")
     for activation in ACTIVATIONS[1:]:
         yield Problem.random(9, 33, 19, 3, 2, "float32", activation, gated=activation != "gelu")
     yield Problem.random(60, 128, 64, 11, 3, "bfloat16").quantize("w1", "w8a8").quantize("w2", "wint2")

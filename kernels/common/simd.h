@@ -93,7 +93,7 @@ PMO_INLINE float Sum(Floats values) {
   return sum;
 }
 
-// No load or store needs an aligned address.
+// No load or store but Stream needs an aligned address.
 template <typename Vector>
 PMO_INLINE Vector LoadAs(const void* from) {
   Vector values;
@@ -156,6 +156,24 @@ PMO_INLINE void Store(Float16* to, Floats values) {
   StoreAs(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #else
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = Float16(values[lane]);
+#endif
+}
+
+// Stores without reading the line into the cache first. `to` is aligned to a vector, and other threads may see the
+// values only after FinishStreaming.
+PMO_INLINE void Stream(float* to, Floats values) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, values);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, values);
+#else
+  Store(to, values);
+#endif
+}
+
+PMO_INLINE void FinishStreaming() {
+#ifdef __AVX2__
+  _mm_sfence();
 #endif
 }
 

@@ -47,6 +47,7 @@ struct Product {
   void* workspace;  // kProductWorkspaceBytes, aligned to a cache line
   Rows result{};    // if not null, the finished sums go here (as bfloat16 if `left` is), and `sums` only holds partial
                     // ones
+  bool streams = false;  // `result` goes round the cache: it is float32, and its rows start at cache lines
 };
 
 }  // namespace pmo::cpu

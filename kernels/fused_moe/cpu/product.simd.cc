@@ -19,7 +19,10 @@ struct Strip {
   Rows earlier;  // float32, or null
   Rows to;
   int64_t width;
+  bool streams;
 };
+
+constexpr bool kCanStream = kPanelColumns * sizeof(float) >= kCacheLine;  // it pays only for whole lines
 
 template <int kRows>
 using Tile = Floats[kRows][kPanelVectors];
@@ -44,17 +47,21 @@ PMO_INLINE void StoreBFloat16Tile(const Tile<kRows>& sums, Rows to) {
   }
 }
 
-template <int kRows>
+template <bool kStreams = false, int kRows>
 PMO_INLINE void StoreFloatTile(const Tile<kRows>& sums, Rows to) {
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kPanelVectors; ++i) Store(to.Row<float>(row) + i * kLanes, sums[row][i]);
+    for (int i = 0; i < kPanelVectors; ++i) {
+      float* const place = to.Row<float>(row) + i * kLanes;
+      kStreams ? Stream(place, sums[row][i]) : Store(place, sums[row][i]);
+    }
   }
 }
 
 template <bool kPairs, int kRows>
-PMO_INLINE void StoreTile(const Tile<kRows>& sums, Rows to, int64_t width) {
+PMO_INLINE void StoreTile(const Tile<kRows>& sums, Rows to, int64_t width, bool streams) {
+  if (width >= kPanelColumns && streams) return StoreFloatTile<true>(sums, to);
   if (width >= kPanelColumns && to.dtype == DType::kFloat32) return StoreFloatTile(sums, to);
   if (width >= kPanelColumns && to.dtype == DType::kBFloat16) return StoreBFloat16Tile<kPairs>(sums, to);
   float floats[kRows * kPanelColumns];
@@ -91,7 +98,7 @@ __attribute__((noinline)) void MultiplyStrip(const Strip& strip, Prefetcher& pre
   const Panel* panel = strip.panels;
   for (int64_t column = 0; column < strip.width; column += kPanelColumns, ++panel) {
     char* const to = static_cast<char*>(strip.to.data) + column * size;
-    for (int i = 0; i < kPanelColumns * size; i += kCacheLine) {
+    for (int i = 0; i < kPanelColumns * size && !strip.streams; i += kCacheLine) {
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) __builtin_prefetch(to + row * strip.to.stride * size + i, 1);
     }
@@ -113,7 +120,7 @@ __attribute__((noinline)) void MultiplyStrip(const Strip& strip, Prefetcher& pre
           sums[row][i] += Load(strip.earlier.Row<float>(row) + column + i * kLanes);
       }
     }
-    StoreTile<kPairs>(sums, {to, strip.to.dtype, strip.to.stride}, strip.width - column);
+    StoreTile<kPairs>(sums, {to, strip.to.dtype, strip.to.stride}, strip.width - column, strip.streams);
   }
 }
 
@@ -136,11 +143,13 @@ void MultiplyBlocks(const Product& product) {
                         steps,
                         product.accumulate || block.first_row > 0 ? sums : Rows{},
                         finishes ? product.result.From(row, column) : sums,
-                        finishes ? block.width : RoundUp(block.width, kPanelColumns)};
+                        finishes ? block.width : RoundUp(block.width, kPanelColumns),
+                        finishes && product.streams && kCanStream};
       VisitRows<kTileRows>(height, [&](auto rows) { MultiplyStrip<kPairs, decltype(rows)::value>(strip, prefetcher); });
       row += height;
     }
   });
+  if (product.streams) FinishStreaming();
 }
 
 template <bool kPairs, typename T>

@@ -10,6 +10,7 @@ namespace {
 
 // Each product packs the right operand again, so it takes as many rows as it can.
 constexpr int64_t kLeastRows = 128, kMostRows = 512, kMostColumns = 256;
+constexpr int64_t kLeastStreamedBytes = 8 << 20;  // a smaller gradient may stay in the cache until it is used
 
 }  // namespace
 
@@ -18,6 +19,8 @@ WeightGradient::WeightGradient(const MoeInputs& in, const Stages& stages, const 
   if (!gradient) return;
   const int64_t expert_bytes = rows_ * weights.columns * SizeOf(in.dtype);
   FaultIn(gradient, in.experts * expert_bytes);
+  streams_ = in.dtype == DType::kFloat32 && in.experts * expert_bytes >= kLeastStreamedBytes &&
+             (reinterpret_cast<uintptr_t>(gradient) | weights.columns * sizeof(float)) % kCacheLine == 0;
   std::vector<int64_t> counts(in.experts + 1);
   for (int64_t pair = 0; pair < in.pairs(); ++pair) ++counts[ExpertOf(in, pair) + 1];
   ParallelFor(in.experts, [&](int64_t expert, int) {
@@ -62,7 +65,7 @@ void WeightGradient::AddRows(const Segment& segment, int64_t first_row, int rows
     const Rows sums = segment.first && segment.last ? own_sums : carried_.From(first_row, column);
     const Rows result = segment.last ? gradient_.From(segment.expert * rows_ + first_row, column) : Rows{};
     PMO_FOR_BEST_ISA(Multiply)(
-        {transposed, rows, matrix, column, width, sums, !segment.first, stages_.Workspace(thread), result});
+        {transposed, rows, matrix, column, width, sums, !segment.first, stages_.Workspace(thread), result, streams_});
   }
 }
 

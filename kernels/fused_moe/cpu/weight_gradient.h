@@ -19,6 +19,7 @@ class WeightGradient {
   const Stages& stages_;
   Rows gradient_;
   int64_t rows_;
+  bool streams_ = false;
   Rows transposed_{}, sums_{};  // a row for each thread
   Rows carried_{};              // from wave to wave, for the one expert that is cut
 };
