@@ -91,6 +91,13 @@ def test_staged_rows_longer_than_a_block(gpu, length, tokens, dtype):
         ragged_case(tokens, *sizes, kind="wint2", dtype=dtype).check("gpu")
 
 
+@HALVES
+@pytest.mark.parametrize("length", [448, 512, 576, 1536, 2048, 2112, 3136])
+def test_many_rows_are_activated_in_small_blocks(force, length, dtype):
+    force(DECODE)
+    ragged_case(1201, 64, length, kind="wint2", dtype=dtype).check("gpu")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("kind", ["wint2", "w8a8", "fp8"])
 def test_many_rows_are_activated_and_quantised_by_small_programs(force, kind, dtype):

@@ -56,14 +56,14 @@ def activate(
     staged, staged_scales, weights, format,
     ids, wide_ids, experts, splits, part_width, width, gated, activation, pairs, rows_each,
     WHOLE_ROWS: tl.constexpr,  # only if staging
-    BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
+    BLOCK_N: tl.constexpr, HELD: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     run, first = staging.row_and_column(width, WHOLE_ROWS)
     first_row, end_row = run * rows_each, tl.minimum((run + 1) * rows_each, pairs)
     rows_met = tl.arange(0, BLOCK_N) if present(hidden) else staging.staging_order(weights, format, BLOCK_N)
     expert = _expert_of_row(order, first_row, end_row, ids, wide_ids, experts)
     follow_previous_kernel(HOPPER)
-    if WHOLE_ROWS and rows_each > 1:  # the rows are taken in turn, but can travel together
+    if HELD > 1 and rows_each > 1:  # the rows are taken in turn, but can travel together
         row_bytes = splits * part_width * (parts.dtype.element_ty.primitive_bitwidth // 8)
         rows = first_row + tl.arange(0, 128)
         prefetch(parts + rows.to(tl.int64) * splits * part_width, row_bytes, (rows < end_row) & (expert >= 0), HOPPER)
@@ -76,10 +76,14 @@ def activate(
                 column = first + tl.arange(0, BLOCK_N)
                 tl.store(hidden + row * width + column, _activated(source, column), column < width)
             else:
-                staging.store_staged(_activated, source, staged, staged_scales, row, first, width, rows_met, WHOLE_ROWS)
+                staging.store_staged(
+                    _activated, source, staged, staged_scales, row, first, width, rows_met, HELD, WHOLE_ROWS
+                )
         expert = next_expert
 
 
+# With many rows, instructions set the pace. Small blocks spend few on columns past the end.
+_MANY_ROWS = dict(num_warps=2, BLOCK_N=512, HELD=4, WHOLE_ROWS=True, maxnreg=80, only_arch=90)
 KERNEL = Kernel(
     activate,
     arguments=dict(
@@ -89,8 +93,9 @@ KERNEL = Kernel(
         pairs="i32", rows_each="i32",
     ),
     variants=variants(
-        [dict(DTYPE=dtype, PARTS=parts) for dtype in ("fp16", "bf16") for parts in ("fp32", dtype)], staging.PROGRAMS
+        [dict(DTYPE=dtype, PARTS=parts) for dtype in ("fp16", "bf16") for parts in ("fp32", dtype)],
+        [*staging.PROGRAMS, _MANY_ROWS],
     ),
-    keys=["DTYPE", "PARTS", "num_warps"],
+    keys=["DTYPE", "PARTS", "WHOLE_ROWS", "num_warps"],
     grid=["CeilDiv(pairs, rows_each) * (WHOLE_ROWS ? 1 : CeilDiv(width, BLOCK_N))"],
 )  # fmt: skip

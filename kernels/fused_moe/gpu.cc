@@ -50,7 +50,7 @@ struct Chunk {
   void StageRows(int product) const {
     const ExpertWeights& w = product ? in.w2 : in.w1;
     const Scaled into = workspace.inputs[product];
-    Stage::Launch(device, {in.dtype, plan.staging_warps[product]},
+    Stage::Launch(device, {in.dtype, plan.staging[product].warps},
                   {.source = product ? workspace.hidden : in.x,
                    .order = product ? sorted.order : nullptr,
                    .staged = into.values,
@@ -87,7 +87,7 @@ struct Chunk {
   }
 
   void ActivateParts() const {
-    Activate::Launch(device, {in.dtype, plan.parts[0], plan.staging_warps[1]},
+    Activate::Launch(device, {in.dtype, plan.parts[0], plan.staging[1].whole_rows, plan.staging[1].warps},
                      {.parts = workspace.parts[0],
                       .bias = in.b1,
                       .preactivation = out.preactivation,

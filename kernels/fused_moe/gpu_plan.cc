@@ -16,6 +16,7 @@ constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
 constexpr double kMostRowsInSmallTiles = 42;     // decoding a tile of 32 rows and a short one beats a tile of 64
 constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
+constexpr int64_t kPrefetchedBytes = 12 << 10;
 constexpr int kFirstArchWithFp8 = 89;
 
 struct {
@@ -88,9 +89,21 @@ bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan)
   return MeanRows(in, in.tokens) <= (plan.hopper ? kMostRowsToDecodeOnHopper : kMostRowsToDecode);
 }
 
-int StagingWarps(const ExpertWeights& w, int64_t rows, const Plan& plan, const Properties& gpu) {
-  if (!plan.Decodes(w) || !plan.hopper) return 2;
-  return rows > gpu.multiprocessors ? 4 : SmallestFit({8, 16, 32}, w.rows / 256.0);
+// The fewer the rows, the more threads share each.
+Staging StagingFor(const MoeInputs& in, int product, int64_t rows, const Plan& plan, const Properties& gpu) {
+  const ExpertWeights& w = product ? in.w2 : in.w1;
+  if (!plan.Decodes(w) || !plan.hopper) return {false, 2};
+  const double steps = static_cast<double>(w.rows) / kStepRows;
+  if (rows <= gpu.multiprocessors) return {true, SmallestFit({8, 16, 32}, steps)};
+  const bool activates = product && plan.Decodes(in.w1);
+  return {true, activates && rows > steps * gpu.multiprocessors ? 2 : 4};
+}
+
+// A program prefetches all its rows, and those of all running programs must fit in L2.
+int ActivatedRows(const MoeInputs& in, int64_t pairs, const Plan& plan, const Properties& gpu) {
+  if (!plan.staging[1].whole_rows || plan.staging[1].warps != 2) return 1;
+  const int64_t fitting = kPrefetchedBytes / (in.w1.columns * plan.splits[0] * SizeOf(plan.parts[0]));
+  return std::clamp<int64_t>(std::min(fitting, pairs / (12 * gpu.multiprocessors)), 1, 4);
 }
 
 // What follows from how many tiles there will be.
@@ -113,9 +126,9 @@ void FillTheGpu(const MoeInputs& in, const Properties& gpu, Plan& plan) {
     const bool may_split = plan.Decodes(w) && plan.BlockM(in, w) <= 32;
     plan.splits[product] = may_split ? Splits(w, tiles, gpu, forced.splits[product]) : 1;
     plan.parts[product] = may_split && (plan.splits[product] > 1 || !plan.hopper) ? DType::kFloat32 : in.dtype;
-    plan.staging_warps[product] = StagingWarps(w, product ? pairs : plan.chunk_tokens, plan, gpu);
+    plan.staging[product] = StagingFor(in, product, product ? pairs : plan.chunk_tokens, plan, gpu);
   }
-  plan.activated_rows = plan.staging_warps[1] == 4 ? std::clamp<int64_t>(pairs / (8 * gpu.multiprocessors), 1, 4) : 1;
+  plan.activated_rows = ActivatedRows(in, pairs, plan, gpu);
 }
 
 }  // namespace

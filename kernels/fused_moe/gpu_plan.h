@@ -11,6 +11,12 @@ constexpr int kTermColumns = 128;                      // HALF_N in hopper/pipel
 constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks, unless they are trained on
 constexpr int64_t kExpandedBytes = 512 << 20;          // expanded experts held at once, unless one alone is larger
 
+// One of the PROGRAMS in staging.py.
+struct Staging {
+  bool whole_rows;
+  int warps;
+};
+
 struct Plan {
   int64_t chunk_tokens;
   bool hopper;         // sm_90, which has kernels of its own
@@ -26,9 +32,9 @@ struct Plan {
   int tile_rows;       // the most pairs in a tile
   int activated_rows;  // by one program of activate_kernel.py
   // For each product:
-  int splits[2];         // along K
-  DType parts[2];        // of the sums that it leaves to the next kernel
-  int staging_warps[2];  // which of the PROGRAMS in staging.py makes its input
+  int splits[2];       // along K
+  DType parts[2];      // of the sums that it leaves to the next kernel
+  Staging staging[2];  // what makes its input
 
   bool Decodes(const ExpertWeights& w) const { return w.quantized() && !w.eight_bit() && decode; }
   bool Quantizes(const ExpertWeights& w) const { return w.eight_bit() && quantize; }

@@ -22,14 +22,14 @@ def stage(
     staged,  # [rows, steps * STEP]
     staged_scales,  # [rows, steps]
     weights, format, width,
-    WHOLE_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, HELD: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     row, first = staging.row_and_column(width, WHOLE_ROWS)
     follow_previous_kernel(HOPPER)
     if looked_up(order, row) >= 0:
         rows_met = staging.staging_order(weights, format, BLOCK_N)
         values = source + row.to(tl.int64) * width, width
-        staging.store_staged(_load, values, staged, staged_scales, row, first, width, rows_met, WHOLE_ROWS)
+        staging.store_staged(_load, values, staged, staged_scales, row, first, width, rows_met, HELD, WHOLE_ROWS)
 
 
 KERNEL = Kernel(

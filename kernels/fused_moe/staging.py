@@ -13,10 +13,10 @@ from kernels.fused_moe.quantized_layout import GROUP, WINT2, WINT2_5, WINT2_75, 
 from kernels.fused_moe.unpack import row_in_slot
 
 STEP = tl.constexpr(256)
-# What a program takes: with 2 warps a step, with 4 a run of rows, and with more a single row, all at once.
+# What a program takes: a step, or whole rows. It keeps HELD blocks of a row in registers, and makes the rest twice.
 PROGRAMS: list[Variant] = [
-    dict(num_warps=2, BLOCK_N=256, WHOLE_ROWS=False),
-    *(dict(num_warps=warps, BLOCK_N=max(2048, 256 * warps), WHOLE_ROWS=True, only_arch=90) for warps in (4, 8, 16, 32)),
+    dict(num_warps=2, BLOCK_N=256, HELD=1, WHOLE_ROWS=False),
+    *(dict(num_warps=n, BLOCK_N=max(2048, 256 * n), HELD=1, WHOLE_ROWS=True, only_arch=90) for n in (4, 8, 16, 32)),
 ]
 
 
@@ -66,19 +66,28 @@ def _store(staged, staged_scales, first, steps, values, exponent, rows_met):
 
 @triton.jit
 def store_staged(
-    values_at: tl.constexpr, source, staged, staged_scales, row, first, width, rows_met, WHOLE_ROWS: tl.constexpr
-):
+    values_at: tl.constexpr, source, staged, staged_scales, row, first, width, rows_met, HELD: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+):  # fmt: skip
     """Stage this program's share of a row. values_at(source, columns) gives float32, and zeros past `width`."""
     BLOCK_N: tl.constexpr = rows_met.shape[0]
     steps, block = tl.cdiv(width, STEP), tl.arange(0, BLOCK_N)
-    values = values_at(source, first + block)
-    largest = _magnitudes(values)
+    held = (values_at(source, first + block),)
+    largest = _magnitudes(held[0])
+    for i in tl.static_range(1, HELD):
+        values = tl.zeros_like(held[0])
+        if i * BLOCK_N < width:
+            values = values_at(source, i * BLOCK_N + block)
+            largest = tl.maximum(largest, _magnitudes(values))
+        held += (values,)
     if WHOLE_ROWS:
-        for later in range(BLOCK_N, width, BLOCK_N):
+        for later in range(HELD * BLOCK_N, width, BLOCK_N):
             largest = tl.maximum(largest, _magnitudes(values_at(source, later + block)))
     exponent = tl.maximum((tl.max(largest) >> 23) - 14, 1)
     staged, staged_scales = staged + row.to(tl.int64) * steps * STEP, staged_scales + row.to(tl.int64) * steps
-    _store(staged, staged_scales, first, steps, values, exponent, rows_met)
+    for i in tl.static_range(HELD):
+        if i == 0 or i * BLOCK_N < width:
+            _store(staged, staged_scales, first + i * BLOCK_N, steps, held[i], exponent, rows_met)
     if WHOLE_ROWS:
-        for later in range(BLOCK_N, width, BLOCK_N):
+        for later in range(HELD * BLOCK_N, width, BLOCK_N):
             _store(staged, staged_scales, later, steps, values_at(source, later + block), exponent, rows_met)

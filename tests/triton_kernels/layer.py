@@ -61,6 +61,7 @@ class Layer:
     splits: int = 1
     narrow: bool = False
     staging_warps: int = 2
+    many_rows: bool = False
     smooth_scale: np.ndarray | None = None
 
     def __post_init__(self):
@@ -182,12 +183,13 @@ class Layer:
 
     def _activate(self, parts, hidden):
         staged, staging = self._staging(self.pairs, self.w2), hidden is None
-        keys = dict(DTYPE="fp16", PARTS="fp32", num_warps=self.staging_warps if staging else 2)
+        program = dict(HELD=4) if self.many_rows else dict(num_warps=self.staging_warps if staging else 2)
+        keys = dict(DTYPE="fp16", PARTS="fp32", **program)
         launch(
             activate_kernel.KERNEL, keys, self._staging_grid(staged), parts=parts,
             bias=self.b1, preactivation=self.preactivation, hidden=hidden,
             order=self.sorted["order"], pairs=self.pairs,
-            rows_each=3 if self.staging_warps == 4 else 1, weights=self.w2.data.numpy() if staging else None,
+            rows_each=3 if self.many_rows else 1, weights=self.w2.data.numpy() if staging else None,
             format=self.w2.op_attribute[0] if staging else 0, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.intermediate, gated=int(self.gated), activation=ACTIVATIONS.index(self.activation),
             **staged, **self.routing,

@@ -57,11 +57,14 @@ def test_decoding_in_registers(format, tokens, tile_rows, splits):
     check(inputs, tile_rows=tile_rows, decode=True, splits=splits)
 
 
-@pytest.mark.parametrize(("hidden", "intermediate", "warps"), [(2112, 64, 8), (64, 2112, 4)])
-def test_rows_staged_whole(hidden, intermediate, warps):
-    """They are longer than a block, and one program of four warps takes several."""
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "warps", "many_rows"),
+    [(2112, 64, 8, False), (64, 2112, 4, False), (64, 2112, 4, True), (64, 576, 4, True)],
+)
+def test_rows_staged_whole(hidden, intermediate, warps, many_rows):
+    """They are longer than a block. With many rows, one program takes several, and holds up to four blocks of each."""
     inputs = problem("float16", 2, hidden, intermediate, formats=("wint4", "wint4"), gated=False, biases=True)
-    check(inputs, tile_rows=8, decode=True, staging_warps=warps)
+    check(inputs, tile_rows=8, decode=True, staging_warps=warps, many_rows=many_rows)
 
 
 def test_a_narrow_second_product():
