@@ -1,6 +1,5 @@
 #include "kernels/common/gpu_launch.h"
 
-#include <array>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -12,7 +11,7 @@
 namespace pmo::gpu {
 namespace {
 
-using Pointers = void * [ParameterValues::kMaxCount];
+using Pointers = ParameterValues::Pointers;
 
 bool Overlaps(const Device& device) { return PropertiesOf(device).arch >= 90; }
 
@@ -72,8 +71,10 @@ class ChainGraph {
   // Not by capturing a stream, during which no other thread could synchronise the device.
   bool Make(Chain& chain, bool overlap) {
     CUgraphEdgeData edge{};
-    if (overlap)
-      edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    if (overlap) {
+      edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+      edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    }
     CUresult failure = PMO_DRIVER(cuGraphCreate)(&graph_, 0);
     for (int place = 0; place < chain.length && !failure; ++place) {
       Pointers pointers;
@@ -125,8 +126,9 @@ bool RunAsGraph(Chain&, const Device&) { return false; }
 
 void Flush(Chain& chain, const Device& device) {
   if (!RunAsGraph(chain, device)) {
-    for (int place = 0; place < chain.length; ++place)
+    for (int place = 0; place < chain.length; ++place) {
       LaunchNow(chain.launches[place], chain.parameters[place], device);
+    }
   }
   chain.length = 0;
 }
@@ -142,7 +144,7 @@ ParameterValues& ParameterValues::operator=(const ParameterValues& other) {
 
 void** ParameterValues::List(Pointers& pointers) {
   for (int place = 0; place < count_; ++place) pointers[place] = bytes_ + offsets_[place];
-  return pointers;
+  return pointers.data();
 }
 
 void ParameterValues::ThrowFull() { throw std::logic_error("a kernel has more parameters than ParameterValues holds"); }

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstring>
 
 #include "kernels/common/device.h"
@@ -13,6 +14,7 @@ namespace pmo::gpu {
 class ParameterValues {
  public:
   static constexpr int kMaxCount = 128, kMaxBytes = 2048, kMaxAlignment = 64;
+  using Pointers = std::array<void*, kMaxCount>;
 
   ParameterValues() {}  // not defaulted, which would let it be zeroed
   ParameterValues& operator=(const ParameterValues& other);
@@ -32,7 +34,7 @@ class ParameterValues {
   }
 
   // Fills in a pointer to each, as the driver takes them.
-  void** List(void* (&pointers)[kMaxCount]);
+  void** List(Pointers& pointers);
 
  private:
   [[noreturn]] static void ThrowFull();

@@ -1,6 +1,6 @@
 """The product with w2's transpose and activate_grad_kernel.py in one, for large batches.
 
-The activation's gradient never reaches memory, and the pre-activation travels while other programs multiply.
+The activation's gradient never reaches memory, and is applied a few rows at a time while the next tile multiplies.
 """
 
 from triton.experimental import gluon
@@ -54,11 +54,9 @@ def _blank(half):
 @gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
     """Holds the second half, the next piece's pre-activation and the rows' pairs."""
-    row = HALF * HALF_M + gl.arange(0, HALF_M, ONE_EACH)
-    pairs, kept = (
-        gl.load(problem[3][1] + tile[2] + row, row < tile[1], other=0),
-        _read_piece(problem, tile, HALF, gl.to_tensor(0)),
-    )
+    order, row = problem[3][1], HALF * HALF_M + gl.arange(0, HALF_M, ONE_EACH)
+    pairs = gl.load(order + tile[2] + row, row < tile[1], other=0)
+    kept = _read_piece(problem, tile, HALF, gl.to_tensor(0))
     _turn(halves[0].to(staging.dtype), staging)
     return halves[1].to(staging.dtype), kept, pairs
 
