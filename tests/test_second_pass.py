@@ -37,3 +37,25 @@ def test_fused_moe_allows_any_number(device):
     for _ in range(2):
         y.backward(to_tensor(problem.y_grad), retain_graph=True)
     assert_same_bits(to_numpy(tensors["x"].grad), 2 * expected)
+
+
+def leaf(*shape):
+    return to_tensor(np.ones(shape, np.float32), stop_gradient=False)
+
+
+OPERATORS = {
+    "route": lambda: pmo.route(leaf(4, 8), 2)[0],
+    "moe_gate_dispatch": lambda: pmo.moe_gate_dispatch(leaf(4, 8), leaf(4, 4), None, 2, 4, True)[0],
+    "moe_combine": lambda: pmo.moe_combine(leaf(4, 8), leaf(2, 2), to_tensor(np.int32([[0, 1], [2, 3]]))),
+    "index_fill": lambda: pmo.index_fill(leaf(4, 8), to_tensor([1]), 0, 7),
+    "dot_interaction": lambda: pmo.dot_interaction(leaf(2, 3, 8), leaf(2, 8)),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_pass_over_a_freed_graph_is_an_error(device, name):
+    y = OPERATORS[name]()
+    y_grad = to_tensor(np.ones(y.shape, np.float32))
+    y.backward(y_grad)
+    with pytest.raises(RuntimeError, match="give retain_graph=True"):
+        y.backward(y_grad)

@@ -70,9 +70,9 @@ PD_BUILD_OP(pmo_moe_combine)
 PD_BUILD_GRAD_OP(pmo_moe_combine)
     .Inputs({"X", "CombineWeights", "ScatterIndex", paddle::Grad("Out")})
     .Outputs({paddle::Grad("X"), paddle::Grad("CombineWeights")})
-    .SetKernelFn(PD_KERNEL(pmo::Backward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::Backward));
 
 PD_BUILD_DOUBLE_GRAD_OP(pmo_moe_combine)
     .Inputs({"X", "CombineWeights", paddle::Grad("Out")})
     .Outputs({paddle::Grad("X"), paddle::Grad("CombineWeights"), paddle::Grad(paddle::Grad("Out"))})
-    .SetKernelFn(PD_KERNEL(pmo::DoubleBackward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::DoubleBackward));

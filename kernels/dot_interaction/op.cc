@@ -78,9 +78,9 @@ PD_BUILD_GRAD_OP(pmo_dot_interaction)
     .Inputs({"X", paddle::Optional("BottomMlp"), paddle::Grad("Out")})
     .Outputs({paddle::Grad("X"), paddle::Grad(paddle::Optional("BottomMlp"))})
     .Attrs({"has_bottom: bool"})
-    .SetKernelFn(PD_KERNEL(pmo::Backward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::Backward));
 
 PD_BUILD_DOUBLE_GRAD_OP(pmo_dot_interaction)
     .Inputs({"X", paddle::Grad("Out")})
     .Outputs({paddle::Grad("X"), paddle::Grad(paddle::Grad("Out"))})
-    .SetKernelFn(PD_KERNEL(pmo::DoubleBackward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::DoubleBackward));

@@ -115,10 +115,10 @@ PD_BUILD_GRAD_OP(pmo_moe_gate_dispatch)
     .Inputs({"X", "GateLogits", "ExpertId", "KeptRows", paddle::Grad("Y"), paddle::Grad("CombineWeights")})
     .Outputs({paddle::Grad("X"), paddle::Grad("GateLogits")})
     .Attrs({"k: int", "capacity: int", "use_pad: bool"})
-    .SetKernelFn(PD_KERNEL(pmo::Backward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::Backward));
 
 PD_BUILD_DOUBLE_GRAD_OP(pmo_moe_gate_dispatch)
     .Inputs({"X", "GateLogits"})
     .Outputs({paddle::Grad("X"), paddle::Grad("GateLogits"), paddle::Grad(paddle::Grad("Y")),
               paddle::Grad(paddle::Grad("CombineWeights"))})
-    .SetKernelFn(PD_KERNEL(pmo::DoubleBackward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::DoubleBackward));

@@ -129,7 +129,7 @@ std::vector<Type> InferGradDtype(const Type&, const Type& out_grad) { return {ou
       .Inputs({"Index", paddle::Grad("Out")})                                 \
       .Outputs({paddle::Grad("X"), paddle::Grad(paddle::Optional("Value"))})  \
       .Attrs({"axis: int", "value_bits: std::vector<int64_t>"})               \
-      .SetKernelFn(PD_KERNEL(pmo::Backward))                                  \
+      .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::Backward))                        \
       .SetInferShapeFn(pmo::InferGradShape)                                   \
       .SetInferDtypeFn(PD_INFER_DTYPE(pmo::InferGradDtype));                  \
   PD_BUILD_DOUBLE_GRAD_OP(name)                                               \
@@ -137,7 +137,7 @@ std::vector<Type> InferGradDtype(const Type&, const Type& out_grad) { return {ou
                paddle::Grad(paddle::Grad(paddle::Optional("Value")))})        \
       .Outputs({paddle::Grad(paddle::Grad("Out"))})                           \
       .Attrs({"axis: int"})                                                   \
-      .SetKernelFn(PD_KERNEL(pmo::DoubleBackward))
+      .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::DoubleBackward))
 
 PD_BUILD_OP(pmo_index_fill)
     .Inputs({"X", "Index", paddle::Optional("Value")})

@@ -1,6 +1,7 @@
 // The op pmo_route.
 #include "kernels/common/direct_call.h"
 #include "kernels/common/op_checks.h"
+#include "kernels/common/op_gradients.h"
 #include "kernels/routing/route_grad.h"
 
 namespace pmo {
@@ -113,4 +114,4 @@ PD_BUILD_GRAD_OP(pmo_route)
     .Inputs({"Logits", "Ids", paddle::Grad("Weights")})
     .Outputs({paddle::Grad("Logits")})
     .Attrs(pmo::Attributes())
-    .SetKernelFn(PD_KERNEL(pmo::Backward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::Backward));
