@@ -46,7 +46,7 @@ def _weight(format: str, *shape: int) -> paddle.Tensor | pmo.QuantizedWeight:
 def run() -> Iterator[dict[str, Any]]:
     """Plain weights are Parameters, so with gradients on, each call also records its backward pass.
 
-    The last case is the least that Paddle takes to record any custom op.
+    The last case is the least that Paddle's dispatcher takes to record a custom op.
     """
     cases = {}
     for format in FORMATS:

@@ -21,8 +21,9 @@ with warnings.catch_warnings():
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
 HAS_SOT = not PADDLE_2 or sys.version_info < (3, 12)  # else to_static always makes a full graph
-# `call`, for a caller that knows the mode to be eager with gradients on.
-run_eagerly = core.eager._run_custom_op if PADDLE_2 else paddle._C_ops._run_custom_op
+# Whether this Paddle's autograd is known to match kernels/common/paddle_autograd.h.
+OWN_NODES = paddle.__version__ in ("2.6.2", "3.3.1")
+_run_eagerly = core.eager._run_custom_op if PADDLE_2 else paddle._C_ops._run_custom_op
 _ABSENT = SimpleNamespace(stop_gradient=True)
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
 
@@ -113,20 +114,31 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     if not paddle.in_dynamic_mode():
         return _append_to_program(name, arguments) if PADDLE_2 else paddle._C_ops._run_custom_op(name, *arguments)
     if paddle.is_grad_enabled():
-        return run_eagerly(name, *arguments)
+        return _run_eagerly(name, *arguments)
     # Custom ops ignore no_grad: they would keep their inputs, and give results that ask for a gradient.
-    return run_eagerly(name, *[a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments])
+    return _run_eagerly(name, *[a if getattr(a, "stop_gradient", True) else a.detach() for a in arguments])
 
 
 @functools.cache
 def _direct_call(name: str) -> Callable[..., list[paddle.Tensor]]:
-    return ctypes.PYFUNCTYPE(ctypes.py_object)((f"{name}_directly", ctypes.PyDLL(str(_LIBRARY))))()
+    try:
+        return ctypes.PYFUNCTYPE(ctypes.py_object)((f"{name}_function", ctypes.PyDLL(str(_LIBRARY))))()
+    except AttributeError as error:
+        raise ImportError(f"{_LIBRARY} is older than paddle_moe_ops' Python; {_REBUILD}.") from error
 
 
 @traced_whole
 def call_for_results(name: str, *arguments: Any) -> list[paddle.Tensor]:
     """A quicker `call`, for when no gradient is wanted. The op must export it: see kernels/common/direct_call.h."""
     return (paddle.in_dynamic_mode() and _direct_call(name)(*arguments)) or call(name, *arguments)
+
+
+def call_recording(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """A quicker eager `call`, for an op that records its first output's gradient itself. Gives [] if it cannot."""
+    results = _direct_call(name)(*arguments) if OWN_NODES else []
+    if results:
+        results[0].stop_gradient = False
+    return results
 
 
 def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:

@@ -1,4 +1,4 @@
-"""Eager calls go round Paddle's dispatcher, or give it a smaller op, and nothing but their speed shows it."""
+"""Eager calls go round Paddle's dispatcher, and nothing but their speed shows it."""
 
 import numpy as np
 import paddle
@@ -13,14 +13,13 @@ from tests.tensors import assert_same_bits, to_numpy, to_tensor
 @pytest.fixture
 def dispatched(monkeypatch):
     """The names of the ops that reach the dispatcher."""
-    names, run = [], _library.run_eagerly
-    for module in ("paddle_moe_ops._library", "paddle_moe_ops.ops.fused_moe"):
-        monkeypatch.setattr(f"{module}.run_eagerly", lambda name, *rest: names.append(name) or run(name, *rest))
+    names, run = [], _library._run_eagerly
+    monkeypatch.setattr(_library, "_run_eagerly", lambda name, *rest: names.append(name) or run(name, *rest))
     return names
 
 
 @pytest.mark.parametrize("kind", ["plain", "wint2-float"])
-def test_only_a_gradient_needs_the_dispatcher(device, dispatched, kind):
+def test_only_the_gradient_of_route_needs_the_dispatcher(device, dispatched, kind):
     arguments = Case.random(kind=kind, biases=(True, False)).arguments(device)
     logits = to_tensor(np.random.default_rng(0).standard_normal((7, 5), np.float32))
 
@@ -34,7 +33,7 @@ def test_only_a_gradient_needs_the_dispatcher(device, dispatched, kind):
         unrecorded = layer()
     assert not dispatched
     recorded = layer()
-    assert dispatched == ["pmo_route", "pmo_fused_moe_eager"]
+    assert dispatched == (["pmo_route"] if _library.OWN_NODES else ["pmo_route", "pmo_fused_moe"])
     assert (frozen.stop_gradient, unrecorded.stop_gradient, recorded.stop_gradient) == (True, True, False)
     for y in (frozen, unrecorded):
         assert_same_bits(to_numpy(y), to_numpy(recorded))
@@ -45,11 +44,3 @@ def test_a_direct_result_can_start_a_gradient(device):
     x.stop_gradient = False
     x.scale(2).backward(to_tensor(np.ones(x.shape, np.float32)))
     assert (to_numpy(x.grad) == 2).all()
-
-
-@pytest.mark.parametrize("settings", [[], [31, 0, 0, 1], [63, 0, 0, 1, 0], [31, 0, 0, 1, 4], [59, 0, 0, 1, 0]])
-def test_the_smaller_op_refuses_settings_that_do_not_fit(device, settings):
-    arguments = Case.random().arguments(device)
-    given = [arguments[name] for name in ("x", "w1", "w2", "topk_weights", "topk_ids")]
-    with pytest.raises(ValueError, match="do not describe its inputs"):
-        _library.call("pmo_fused_moe_eager", given, settings)

@@ -163,3 +163,8 @@ def test_a_missing_foreign_or_damaged_library(tmp_path):
     (tmp_path / _library._LIBRARY.name).touch()
     with raises(ImportError, "cannot load"):
         _library._load(tmp_path)
+
+
+def test_a_library_that_lacks_a_function():
+    with raises(ImportError, "is older than"):
+        _library.call_for_results("pmo_from_a_later_version")

@@ -158,7 +158,7 @@ def test_the_preactivation_is_kept_only_for_a_backward_pass(device, monkeypatch)
         kept.append(outputs[1].shape)
         return outputs
 
-    for name in ("call", "call_for_results", "run_eagerly"):
+    for name in ("call", "call_for_results", "call_recording"):
         monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
     problem = Problem.random(10, 32, 16, 3, 2, "float32")
     pmo.fused_moe(**problem.tensors(["x"]))

@@ -95,13 +95,12 @@ def calls(monkeypatch):
     """For each run of the op: the bits of the gradients that it will compute, and the elements that it keeps."""
     seen = []
 
-    def spy(name, *arguments):
-        outputs = pmo._library.call(name, *arguments)
-        gradients = arguments[-1][3] if name == "pmo_fused_moe_eager" else arguments[-2]
-        seen.append((gradients, int(np.prod(outputs[1].shape))))
+    def spy(*arguments):
+        outputs = pmo._library.call(*arguments)
+        seen.append((arguments[-2], int(np.prod(outputs[1].shape))))
         return outputs
 
-    for name in ("call", "call_for_results", "run_eagerly"):
+    for name in ("call", "call_for_results", "call_recording"):
         monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
     return seen
 

@@ -1,13 +1,6 @@
-// As in paddle_op.cc, for dense_tensor.h.
-#undef PADDLE_WITH_CUDA
-#define PADDLE_WITH_CUSTOM_KERNEL
 #include "kernels/common/direct_call.h"
 
 #include <sys/types.h>
-
-#if PMO_PADDLE_MAJOR == 2
-#include "paddle/phi/core/dense_tensor.h"
-#endif
 
 // From Python's stable ABI. Declaring them spares a build machine Python's headers.
 extern "C" {
@@ -43,14 +36,6 @@ namespace pmo::direct {
 namespace {
 
 using namespace paddle::pybind;
-
-bool IsContiguous(const Tensor& tensor) {
-#if PMO_PADDLE_MAJOR == 2
-  return static_cast<const phi::DenseTensor&>(*tensor.impl()).meta().is_contiguous();
-#else
-  return tensor.is_contiguous();
-#endif
-}
 
 bool Converted() {
   if (!PyErr_Occurred()) return true;

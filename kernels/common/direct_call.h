@@ -1,5 +1,5 @@
 // Lets Python call an op's function without Paddle's dispatcher, which copies the description of every custom op in
-// each call, and so takes longer than a layer's launches. It records no gradient. `call_for_results` is the other side.
+// each call, and so takes longer than all the rest. `call_for_results` and `call_recording` are the other side.
 #pragma once
 
 #include <tuple>
@@ -24,8 +24,8 @@ PyObject* NewList(const std::vector<Tensor>& tensors);
 void RaiseInPython();  // in a catch block
 PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject* arguments));
 
-// Takes a tuple, and returns a list of the outputs. That is empty if the dispatcher must take the call instead, as it
-// must for a strided or empty tensor.
+// Takes a tuple, and returns a list of the outputs. That is empty if the dispatcher must take the call instead: for
+// a strided or empty tensor, or if the function gives nothing.
 template <typename... Parameters>
 PyObject* Call(std::vector<Tensor> (*function)(Parameters...), PyObject* arguments) {
   try {
@@ -45,7 +45,7 @@ PyObject* Call(std::vector<Tensor> (*function)(Parameters...), PyObject* argumen
 
 // Exports the maker of a Python function. That is quicker to call than ctypes.
 #define PMO_EXPORT_DIRECT_CALL(op, function)                                                         \
-  extern "C" __attribute__((visibility("default"))) PyObject* op##_directly() {                      \
+  extern "C" __attribute__((visibility("default"))) PyObject* op##_function() {                      \
     return pmo::direct::NewFunction(                                                                 \
         #op, [](PyObject*, PyObject* arguments) { return pmo::direct::Call(function, arguments); }); \
   }

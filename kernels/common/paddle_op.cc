@@ -23,6 +23,23 @@ bool IsFloat8E4m3([[maybe_unused]] paddle::DataType dtype) {
 #endif
 }
 
+bool IsContiguous(const Tensor& dense) {
+#if PMO_PADDLE_MAJOR == 2
+  return static_cast<const phi::DenseTensor&>(*dense.impl()).meta().is_contiguous();
+#else
+  return dense.is_contiguous();
+#endif
+}
+
+Tensor Contiguous(const Tensor& tensor) {
+  if (!Present(tensor) || !tensor.is_dense_tensor() || IsContiguous(tensor)) return tensor;
+#if PMO_PADDLE_MAJOR == 2
+  return paddle::experimental::assign(tensor);
+#else
+  return tensor.contiguous();
+#endif
+}
+
 Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place& place) {
 #if PMO_PADDLE_MAJOR == 2
   // Paddle 2 refuses an output that has no memory behind it.

@@ -1,7 +1,7 @@
 // Registers the op pmo_fused_moe.
 #include "kernels/fused_moe/op.h"
 
-#include "kernels/common/direct_call.h"
+#include "kernels/common/op_gradients.h"
 
 namespace pmo::fused_moe_op {
 namespace {
@@ -40,8 +40,6 @@ std::vector<paddle::DataType> InferDtype(const std::vector<paddle::DataType>& in
 }  // namespace
 }  // namespace pmo::fused_moe_op
 
-PMO_EXPORT_DIRECT_CALL(pmo_fused_moe, pmo::fused_moe_op::Forward<true>)
-
 PD_BUILD_OP(pmo_fused_moe)
     .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"),
              paddle::Optional("ExpertMask"), paddle::Optional("NumTokens"), paddle::Optional("XScale"),
@@ -59,4 +57,4 @@ PD_BUILD_GRAD_OP(pmo_fused_moe)
     .Outputs({paddle::Grad("X"), paddle::Grad("W1"), paddle::Grad("W2"), paddle::Grad("TopkWeights"),
               paddle::Grad(paddle::Optional("B1")), paddle::Grad(paddle::Optional("B2"))})
     .Attrs(pmo::fused_moe_op::Attributes())
-    .SetKernelFn(PD_KERNEL(pmo::fused_moe_op::Backward));
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::fused_moe_op::Backward));

@@ -13,7 +13,7 @@ namespace pmo::fused_moe_op {
 
 using WeightFormat = std::vector<int64_t>;
 
-// Gives Y and Preactivation. A direct call leaves that out, since even an empty tensor costs microseconds.
+// Gives Y and Preactivation. With kOnlyY it leaves that out, since even an empty tensor costs microseconds.
 template <bool kOnlyY = false>
 std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
                             const Tensor& topk_ids, const OptionalTensor& b1, const OptionalTensor& b2,

@@ -1,77 +1,40 @@
-// The op pmo_fused_moe_eager: pmo_fused_moe for an eager call that records a gradient. Paddle spends about a
-// microsecond on each input and attribute, given or not, so this has one list of each. No graph stores it, so it may
-// change.
-//
-//   Given     those of pmo_fused_moe's inputs that the call has, in order
-//   settings  a bit for each of them that it has, activation, out_dtype, wanted_gradients, the length of w1_format,
-//             w1_format and w2_format
+// The direct call of pmo_fused_moe. It gives Y alone, and records the gradient itself.
+#include "kernels/common/direct_call.h"
+#include "kernels/common/gradient_node.h"
 #include "kernels/fused_moe/op.h"
 
-namespace pmo {
+namespace pmo::fused_moe_op {
 namespace {
 
-using Settings = std::vector<int64_t>;
-using fused_moe_op::WeightFormat;
+std::vector<Tensor> Eager(const Tensor& x, const Tensor& w1, const Tensor& w2, const Tensor& topk_weights,
+                          const Tensor& topk_ids, const OptionalTensor& b1, const OptionalTensor& b2,
+                          const OptionalTensor& expert_mask, const OptionalTensor& num_tokens,
+                          const OptionalTensor& x_scale, const OptionalTensor& smooth_scale, int activation,
+                          const WeightFormat& w1_format, const WeightFormat& w2_format, int out_dtype,
+                          int wanted_gradients, const Options& options) {
+  if (wanted_gradients && !CanRecordGradients()) return {};
+  const auto forward = wanted_gradients ? Forward<false> : Forward<true>;
+  std::vector<Tensor> outputs =
+      forward(x, w1, w2, topk_weights, topk_ids, b1, b2, expert_mask, num_tokens, x_scale, smooth_scale, activation,
+              w1_format, w2_format, out_dtype, wanted_gradients, options);
+  if (!wanted_gradients) return outputs;
 
-constexpr int kInputs = 11, kRequiredBits = 0b11111, kFixedSettings = 5;
-constexpr int kGradientOf[kInputs] = {0, 1, 2, 3, -1, 4, 5, -1, -1, -1, -1};
-
-// Calls Forward or Backward, with `more` between the inputs and the attributes.
-template <typename Function, typename... More>
-std::vector<Tensor> CallUnpacked(Function function, const std::vector<Tensor>& given, const Settings& settings,
-                                 const More&... more) {
-  Guarded([&] {
-    const int64_t formats = static_cast<int64_t>(settings.size()) - kFixedSettings;
-    Require(formats >= 0 && settings[4] >= 0 && settings[4] <= formats &&
-                (settings[0] & kRequiredBits) == kRequiredBits && settings[0] >> kInputs == 0 &&
-                __builtin_popcount(settings[0]) == static_cast<int>(given.size()),
-            "the settings of pmo_fused_moe_eager do not describe its inputs; call fused_moe instead");
-  });
-  const auto optional = [&](int place) {
-    const int earlier = __builtin_popcount(settings[0] & ((1 << place) - 1));
-    return settings[0] >> place & 1 ? OptionalTensor(given[earlier]) : OptionalTensor();
+  // In the order of wanted_gradients' bits, and then the rest.
+  enum { kX, kW1, kW2, kWeights, kB1, kB2, kIds, kMask, kNumTokens, kXScale, kSmoothScale, kPreactivation };
+  const auto backward = [=](const std::vector<Tensor>& kept, const Tensor& y_grad) {
+    return Backward(kept[kX], kept[kW1], kept[kW2], kept[kWeights], kept[kIds], kept[kB1], kept[kB2], kept[kMask],
+                    kept[kNumTokens], kept[kXScale], kept[kSmoothScale], kept[kPreactivation], y_grad, activation,
+                    w1_format, w2_format, out_dtype, wanted_gradients, {});
   };
-  const auto w1_format = settings.begin() + kFixedSettings, w2_format = w1_format + settings[4];
-  return function(given[0], given[1], given[2], given[3], given[4], optional(5), optional(6), optional(7), optional(8),
-                  optional(9), optional(10), more..., settings[1], WeightFormat(w1_format, w2_format),
-                  WeightFormat(w2_format, settings.end()), settings[2], settings[3], Options());
-}
-
-std::vector<Tensor> Forward(const std::vector<Tensor>& given, const Settings& settings) {
-  return CallUnpacked(fused_moe_op::Forward<>, given, settings);
-}
-
-std::vector<Tensor> Backward(const std::vector<Tensor>& given, const Tensor& preactivation, const Tensor& y_grad,
-                             const Settings& settings) {
-  const std::vector<Tensor> six = CallUnpacked(fused_moe_op::Backward, given, settings, preactivation, y_grad);
-  const Tensor none = NewOutput({0}, y_grad.dtype(), given[0].place());
-  std::vector<Tensor> gradients;
-  for (int place = 0; place < kInputs; ++place) {
-    if (settings[0] >> place & 1) gradients.push_back(kGradientOf[place] < 0 ? none : six[kGradientOf[place]]);
-  }
-  return gradients;
-}
-
-// Paddle registers no op without these, though only a graph would call them.
-template <typename Property>
-std::vector<Property> InferNothing(const std::vector<Property>&, const std::vector<std::vector<Property>>&,
-                                   const std::vector<paddle::any>&) {
-  return {Property(), Property()};
+  RecordGradient("fused_moe", outputs[0],
+                 {&x, &w1, &w2, &topk_weights, b1.get_ptr(), b2.get_ptr(), &topk_ids, expert_mask.get_ptr(),
+                  num_tokens.get_ptr(), x_scale.get_ptr(), smooth_scale.get_ptr(), &outputs[1]},
+                 wanted_gradients, backward);
+  outputs.pop_back();
+  return outputs;
 }
 
 }  // namespace
-}  // namespace pmo
+}  // namespace pmo::fused_moe_op
 
-PD_BUILD_OP(pmo_fused_moe_eager)
-    .Inputs({paddle::Vec("Given")})
-    .Outputs({"Y", "Preactivation"})
-    .Attrs({"settings: std::vector<int64_t>"})
-    .SetKernelFn(PD_KERNEL(pmo::Forward))
-    .SetInferShapeFn(pmo::InferNothing<pmo::Shape>)
-    .SetInferDtypeFn(pmo::InferNothing<paddle::DataType>);
-
-PD_BUILD_GRAD_OP(pmo_fused_moe_eager)
-    .Inputs({paddle::Vec("Given"), "Preactivation", paddle::Grad("Y")})
-    .Outputs({paddle::Grad(paddle::Vec("Given"))})
-    .Attrs({"settings: std::vector<int64_t>"})
-    .SetKernelFn(PD_KERNEL(pmo::Backward));
+PMO_EXPORT_DIRECT_CALL(pmo_fused_moe, pmo::fused_moe_op::Eager)

@@ -9,7 +9,7 @@ from paddle_moe_ops._library import (
     absent,
     call,
     call_for_results,
-    run_eagerly,
+    call_recording,
     traced_whole,
     wanted_gradients,
 )
@@ -146,18 +146,17 @@ def call_fused_moe(
     ]
     activation_code = choice("activation", activation, ACTIVATIONS)
     dtype_code = 0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype))
-    if not paddle.in_dynamic_mode():
-        like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
-        inputs[5:7] = [absent(like) if bias is None else bias for bias in (b1, b2)]
-        formats = _constants(w1_format), _constants(w2_format)
-        return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, [])[0]
-    if not gradients:
-        return call_for_results("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, 0, [])[0]
-    # As kernels/fused_moe/op_eager.cc takes them. The first five inputs are always there.
-    given = [tensor for tensor in inputs if tensor is not None]
-    bits = 0b11111 if len(given) == 5 else sum(1 << place for place, tensor in enumerate(inputs) if tensor is not None)
-    settings = [bits, activation_code, dtype_code, gradients, len(w1_format), *w1_format, *w2_format]
-    return run_eagerly("pmo_fused_moe_eager", given, settings)[0]
+    eager = paddle.in_dynamic_mode()
+    if eager:
+        quickly = call_recording if gradients else call_for_results
+        results = quickly("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, gradients, [])
+        if results:
+            return results[0]
+    like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
+    optional = slice(5, None if eager else 7)  # a graph omits those that get no gradient
+    inputs[optional] = [absent(like) if tensor is None else tensor for tensor in inputs[optional]]
+    formats = _constants(w1_format), _constants(w2_format)
+    return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, [])[0]
 
 
 def _constants(values: list[int]) -> list[int]:
