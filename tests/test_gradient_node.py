@@ -117,3 +117,9 @@ def test_a_gradient_made_with_create_graph_is_a_constant(problem):
     (x_grad,) = paddle.grad(pmo.fused_moe(**tensors), tensors["x"], y_grad, create_graph=True)
     (x_grad * tensors["x"]).backward(to_tensor(np.ones(x_grad.shape, np.float32)))
     assert_same_bits(to_numpy(tensors["x"].grad), problem.solve(["x"])["x"])
+
+
+def test_python_can_walk_the_graph(problem):
+    node = pmo.fused_moe(**problem.tensors(["x", "w2"])).grad_fn
+    assert "fused_moe" in node.name()
+    assert sum(earlier is not None for earlier in node.next_functions) == 2

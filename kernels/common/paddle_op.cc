@@ -36,7 +36,7 @@ Tensor Contiguous(const Tensor& tensor) {
 #if PMO_PADDLE_MAJOR == 2
   return paddle::experimental::assign(tensor);
 #else
-  return tensor.contiguous();
+  return Tensor(tensor).contiguous();  // which is not const in every version
 #endif
 }
 
