@@ -1,5 +1,8 @@
 """Eager calls go round Paddle's dispatcher, and nothing but their speed shows it."""
 
+import sys
+import threading
+
 import numpy as np
 import paddle
 import pytest
@@ -44,3 +47,20 @@ def test_a_direct_result_can_start_a_gradient(device):
     x.stop_gradient = False
     x.scale(2).backward(to_tensor(np.ones(x.shape, np.float32)))
     assert (to_numpy(x.grad) == 2).all()
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_other_python_threads_run_during_a_call(gradient):
+    arguments = Case.random(256, 256, 256, dtype="float32").arguments("cpu")
+    arguments["x"].stop_gradient = not gradient
+    pmo.fused_moe(**arguments)  # a first call may load things
+    started, seen, interval = threading.Event(), [], sys.getswitchinterval()
+    other = threading.Thread(target=lambda: seen.append(started.wait()))
+    sys.setswitchinterval(1000)  # so that it runs only if a call lets go of the interpreter
+    try:
+        other.start()
+        started.set()
+        assert any(pmo.fused_moe(**arguments) is not None and seen for _ in range(200))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()

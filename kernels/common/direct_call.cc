@@ -14,6 +14,8 @@ struct PyMethodDef {
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
 PyObject* PyErr_Occurred();
 void PyErr_Clear();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
 double PyFloat_AsDouble(PyObject*);
 long long PyLong_AsLongLong(PyObject*);
 PyObject* PyList_GetItem(PyObject*, ssize_t);
@@ -95,6 +97,9 @@ PyObject* NewList(const std::vector<Tensor>& tensors) {
 }
 
 void RaiseInPython() { ThrowExceptionToPython(std::current_exception()); }
+
+WithoutGil::WithoutGil() : thread_(PyEval_SaveThread()) {}
+WithoutGil::~WithoutGil() { PyEval_RestoreThread(thread_); }
 
 PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject*)) {
   constexpr int kTakesATuple = 1;  // METH_VARARGS

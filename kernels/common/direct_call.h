@@ -24,6 +24,16 @@ PyObject* NewList(const std::vector<Tensor>& tensors);
 void RaiseInPython();  // in a catch block
 PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject* arguments));
 
+// While it lives, Python's other threads may run, as they may under the dispatcher.
+class WithoutGil {
+ public:
+  WithoutGil();
+  ~WithoutGil();
+
+ private:
+  void* const thread_;
+};
+
 // Takes a tuple, and returns a list of the outputs. That is empty if the dispatcher must take the call instead: for
 // a strided or empty tensor, or if the function gives nothing.
 template <typename... Parameters>
@@ -32,9 +42,12 @@ PyObject* Call(std::vector<Tensor> (*function)(Parameters...), PyObject* argumen
     std::tuple<std::decay_t<Parameters>...> values;
     size_t place = 0;
     const auto read = [&](auto&... value) { return (Read(Item(arguments, place++), value) && ...); };
-    if (CanCall(arguments, sizeof...(Parameters)) && std::apply(read, values))
-      return NewList(std::apply(function, values));
-    return NewList({});
+    std::vector<Tensor> outputs;
+    if (CanCall(arguments, sizeof...(Parameters)) && std::apply(read, values)) {
+      const WithoutGil released;
+      outputs = std::apply(function, values);
+    }
+    return NewList(outputs);
   } catch (...) {
     RaiseInPython();
     return nullptr;
