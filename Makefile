@@ -62,7 +62,7 @@ clean:
 
 $(VENV)/paddle:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Set PYTHON to Python 3.10 or newer.")'
-	@$(PYTHON) -B -c 'from builder.toolchain import find_cxx; find_cxx()'
+	@$(PYTHON) -B -c 'from builder.toolchain import find_cxx, python_headers; find_cxx(); python_headers()'
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) '$(PADDLE)'
 	@touch $@

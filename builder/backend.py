@@ -6,13 +6,19 @@ from typing import Any
 from setuptools.build_meta import *  # noqa: F403
 
 from builder import requirements
+from builder.cuda import plan_cuda_build
 from builder.paddle_settings import find_paddle
-from builder.toolchain import find_cxx
+from builder.toolchain import find_cxx, python_headers
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
-    find_cxx()  # fails now, not after Paddle has been downloaded
-    return requirements.to_build(find_paddle(), sys.prefix)
+    # An unfit compiler fails now, not after Paddle or Triton has been downloaded.
+    find_cxx()
+    python_headers()
+    paddle = find_paddle()
+    if paddle and paddle.cuda:
+        plan_cuda_build()
+    return requirements.to_build(paddle, sys.prefix)
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel  # type: ignore[assignment]

@@ -12,10 +12,11 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
 from builder import ninja_graph
-from builder.ninja_graph import ROOT, CudaToolkit
+from builder.cuda import plan_cuda_build
+from builder.ninja_graph import ROOT
 from builder.paddle_settings import PaddleSettings, find_paddle
 from builder.requirements import DEFAULT_PADDLE, TRITON_VERSION
-from builder.toolchain import BuildError, find_cxx, find_nvcc, gpu_archs
+from builder.toolchain import BuildError, find_cxx
 
 
 def _require_packages(cuda: bool) -> None:
@@ -46,7 +47,8 @@ class BuildLibrary(build_ext):
         folder = Path("build", self.paddle.tag)
         _require_packages(self.paddle.cuda)
         (ROOT / folder).mkdir(parents=True, exist_ok=True)
-        graph = ninja_graph.render(self.paddle, find_cxx(), self._cuda_toolkit(), folder, folder / "libops.so")
+        cuda = plan_cuda_build() if self.paddle.cuda else None
+        graph = ninja_graph.render(self.paddle, find_cxx(), cuda, folder, folder / "libops.so")
         (ROOT / folder / "build.ninja").write_text(graph)
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         ninja = [sys.executable, "-m", "ninja", "-j", jobs, "-f", str(folder / "build.ninja")]
@@ -57,11 +59,3 @@ class BuildLibrary(build_ext):
         for stale in library.parent.glob("libops-*.so"):  # in the staging folder: they would end up in the wheel
             stale.unlink()
         shutil.copy2(ROOT / folder / "libops.so", library)
-
-    def _cuda_toolkit(self) -> CudaToolkit | None:
-        if not self.paddle.cuda:
-            return None
-        nvcc = find_nvcc()
-        if nvcc is None:
-            raise BuildError("this Paddle has CUDA but nvcc was not found; install CUDA 12 or newer, or set CUDA_HOME.")
-        return CudaToolkit(nvcc, gpu_archs(self.paddle.gpu_capabilities))

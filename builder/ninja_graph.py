@@ -9,25 +9,15 @@ gpu*.cc *.cu only with CUDA
 import platform
 import shlex
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
+from builder.cuda import CudaBuild
 from builder.paddle_settings import PaddleSettings
 
 ROOT = Path(__file__).resolve().parents[1]
 _AVX2 = "-mavx2 -mfma -mf16c -mbmi2"
 _X86_SETS = {"avx2": _AVX2, "avx512": f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"}
 INSTRUCTION_SETS = {"portable": ""} | (_X86_SETS if platform.machine() == "x86_64" else {})
-
-
-@dataclass(frozen=True)
-class CudaToolkit:
-    nvcc: Path
-    archs: list[int]
-
-    @property
-    def home(self) -> Path:
-        return self.nvcc.parents[1]
 
 
 def _words(*words: object) -> str:
@@ -38,22 +28,22 @@ def _path(path: object) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
-def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: Path) -> list[str]:
+def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaBuild | None, folder: Path) -> list[str]:
     common = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON", f"-DPMO_PADDLE_MAJOR={paddle.version.split('.')[0]}"]
     common += ["-I.", f"-I{folder}"]
     host = ["-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wno-psabi"]
-    system = [word for include in paddle.include_dirs for word in ("-isystem", include)]
-    libraries = [*(f"-L{directory}" for directory in paddle.library_dirs), *paddle.link_args, "-ldl"]
+    includes = [*paddle.include_dirs, *(cuda.toolkit.include_dirs if cuda else [])]
+    system = [word for include in includes for word in ("-isystem", include)]
+    libraries = [*paddle.link_args, "-ldl"]
     compiled = ["  depfile = $out.d", "  deps = gcc", "  description = compiling $in"]
     rules = [f"builddir = {_path(folder)}"]
     if cuda:
         common.append("-DPADDLE_WITH_CUDA")
-        system += ["-isystem", str(cuda.home / "include"), "-isystem", str(cuda.home / "include/cccl")]  # for thrust
         # Static, because Paddle may bring another version of the CUDA runtime.
-        libraries += [f"-L{cuda.home}/lib64", f"-L{cuda.home}/lib", "-lcudart_static", "-lrt"]
-        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in cuda.archs]
+        libraries += [*(f"-L{directory}" for directory in cuda.toolkit.library_dirs), "-lcudart_static", "-lrt"]
+        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in cuda.nvcc_archs]
         device = ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
-        nvcc = _words(cuda.nvcc, *common, *targets, *device)
+        nvcc = _words(cuda.toolkit.nvcc, *common, *targets, *device)
         render = _words(sys.executable, "-m", "kernels.codegen", "--into", folder, "--archs", *cuda.archs)
         rules += ["rule nvcc", f"  command = {nvcc} -MD -MF $out.d -c $in -o $out", *compiled]
         rules += ["rule triton", f"  command = {render} --depfile $depends --kernel $in", "  depfile = $depends"]
@@ -69,7 +59,7 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: P
     return [*rules, "rule link", f"  command = {link}", "  description = linking $out"]
 
 
-def render(paddle: PaddleSettings, cxx: str, cuda: CudaToolkit | None, folder: Path, library: Path) -> str:
+def render(paddle: PaddleSettings, cxx: str, cuda: CudaBuild | None, folder: Path, library: Path) -> str:
     """Return a ninja file that, run in ROOT, keeps its products in `folder` and links `library`."""
     lines, objects, launchers = _rules(paddle, cxx, cuda, folder), [], []
 

@@ -1,35 +1,30 @@
 """The build's decisions: which Paddle it sees, what it asks the installer for, and why it stops."""
 
 import os
+import re
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
+import paddle
 import pytest
+from paddle.utils.cpp_extension import CppExtension
 
 from builder import paddle_settings, requirements
 from builder.ninja_graph import ROOT
-from builder.toolchain import BuildError, find_cxx, gpu_archs
+from builder.toolchain import BuildError, find_cxx
 
-STAND_IN = """
-from types import SimpleNamespace as _Names
-__version__ = {version!r}
-is_compiled_with_cuda, is_compiled_with_rocm = lambda: {cuda}, lambda: False
-device = _Names(cuda=_Names(device_count=lambda: 1, get_device_capability=lambda gpu: (9, 0)))
-"""
-STAND_IN_EXTENSION = """
-import setuptools
-def CppExtension(sources):
-    return setuptools.Extension("x", sources, include_dirs=["include"])
-"""
-ALWAYS = ["numpy", "ml_dtypes", "tqdm", "setuptools"]
+ALWAYS = ["numpy", "ml_dtypes>=0.5", "tqdm", "setuptools"]
+NO_DRIVER = "raise ImportError('libcuda.so.1: cannot open shared object file')\n"
 
 
 def install_stand_in(site, name, version):
     """As much of a Paddle as the build looks at."""
-    (site / "paddle/utils").mkdir(parents=True, exist_ok=True)
-    (site / "paddle/__init__.py").write_text(STAND_IN.format(version=version, cuda=name.endswith("gpu")))
-    (site / "paddle/utils/cpp_extension.py").write_text(STAND_IN_EXTENSION)
+    (site / "paddle/version").mkdir(parents=True, exist_ok=True)
+    (site / "paddle/__init__.py").write_text(NO_DRIVER)
+    cuda = "12.6" if name.endswith("gpu") else "False"
+    (site / "paddle/version/__init__.py").write_text(f"full_version = {version!r}\ncuda_version = {cuda!r}")
     record = site / f"{name.replace('-', '_')}-{version}.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
@@ -71,10 +66,10 @@ def find_paddle():
 def test_an_isolated_build_uses_the_users_paddle(site, isolated, installed, tag, to_build, to_run):
     for name, version in installed.items():
         install_stand_in(site, name, version)
-    paddle = find_paddle()
-    assert (paddle.tag, paddle.include_dirs) == (tag, ["include"])
-    assert requirements.to_build(paddle, sys.prefix) == to_build
-    assert requirements.to_run(paddle) == ALWAYS + to_run
+    found = find_paddle()
+    assert (found.tag, found.folder) == (tag, site / "paddle")
+    assert requirements.to_build(found, sys.prefix) == to_build
+    assert requirements.to_run(found) == ALWAYS + to_run
 
 
 def test_without_a_paddle_the_pinned_one_is_added_for_building_and_running(site, isolated):
@@ -85,17 +80,53 @@ def test_without_a_paddle_the_pinned_one_is_added_for_building_and_running(site,
     assert requirements.to_run(find_paddle()) == requirements.to_run(None) == [*ALWAYS, "paddlepaddle==3.3.1"]
 
 
-def test_a_paddle_that_fails_to_load_is_not_replaced(site, isolated):
+def test_a_damaged_paddle_is_not_replaced(site, isolated):
     install_stand_in(site, "paddlepaddle-gpu", "2.6.2")
-    (site / "paddle/__init__.py").write_text("raise ImportError('libcudnn.so.8 is missing')")
-    with pytest.raises(BuildError, match=r"fails to load \(ImportError: libcudnn.so.8 is missing\)"):
+    (site / "paddle/version/__init__.py").unlink()
+    with pytest.raises(BuildError, match=r"is damaged \(FileNotFoundError"):
         find_paddle()
 
 
-def test_an_old_paddle_is_refused(site):
-    install_stand_in(site, "paddlepaddle", "2.5.2")
-    with pytest.raises(BuildError, match=r"Paddle 2\.5\.2 is too old"):
+def test_the_settings_are_those_that_paddle_gives_its_extensions(monkeypatch):
+    monkeypatch.delenv("PADDLE_CUDA_ARCH_LIST", raising=False)
+    found, extension = find_paddle(), CppExtension(sources=["x.cc"])
+    assert (found.version, found.cuda) == (paddle.__version__, paddle.is_compiled_with_cuda())
+    assert set(found.include_dirs) >= set(filter(Path.is_dir, map(Path, extension.include_dirs)))
+    assert set(found.link_args) >= {*(f"-L{folder}" for folder in extension.library_dirs), *extension.extra_link_args}
+
+
+@pytest.mark.parametrize(
+    "last_line",
+    ["is_compiled_with_cuda = base.core.is_compiled_with_cuda = lambda: True\n", NO_DRIVER],
+    ids=["with a driver", "without"],
+)
+def test_the_real_paddle_with_its_cuda_test_forced_true(tmp_path, monkeypatch, last_line):
+    real, forced = Path(paddle.__file__).parent, tmp_path / "paddle"
+    (forced / "version").mkdir(parents=True)
+    (forced / "__init__.py").write_text((real / "__init__.py").read_text() + last_line)
+    facts = (real / "version/__init__.py").read_text()
+    (forced / "version/__init__.py").write_text(re.sub(r"(?m)^(cuda_version *=).*", r"\1 '12.6'", facts))
+    for name in set(os.listdir(real)) - {"__init__.py", "__pycache__", "version"}:
+        (forced / name).symlink_to(real / name)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "8.0;9.0")  # on which a CUDA Paddle 3's CppExtension raises
+    found = find_paddle()
+    assert (found.folder, found.tag) == (forced, f"{paddle.__version__}-cuda")
+    assert (found.include_dirs[0] / "paddle/extension.h").is_file()
+    assert requirements.to_build(found, sys.prefix) == ["triton==3.6.0"]
+
+
+@pytest.mark.parametrize("version", ["2.5.2", "2.6.1", "3.0.0b2", "3.0.0"])
+def test_a_paddle_that_lacks_what_we_use_is_refused(site, version):
+    install_stand_in(site, "paddlepaddle", version)
+    with pytest.raises(BuildError, match=re.escape(f"Paddle {version} is not supported; install Paddle 3.")):
         find_paddle()
+
+
+@pytest.mark.parametrize("version", ["2.6.2", "3.1.0", "3.10.0.dev20270101", "0.0.0"])
+def test_other_paddles_are_accepted(site, version):
+    install_stand_in(site, "paddlepaddle", version)
+    assert find_paddle().version == version
 
 
 def test_uv_is_told_to_build_without_isolation():
@@ -117,24 +148,3 @@ def test_an_old_compiler_is_refused(monkeypatch):
     monkeypatch.setenv("CXX", f"{find_cxx()} -U__GNUC__ -D__GNUC__=9")
     with pytest.raises(BuildError, match="is not a recent g"):
         find_cxx()
-
-
-@pytest.mark.parametrize(
-    ("listed", "present", "archs"),
-    [
-        ("", [], [80, 90]),
-        ("", [[8, 9], [7, 5], [8, 9]], [89]),
-        ("8.0;9.0a+PTX", [[8, 6]], [80, 90]),
-        ("100", [], [100]),
-    ],
-)
-def test_gpu_architectures(monkeypatch, listed, present, archs):
-    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", listed)
-    assert gpu_archs(present) == archs
-
-
-@pytest.mark.parametrize(("listed", "message"), [("Hopper", "set it to capabilities"), ("7.5", "sm_75 is too old")])
-def test_unusable_architectures_are_named(monkeypatch, listed, message):
-    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", listed)
-    with pytest.raises(BuildError, match=message):
-        gpu_archs([])

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from builder import ninja_graph
-from builder.ninja_graph import ROOT, CudaToolkit
+from builder.cuda import DEFAULT_ARCHS, CudaBuild, find_nvcc, read_toolkit
+from builder.ninja_graph import ROOT
 from builder.paddle_settings import find_paddle
-from builder.toolchain import DEFAULT_ARCHS, find_cxx, find_nvcc
+from builder.toolchain import find_cxx
 from tests.tensors import HAS_GPU
 
 
@@ -24,8 +25,8 @@ def commands(tmp_path_factory):
     if kernels := sources("*_kernel.py"):
         render_headers = [sys.executable, "-m", "kernels.codegen", "--into", folder, "--kernel", *kernels]
         subprocess.run(render_headers, cwd=ROOT, check=True)
-    graph, toolkit = folder / "build.ninja", CudaToolkit(find_nvcc(), DEFAULT_ARCHS)
-    graph.write_text(ninja_graph.render(find_paddle(), find_cxx(), toolkit, folder, folder / "libops.so"))
+    graph, cuda = folder / "build.ninja", CudaBuild(read_toolkit(find_nvcc()), DEFAULT_ARCHS)
+    graph.write_text(ninja_graph.render(find_paddle(), find_cxx(), cuda, folder, folder / "libops.so"))
     listing = subprocess.check_output([sys.executable, "-m", "ninja", "-f", graph, "-t", "compdb", "cxx", "nvcc"])
     return {entry["file"]: entry for entry in json.loads(listing)}
 

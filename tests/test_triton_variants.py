@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from builder.cuda import DEFAULT_ARCHS, find_nvcc, read_toolkit
 from builder.ninja_graph import ROOT
-from builder.toolchain import DEFAULT_ARCHS, find_cxx, find_nvcc
+from builder.toolchain import find_cxx
 from tests.tensors import HAS_GPU
 
 KERNELS = sorted(path.relative_to(ROOT) for path in ROOT.glob("kernels/**/*_kernel.py"))
@@ -46,6 +47,6 @@ def test_variants_compile(results, folder, kernel):
 @pytest.mark.usefixtures("results")
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda path: path.stem)
 def test_launcher_compiles(folder, kernel):
-    includes = ["-I.", "-isystem", find_nvcc().parents[1] / "include"]
+    includes = ["-I.", *(f"-isystem{include}" for include in read_toolkit(find_nvcc()).include_dirs)]
     result = run(*shlex.split(find_cxx()), "-std=c++17", "-fsyntax-only", *includes, folder / kernel.with_suffix(".cc"))
     assert result.returncode == 0, result.stderr
