@@ -1,0 +1,53 @@
+"""The stored forms of a quantised weight, a row each. kernels/formats/layout.h says where their parts lie.
+
+The build loads this file by itself and renders it into C++ and Triton, so it imports nothing of ours or Paddle's.
+"""
+
+from dataclasses import dataclass
+
+LAYOUT_VERSION = 1
+GROUP_ROWS = 64  # a column is stored in groups of this many weights
+STRIP_COLUMNS = 32  # a record is one group of this many neighbouring columns
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    id: int  # stored in files and graphs: never reuse one
+    key: str  # its name in C++
+    name: str  # what users call it; rows that differ only in their scales share one
+    decoder: str  # the folder under kernels/formats that reads it, and refuses to build for a row that it cannot
+    words: int  # 32-bit words for a column's group
+    # A record's tail holds these bits for each column.
+    spare_bits: int = 0  # of the group, beyond its words
+    scale_bits: int = 0  # for each `scale_rows` rows
+    zero_point_bits: int = 0  # likewise
+    scale_rows: int = GROUP_ROWS  # 16, 32 or 64
+    column_floats: int = 1  # float32 values for a whole column, the first of which scales it
+    levels: tuple[float, ...] = ()  # what each code stands for, unless that is an integer
+    rotation: int = 0  # the length of the Hadamard transform along K that the weights have been through
+    operand: str = ""  # "i8" or "fp8e4nv": the other operand is quantised to this, and nothing is dequantised
+    min_arch: int = 80  # the oldest GPU that can multiply it
+
+    def __post_init__(self) -> None:
+        if self.scale_rows not in (16, 32, GROUP_ROWS):
+            raise ValueError(f"{self.key} has a scale for {self.scale_rows} rows, but that must be 16, 32 or 64")
+
+    @property
+    def tail_bytes(self) -> int:
+        scales = GROUP_ROWS // self.scale_rows
+        return (self.spare_bits + scales * (self.scale_bits + self.zero_point_bits)) * STRIP_COLUMNS // 8
+
+
+STORED_FORMATS = (
+    StoredFormat(1, "Wint2", "wint2", "wint2", words=4, scale_bits=4, column_floats=3),
+    StoredFormat(2, "Wint2_5", "wint2.5", "wint2_5", words=5),
+    StoredFormat(3, "Wint2_75", "wint2.75", "wint2_75", words=5, spare_bits=16),
+    StoredFormat(4, "Wint4", "wint4", "integers", words=8),
+    StoredFormat(5, "Wint4Scales16", "wint4", "integers", words=8, scale_bits=16),
+    StoredFormat(6, "Wint4Scales32", "wint4", "integers", words=8, scale_bits=32),
+    StoredFormat(7, "Wint8", "wint8", "integers", words=16),
+    StoredFormat(8, "Wint8Scales16", "wint8", "integers", words=16, scale_bits=16),
+    StoredFormat(9, "Wint8Scales32", "wint8", "integers", words=16, scale_bits=32),
+    StoredFormat(10, "W8a8", "w8a8", "bytes", words=16, operand="i8"),
+    StoredFormat(11, "Fp8", "fp8", "bytes", words=16, operand="fp8e4nv", min_arch=89),
+)
