@@ -48,7 +48,8 @@ def reference_arguments(moe, x):
     state = {name: array.astype(np.float64) for name, array in arrays(moe).items()}
     weights = moe.expert_weights()
     w1, w2 = (to_numpy(w.dequantize() if isinstance(w, pmo.QuantizedWeight) else w) for w in weights)
-    rule = {name: getattr(moe, name) for name in ("scoring", "renormalize", "num_groups", "top_groups", "scale")}
+    names = ("scoring", "renormalize", "num_groups", "top_groups", "group_score", "scale")
+    rule = {name: getattr(moe, name) for name in names}
     logits = x.astype(np.float64) @ state["router.weight"] + state.get("router.bias", 0)
     topk_weights, topk_ids = reference.route(logits, moe.top_k, bias=state.get("selection_bias"), **rule)
     inputs = {"x": x, "w1": w1, "w2": w2, "topk_weights": topk_weights, "topk_ids": topk_ids}

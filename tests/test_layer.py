@@ -16,6 +16,7 @@ OPTIONS = {
     "default": {},
     "everything": EVERYTHING,
     "deepseek": {"scoring": "sigmoid", "num_groups": 3, "top_groups": 2, "scale": 2.5, "shared_intermediate_size": 64},
+    "deepseek-v2": {"num_groups": 3, "group_score": "max", "router_dtype": "float32", "router_bias": True},
     "gpt-oss": {"activation": "swiglu_clamped", "router_bias": True, "expert_bias": True},
     "ungated": {"activation": "gelu", "gated": False, "renormalize": False, "shared_intermediate_size": 10},
 }
@@ -134,11 +135,12 @@ CASTS = {
 @pytest.mark.filterwarnings("ignore:.*does not support")
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("format", [None, "wint2"])
+@pytest.mark.parametrize("router_dtype", [None, "float32"])
 @pytest.mark.parametrize("cast", CASTS)
-def test_casts_spare_quantized_weights_and_the_selection_bias(monkeypatch, cast, format, copied):
+def test_casts_spare_what_must_stay_exact(monkeypatch, cast, router_dtype, format, copied):
     for dtype in ("bfloat16", "float16"):  # else Paddle ignores these two methods on the CPU
         monkeypatch.setattr(paddle.amp, f"is_{dtype}_supported", lambda: True)
-    parent = Parent(format=format, **EVERYTHING)
+    parent = Parent(format=format, router_dtype=router_dtype, **EVERYTHING)
     parent = copy.deepcopy(parent) if copied else parent
     parent.control = paddle.nn.Linear(2, 2)
     before = arrays(parent)
@@ -148,11 +150,23 @@ def test_casts_spare_quantized_weights_and_the_selection_bias(monkeypatch, cast,
     assert dtype.itemsize == 2 or cast in ("astype", "decorate")  # which some versions of Paddle ignore here
     for name, array in before.items():
         exact = name == "moe.selection_bias" or array.dtype == np.uint8
-        if exact:
+        if exact or (router_dtype and name.startswith("moe.router")):
             assert_same_bits(after[name], array)
         else:
             assert after[name].dtype == dtype
     check(parent, tokens(9, dtype=dtype.name))
+
+
+@pytest.mark.parametrize("cast", ["to", "astype"])
+def test_a_quantized_layer_with_a_float32_router_remembers_its_dtype(device, cast):
+    parent, plain = Parent(format="wint2", dtype="float16", router_dtype="float32"), Parent(dtype="bfloat16")
+    assert parent.moe.dtype == "float16"
+    CASTS[cast](parent)
+    parent.to(paddle.get_device())
+    assert parent.moe.dtype == "bfloat16"
+    parent.moe.set_expert_weights(*plain.moe.expert_weights())
+    assert arrays(parent)["moe.router.weight"].dtype == np.float32
+    check(parent, tokens(9, dtype="bfloat16"))
 
 
 def test_moving_between_devices(gpu):
@@ -215,6 +229,8 @@ def test_a_state_dict_that_does_not_fit(loading, damage):
         ({"activation": "tanh"}, ValueError, "activation is 'tanh' but must be one of"),
         ({"activation": "swiglu_clamped", "gated": False}, ValueError, "gated is False but must be True"),
         ({"scoring": None}, ValueError, "scoring is None but must be one of"),
+        ({"group_score": "sum"}, ValueError, "group_score is 'sum' but must be one of top2, max"),
+        ({"router_dtype": "int8"}, TypeError, "router_dtype is 'int8' but must be float32, float16 or bfloat16"),
         ({"selection_bias": np.zeros(6)}, TypeError, "but must be True or False"),
         ({"shared_gate": True}, ValueError, "shared_gate is True but there is no shared expert"),
         ({"weight_attr": False}, TypeError, "weight_attr is False but must be a ParamAttr"),

@@ -36,6 +36,7 @@ def route(draw, poisoned):
     rule["scale"] = draw.one_of(1.0, 2.5)
     bias = draw.normal(experts, "float32") / 10 if draw.chance(0.5) else None
     steering = {"bias": bias, "num_groups": num_groups, "top_groups": top_groups}
+    steering["group_score"] = draw.one_of("top2", "max")
     logits = draw.normal((draw.size(MOST_ELEMENTS // max(experts, 32)), experts), draw.one_of(*FLOATS))
     if rule["scoring"] == "none":  # raw scores of both signs could sum to nearly 0
         logits = rounded(np.abs(logits) + 0.5, logits.dtype.name)

@@ -15,6 +15,7 @@ FAMILIES = {
     "qwen": (60, 4, {"renormalize": False}),
     "ernie": (64, 6, {"bias": True}),
     "deepseek": (256, 8, {"scoring": "sigmoid", "bias": True, "num_groups": 8, "top_groups": 4, "scale": 2.5}),
+    "deepseek-v2": (160, 6, {"num_groups": 8, "top_groups": 3, "group_score": "max", "renormalize": False}),
     "glm": (128, 8, {"scoring": "sigmoid", "bias": True}),
     "largest": (1024, 32, {}),
 }
@@ -73,6 +74,7 @@ def test_any_rule(device, data):
         bias=generator.normal(0, 0.1, experts).astype(np.float32) if data.draw(st.booleans()) else None,
         num_groups=num_groups,
         top_groups=top_groups,
+        group_score=data.draw(st.sampled_from(["top2", "max"])),
         scale=data.draw(st.sampled_from([1.0, 2.5, -0.5])),
     )
 
@@ -97,6 +99,14 @@ def test_the_bias_steers_but_does_not_weigh(device):
 def test_excluded_groups_lose_even_to_negative_scores(device):
     options = {"scoring": "sigmoid", "bias": np.float32([-9, -9, -5, -4]), "num_groups": 2}
     assert run_route(np.zeros((1, 4), np.float32), 2, **options)[1].tolist() == [[3, 2]]
+
+
+def test_a_group_is_ranked_by_its_two_best_or_by_its_best(device):
+    logits, options = np.float32([[4, 4, 0, 5, 1, 0]]), {"scoring": "none", "num_groups": 2}
+    assert run_route(logits, 2, **options)[1].tolist() == [[0, 1]]
+    assert run_route(logits, 2, **options, group_score="max")[1].tolist() == [[3, 4]]
+    with pytest.raises(ValueError, match="group_score is 'sum' but must be one of top2, max"):
+        run_route(logits, 2, **options, group_score="sum")
 
 
 def test_ties_go_to_the_lower_number(device):

@@ -52,7 +52,7 @@ void Choose(const RouteArgs& args, const float* ranks, int32_t* ids) {
   const int size = args.experts / args.num_groups;
   Leaders<kMaxExperts> groups(args.top_groups);
   for (int group = 0; group < args.num_groups; ++group) {
-    Leaders<2> best(2);
+    Leaders<2> best(args.group_score == GroupScore::kMax ? 1 : 2);
     for (int i = 0; i < size && args.top_groups < args.num_groups; ++i) best.Offer(i, ranks[group * size + i]);
     groups.Offer(group, Rank((best.count > 0 ? best.ranks[0] : 0) + (best.count > 1 ? best.ranks[1] : 0)));
   }

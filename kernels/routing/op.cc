@@ -30,6 +30,13 @@ void CheckChoice(int64_t experts, int top_k, int num_groups, int top_groups) {
           " experts in top_groups=", top_groups, " of num_groups=", num_groups);
 }
 
+// The options are [] or [group_score].
+GroupScore GroupScoreOf(const Options& options) {
+  const int64_t number = options.empty() ? 0 : options[0];
+  RequireUnused(options.size() > 1 || number < 0 || number > static_cast<int>(GroupScore::kMax), "options of route");
+  return static_cast<GroupScore>(number);
+}
+
 RouteArgs ArgsOf(const Tensor& logits, const Tensor& bias, int top_k, int scoring, bool renormalize, int num_groups,
                  int top_groups, float scale, const Tensor& weights, const Tensor& ids) {
   const int experts = logits.shape().back();
@@ -51,7 +58,7 @@ RouteArgs ArgsOf(const Tensor& logits, const Tensor& bias, int top_k, int scorin
 std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional_bias, int top_k, int scoring,
                             bool renormalize, int num_groups, int top_groups, float scale, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    RequireUnused(!options.empty(), "options of route");
+    const GroupScore group_score = GroupScoreOf(options);
     RequireUnused(scoring < 0 || scoring > static_cast<int>(Scoring::kNone), "a scoring");
     Float32Or16(logits, "logits");
     const Shape shape = logits.shape();
@@ -68,8 +75,8 @@ std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional
     const Tensor ids = NewOutput(WithLastAxis(shape, top_k), paddle::DataType::INT32, logits.place());
     if (!Present(logits)) return {weights, ids};
     RequireSamePlace(bias, "bias", logits, "logits");
-    const RouteArgs args =
-        ArgsOf(logits, bias, top_k, scoring, renormalize, num_groups, top_groups, scale, weights, ids);
+    RouteArgs args = ArgsOf(logits, bias, top_k, scoring, renormalize, num_groups, top_groups, scale, weights, ids);
+    args.group_score = group_score;
     PMO_ON_DEVICE_OF(logits, Route(args, DeviceOf(logits, "logits")));
     return {weights, ids};
   });

@@ -19,7 +19,7 @@ __device__ void ScoreGroups(const RouteArgs& args, const float* choices, uint32_
       second = fmaxf(second, fminf(best, choice));
       best = fmaxf(best, choice);
     }
-    group_keys[group] = RankKey(size > 1 ? best + second : best);
+    group_keys[group] = RankKey(size > 1 && args.group_score == GroupScore::kTop2 ? best + second : best);
   }
 }
 

@@ -11,7 +11,7 @@ from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.cli.timing import Experts, Weight, time_experts
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.ops._arguments import FLOATS, dtype_name, integer
+from paddle_moe_ops.ops._arguments import FLOATS, integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K
 from paddle_moe_ops.quant import QuantizedWeight, host, quantize
 from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS
@@ -87,7 +87,7 @@ def _stored_experts(options: argparse.Namespace) -> Iterator[Experts]:
     checkpoint = Checkpoint(options.checkpoint)
     stored = StoredLayer(checkpoint, checkpoint.moe_layers[0] if options.layer is None else options.layer)
     layer = load_layer(MoE, stored, options.dtype, options.k_order)
-    dtype = dtype_name(layer.router.weight)
+    dtype = layer.dtype
     for format in options.format or [None]:
         w1, w2 = (_in_format(weight, format, dtype) for weight in layer.expert_weights())
         yield Experts(w1, w2, layer.top_k, dtype, layer.activation, layer.b1, layer.b2)

@@ -15,12 +15,28 @@ from paddle_moe_ops._library import PADDLE_2
 
 
 class ExactBufferLayer(paddle.nn.Layer):
-    """A layer whose own buffers follow it from device to device but never change their dtype."""
+    """A layer whose own buffers follow it from device to device but never change their dtype.
 
-    def __init__(self, dtype: str) -> None:
+    With `exact_parameters`, the same goes for its own parameters.
+    """
+
+    def __init__(self, dtype: str, exact_parameters: bool = False) -> None:
         super().__init__(dtype=dtype)
+        self._exact_parameters = exact_parameters
         if PADDLE_2:
-            self._buffers = _BuffersHiddenFromAstype()
+            self._buffers = _HiddenFromAstype()
+        if exact_parameters:
+            self._parameters = _HiddenFromAstype()
+
+    @property
+    def _dtype(self) -> Any:
+        """That of the last cast."""
+        return self._cast_to
+
+    @_dtype.setter
+    def _dtype(self, dtype: Any) -> None:
+        if dtype is not None:  # which Paddle stores when a layer only moves
+            self._cast_to = dtype
 
     def _set_buffer(self, name: str, tensor: paddle.Tensor) -> None:
         if hasattr(self, name):
@@ -32,10 +48,11 @@ class ExactBufferLayer(paddle.nn.Layer):
 
     # Reached by to, float16, bfloat16 and amp.decorate.
     def _apply(self, func: Callable[..., paddle.Tensor], *arguments: Any, **keywords: Any) -> None:
-        exact = {id(buffer) for buffer in self._buffers.values()}
+        buffers = {id(buffer) for buffer in self._buffers.values()}
 
         def apply(tensor: paddle.Tensor, device: Any, dtype: Any, blocking: Any) -> paddle.Tensor:
-            return func(tensor, device, None if id(tensor) in exact else dtype, blocking)
+            exact = self._exact_parameters or id(tensor) in buffers
+            return func(tensor, device, None if exact else dtype, blocking)
 
         super()._apply(apply, *arguments, **keywords)
 
@@ -69,10 +86,9 @@ def state_being_loaded() -> tuple[Mapping[str, Any] | None, bool]:
     return None, True
 
 
-class _BuffersHiddenFromAstype(OrderedDict[str, paddle.Tensor]):
-    """Paddle 2's Layer.astype casts in place whatever named_buffers finds, with no call to the buffer's layer."""
+class _HiddenFromAstype(OrderedDict[str, paddle.Tensor]):
+    """Layer.astype casts what named_parameters finds, and in Paddle 2 named_buffers, with no call to its layer."""
 
     def items(self) -> Any:
-        frame = sys._getframe(1)
-        casting = frame.f_code.co_name == "named_buffers" and frame.f_back and frame.f_back.f_code.co_name == "astype"
-        return [] if casting else super().items()
+        caller = sys._getframe(1).f_back
+        return [] if caller and caller.f_code.co_name == "astype" else super().items()

@@ -21,7 +21,7 @@ _Weight: TypeAlias = paddle.Tensor | QuantizedWeight
 
 
 class ExpertWeightsLayer(ExactBufferLayer):
-    """Holds w1 and w2. The router's weight, which is never quantised, tells the layer's device and dtype."""
+    """Holds w1 and w2. The router's weight, which is never quantised, tells the layer's device."""
 
     router: Router
     _sharding: "Sharding | None" = None
@@ -35,6 +35,12 @@ class ExpertWeightsLayer(ExactBufferLayer):
         self.w1 = create_matrix(self, "w1", w1_shape, attr, dtype)
         self.w2 = create_matrix(self, "w2", w2_shape, attr, dtype)
         self.smooth_scale = None
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the tokens, and of every parameter but those of a router with its own `router_dtype`."""
+        own = self.parameters(include_sublayers=False)
+        return dtype_name(own[0]) if own else host.numpy_type(self._dtype).name
 
     def expert_weights(self) -> tuple[_Weight, _Weight]:
         """w1 and w2 as `fused_moe` takes them. They share the layer's memory."""
@@ -74,7 +80,7 @@ class ExpertWeightsLayer(ExactBufferLayer):
             self._set_buffer("smooth_scale", factors)
 
     def _replace(self, weights: dict[str, _Weight]) -> None:
-        place, dtype = self.router.weight.place, dtype_name(self.router.weight)
+        place, dtype = self.router.weight.place, self.dtype
         for name, weight in weights.items():
             if not isinstance(weight, paddle.Tensor | QuantizedWeight):
                 raise TypeError(f"{name} is a {type(weight).__name__} but must be a paddle.Tensor or a QuantizedWeight")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import paddle
 
 from paddle_moe_ops._library import too_empty, traced_whole
+from paddle_moe_ops.nn._base import ExactBufferLayer
 from paddle_moe_ops.ops._amp import no_auto_cast
 from paddle_moe_ops.ops._arguments import FLOATS, dtype_name, require_tensors, widened
 from paddle_moe_ops.ops.fused_moe import fused_moe
@@ -22,11 +23,13 @@ def create_matrix(
     return layer.create_parameter(shape, attr, dtype, default_initializer=paddle.nn.initializer.Uniform(-limit, limit))
 
 
-class Router(paddle.nn.Layer):
+class Router(ExactBufferLayer):
     """Tokens to float32 logits, whatever the weights' dtype: 16 bits would tie experts that differ."""
 
-    def __init__(self, hidden_size: int, num_experts: int, has_bias: bool, attr: paddle.ParamAttr, dtype: str) -> None:
-        super().__init__(dtype=dtype)
+    def __init__(
+        self, hidden_size: int, num_experts: int, has_bias: bool, attr: paddle.ParamAttr, dtype: str, keeps_dtype: bool
+    ) -> None:
+        super().__init__(dtype, exact_parameters=keeps_dtype)
         self.weight = create_matrix(self, "router.weight", [hidden_size, num_experts], attr, dtype)
         self.bias = self.create_parameter([num_experts], dtype=dtype, is_bias=True) if has_bias else None
 

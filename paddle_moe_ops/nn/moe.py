@@ -9,11 +9,10 @@ import paddle
 from paddle_moe_ops.nn._expert_weights import ExpertWeightsLayer
 from paddle_moe_ops.nn._parts import Router, SharedExpert
 from paddle_moe_ops.nn._quantize import quantize_experts
-from paddle_moe_ops.ops._arguments import FLOATS, choice, finite, flag, integer
+from paddle_moe_ops.ops._arguments import choice, finite, flag, float_name, integer
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
 from paddle_moe_ops.ops.losses import count_pairs
-from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
-from paddle_moe_ops.quant import host
+from paddle_moe_ops.ops.route import GROUP_SCORES, MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
 
 
 class Routing(NamedTuple):
@@ -35,7 +34,7 @@ class MoE(ExpertWeightsLayer):
         top_k: experts per token.
         activation: as in `fused_moe`; the shared expert uses it too.
         gated: whether the first product has a gate half and an up half.
-        scoring, renormalize, num_groups, top_groups, scale: as in `route`.
+        scoring, renormalize, num_groups, top_groups, group_score, scale: as in `route`.
         selection_bias: add a float32 buffer [E] of zeros, which steers the choice of experts.
         router_bias: add a bias to the logits.
         expert_bias: add b1 and b2.
@@ -43,6 +42,7 @@ class MoE(ExpertWeightsLayer):
         shared_gate: weight that expert by sigmoid(x @ shared.gate).
         weight_attr: a ParamAttr or an initializer for every matrix. Xavier-uniform by default.
         dtype: float32, float16 or bfloat16. Paddle's default dtype by default.
+        router_dtype: such as "float32": the router's weight and bias have it, and casts of the layer leave them alone.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class MoE(ExpertWeightsLayer):
         renormalize: bool = True,
         num_groups: int = 1,
         top_groups: int = 1,
+        group_score: str = "top2",
         scale: float = 1.0,
         selection_bias: bool = False,
         router_bias: bool = False,
@@ -66,6 +67,7 @@ class MoE(ExpertWeightsLayer):
         shared_gate: bool = False,
         weight_attr: Any = None,
         dtype: Any = None,
+        router_dtype: Any = None,
     ) -> None:
         dtype, attr = checked_dtype(dtype), _checked_attr(weight_attr)
         super().__init__(dtype=dtype)
@@ -80,10 +82,14 @@ class MoE(ExpertWeightsLayer):
             raise ValueError("shared_gate is True but there is no shared expert; set shared_intermediate_size")
         self.top_k, self.num_groups, self.top_groups = checked_choice(experts, top_k, num_groups, top_groups)
         self.scoring = SCORINGS[choice("scoring", scoring, SCORINGS)]
+        self.group_score = GROUP_SCORES[choice("group_score", group_score, GROUP_SCORES)]
+        self.router_dtype = None if router_dtype is None else float_name("router_dtype", router_dtype)
         self.renormalize, self.scale = flag("renormalize", renormalize), finite("scale", scale)
 
         halves = 2 if gated else 1
-        self.router = Router(hidden, experts, flag("router_bias", router_bias), attr, dtype)
+        self.router = Router(
+            hidden, experts, flag("router_bias", router_bias), attr, self.router_dtype or dtype, bool(self.router_dtype)
+        )
         self._create_expert_weights(
             [experts, hidden, halves * intermediate], [experts, intermediate, hidden], attr, dtype
         )
@@ -187,6 +193,7 @@ class MoE(ExpertWeightsLayer):
             bias=self.selection_bias,
             num_groups=self.num_groups,
             top_groups=self.top_groups,
+            group_score=self.group_score,
             scale=self.scale,
         )
 
@@ -197,13 +204,7 @@ class MoE(ExpertWeightsLayer):
 
 
 def checked_dtype(dtype: Any) -> str:
-    try:
-        name = host.numpy_type(paddle.get_default_dtype() if dtype is None else dtype).name
-    except TypeError:
-        name = ""
-    if name not in FLOATS:
-        raise TypeError(f"dtype is {name or dtype!r} but must be float32, float16 or bfloat16")
-    return name
+    return float_name("dtype", paddle.get_default_dtype() if dtype is None else dtype)
 
 
 def _checked_attr(weight_attr: Any) -> paddle.ParamAttr:

@@ -6,6 +6,7 @@ from paddle_moe_ops._library import call, call_for_results, traced_whole, wanted
 from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, integer, require_tensors, widened
 
 SCORINGS = ("softmax", "sigmoid", "none")  # in the order of Scoring in kernels/routing/route.h
+GROUP_SCORES = ("top2", "max")  # in the order of GroupScore
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 
@@ -20,6 +21,7 @@ def route(
     bias: paddle.Tensor | None = None,
     num_groups: int = 1,
     top_groups: int = 1,
+    group_score: str = "top2",
     scale: float = 1.0,
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Choose `top_k` experts for each token, best first; ties go to the lower number.
@@ -30,8 +32,9 @@ def route(
         scoring: "softmax", "sigmoid" or "none", which turns logits into scores.
         renormalize: divide the chosen scores by their sum.
         bias: [E], added to the scores for choosing only.
-        num_groups: cut the experts into this many equal runs, each ranked by the sum of its two best.
+        num_groups: cut the experts into this many equal runs.
         top_groups: choose within this many best runs.
+        group_score: rank a run by the sum of its two best ("top2"), or by its best ("max").
         scale: multiplies the weights last.
 
     Returns:
@@ -41,6 +44,7 @@ def route(
     if bias is not None:
         require_tensors(bias=bias)
         bias = widened(constant(bias))
+    group_rule = choice("group_score", group_score, GROUP_SCORES)
     weights, ids = (call if wanted_gradients(logits) else call_for_results)(
         "pmo_route",
         logits,
@@ -51,7 +55,7 @@ def route(
         integer("num_groups", num_groups, 1, MAX_EXPERTS),
         integer("top_groups", top_groups, 1, num_groups),
         finite("scale", scale),
-        [],
+        [group_rule] if group_rule else [],  # earlier releases run a graph only if it has no options
     )
     ids.stop_gradient = True
     return weights, ids

@@ -28,6 +28,7 @@ def route(
     bias: ArrayLike | None = None,
     num_groups: int = 1,
     top_groups: int = 1,
+    group_score: str = "top2",
     scale: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return float64 weights and int32 ids, for finite logits."""
@@ -39,7 +40,8 @@ def route(
     if num_groups > 1:
         groups = ranks.reshape(*ranks.shape[:-1], num_groups, ranks.shape[-1] // num_groups)
         kept = np.zeros(groups.shape[:-1], bool)
-        np.put_along_axis(kept, _best(np.sort(groups)[..., -2:].sum(-1), top_groups), True, -1)
+        counted = {"top2": 2, "max": 1}[group_score]
+        np.put_along_axis(kept, _best(np.sort(groups)[..., -counted:].sum(-1), top_groups), True, -1)
         ranks = np.where(kept[..., None], groups, -np.inf).reshape(ranks.shape)
     ids = _best(ranks, top_k)
     weights = np.take_along_axis(scores, ids, -1)
