@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import paddle_moe_ops as pmo  # before Paddle, which would otherwise advise installing ccache
+from paddle_moe_ops import reference
+
+# isort: split
 import numpy as np
 import paddle
-
-import paddle_moe_ops as pmo
-from paddle_moe_ops import reference
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 16, 4
 TOKEN_COUNTS = (1, 64)

@@ -1,6 +1,6 @@
 """Fast Mixture-of-Experts operators for PaddlePaddle."""
 
-from paddle_moe_ops import compat, distributed, nn
+from paddle_moe_ops import _quiet_import, compat, distributed, nn  # noqa: F401
 from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.integrations.paddleformers import patch
 from paddle_moe_ops.ops.combine import moe_combine

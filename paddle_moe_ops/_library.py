@@ -4,7 +4,6 @@ import ctypes
 import functools
 import sys
 import traceback
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,10 +12,7 @@ from typing import Any, TypeVar
 import paddle
 from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
-
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", message=".*ccache.*")
-    from paddle.utils.cpp_extension import extension_utils
+from paddle.utils.cpp_extension import extension_utils
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
@@ -157,7 +153,15 @@ def absent(like: paddle.Tensor) -> Any:
     if paddle.in_dynamic_mode():
         # Paddle 2 crashes on None under saved_tensors_hooks, which recompute uses.
         return _empty() if PADDLE_2 and paddle.is_grad_enabled() else None
-    return _ABSENT if PADDLE_2 else paddle.empty([0], like.dtype)
+    # In a graph, paddle.empty logs a warning about an `out` argument that it passes itself.
+    return _ABSENT if PADDLE_2 else paddle._C_ops.empty([0], like.dtype, framework._current_expected_place())
+
+
+def full_like(tensor: paddle.Tensor, value: float, dtype: paddle.dtype) -> paddle.Tensor:
+    """In a graph, paddle.full_like asks for the tensor's place, and warns that it has none."""
+    if PADDLE_2 or paddle.in_dynamic_mode():
+        return paddle.full_like(tensor, value, dtype)
+    return paddle._C_ops.full_like(tensor, value, dtype, framework._current_expected_place())
 
 
 def wanted_gradients(*inputs: paddle.Tensor | None) -> int:

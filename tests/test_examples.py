@@ -1,5 +1,10 @@
 """The programs in examples/."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import paddle
 import pytest
@@ -8,6 +13,14 @@ from paddle.nn import functional
 import paddle_moe_ops as pmo
 from examples import demo
 from examples import train_language_model as example
+
+
+def run_quietly(*arguments, **settings):
+    """In a new process, since Paddle gives each warning once."""
+    environment = os.environ | settings | {"OMP_NUM_THREADS": "1"}  # Paddle warns of any other count
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
 
 
 class PlainMoE(paddle.nn.Layer):
@@ -58,9 +71,21 @@ def test_the_language_model_as_a_program(monkeypatch, capsys):
 
 
 @pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="it serves on the CPU through oneDNN: see serve.py")
-def test_the_demo(capsys):
-    demo.main()
-    rows = {line[:18].strip(): line[18:].split() for line in capsys.readouterr().out.splitlines()[3:6]}
+def test_the_demo_prints_its_results_and_no_warning(tmp_path):
+    for program in ("cat", "grep"):  # what importing Paddle runs, and no ccache
+        (tmp_path / program).symlink_to(shutil.which(program))
+    lines = run_quietly(demo.__file__, PATH=str(tmp_path))
+    rows = {line[:18].strip(): line[18:].split() for line in lines[3:6]}
     assert list(rows) == ["float32", "wint2", "wint2, predictor"]
     assert all(float(row[1]) < 1e-5 for row in rows.values())
     assert float(rows["wint2, predictor"][0]) < float(rows["float32"][0]) / 14
+
+
+@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="a CUDA build of Paddle logs what devices it finds")
+def test_a_layer_with_a_shared_expert_is_exported_with_no_warning(tmp_path):
+    program = f"""
+import paddle_moe_ops as pmo, paddle
+layer = pmo.nn.MoE(64, 64, 4, 2, shared_intermediate_size=64)
+paddle.jit.save(layer, {str(tmp_path / "moe")!r}, [paddle.static.InputSpec([None, 64], "float32")])
+"""
+    assert run_quietly("-c", program) == []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_moe_ops._library import too_empty, traced_whole
+from paddle_moe_ops._library import full_like, too_empty, traced_whole
 from paddle_moe_ops.nn._base import ExactBufferLayer
 from paddle_moe_ops.ops._amp import no_auto_cast
 from paddle_moe_ops.ops._arguments import FLOATS, dtype_name, require_tensors, widened
@@ -88,8 +88,8 @@ def _add_shared(
         return routed
     with no_auto_cast():
         if gate is None:
-            ids = paddle.zeros_like(x[..., :1], "int32")
-            weights = paddle.ones_like(ids, "float32")
+            ids = full_like(x[..., :1], 0, paddle.int32)
+            weights = full_like(ids, 1, paddle.float32)
         else:
             weights, ids = route(router_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
         w1, w2 = w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape])
