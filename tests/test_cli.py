@@ -8,7 +8,10 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops import selfcheck
+from paddle_moe_ops.quant.formats import FORMATS
 from tests.checkpoints import command, failure, save
+from tests.tensors import FLOATS, to_numpy, to_tensor
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +57,70 @@ def test_info_on_a_checkpoint(tmp_path, capsys):
         "1, 3 wint2.5 wint2.5 188.0 KiB 2.61",
         "2 wint2.5 bfloat16 255.0 KiB 7.08",
     ]
+
+
+def test_the_check_passes_even_beside_an_unbuilt_checkout(device, tmp_path, monkeypatch, capfd):
+    (tmp_path / "paddle_moe_ops").mkdir()
+    (tmp_path / "paddle_moe_ops/__init__.py").write_text("raise ImportError('no compiled library')")
+    monkeypatch.chdir(tmp_path)
+    lines = output(capfd, "info", "--check", "--device", device)
+    assert any(line.startswith(f"The worst relative error on {device}") for line in lines)
+    passed = {tuple(line.split()[:2]) for line in lines if line.endswith(" ok")}
+    formats = {"plain", *FORMATS} - {line.split()[0] for line in lines if "needs sm_89" in line}
+    assert passed == {(format, dtype) for format in formats for dtype in FLOATS}
+    assert lines[-1] == f"{len(passed)} of {len(passed)} cases passed."
+
+
+@pytest.mark.parametrize("factor", [1.5, float("nan")])
+@pytest.mark.parametrize(
+    ("function", "place", "name"),
+    [("fused_moe", 0, "result"), ("grad", 0, "gradient of x"), ("grad", 1, "gradient of logits")],
+)
+def test_the_check_finds_one_wrong_token(monkeypatch, capsys, function, place, name, factor):
+    module = pmo if function == "fused_moe" else paddle
+    right = getattr(module, function)
+
+    def spoil(tensor):
+        values = to_numpy(tensor).copy()
+        values[1400:1401] *= factor
+        return to_tensor(values)
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        if function == "grad":
+            return [spoil(tensor) if number == place else tensor for number, tensor in enumerate(result)]
+        return result if paddle.is_grad_enabled() else spoil(result)
+
+    monkeypatch.setattr(module, function, wrong)
+    monkeypatch.setattr(selfcheck, "FORMATS", [])
+    monkeypatch.setattr(selfcheck, "LIMITS", {"bfloat16": selfcheck.LIMITS["bfloat16"]})
+    assert selfcheck.main() == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-3].endswith(f"FAILED: {name}")
+    assert lines[-1] == "0 of 1 cases passed."
+
+
+def test_the_check_goes_on_after_a_kernel_refuses(monkeypatch, capsys):
+    def refuse(*arguments):
+        raise RuntimeError("this build has no\nkernel")
+
+    monkeypatch.setattr(pmo, "fused_moe", refuse)
+    monkeypatch.setattr(selfcheck, "FORMATS", [])
+    assert selfcheck.main() == 1
+    assert capsys.readouterr().out.count("FAILED: RuntimeError: this build has no kernel\n") == len(FLOATS)
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("exit 1", "failed on cpu"), ("kill -SEGV $$", "crashed on cpu in the last case shown (Segmentation fault)")],
+)
+def test_a_failed_or_crashed_check_fails_the_command(tmp_path, monkeypatch, capfd, ending, message):
+    child = tmp_path / "python"
+    child.write_text(f"#!/bin/sh\nulimit -c 0\n{ending}")
+    child.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(child))
+    assert command("info", "--check") == 1
+    assert capfd.readouterr().err == f"paddle-moe-ops: the check {message}\n"
 
 
 def test_bench_on_a_shape(device, capsys):

@@ -1,23 +1,32 @@
-"""Report the build and the devices, and check and describe a checkpoint."""
+"""Report the build and the devices, try the kernels, and check and describe a checkpoint."""
 
 import argparse
 import platform
+import signal
+import subprocess
+import sys
 from collections import defaultdict
 from importlib import metadata
+from pathlib import Path
 
 import paddle
 
 from paddle_moe_ops._library import cpu_instructions, cpu_threads, library_path
-from paddle_moe_ops.cli.device import gpu_count
+from paddle_moe_ops.cli.device import add_device_argument, gpu_count, use_device
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.quant.formats import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", nargs="?", help="a folder, or the hub name of a model that has been downloaded")
+    parser.add_argument("--check", action="store_true", help="compare a small layer on the device with the reference")
+    add_device_argument(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.device is not None and not options.check:
+        raise ValueError("--device is for --check")
+    use_device(options.device)
     facts = _installation()
     rows: list[list[str]] = []
     if options.checkpoint is not None:
@@ -28,6 +37,24 @@ def run(options: argparse.Namespace) -> None:
     if rows:
         print()
         print_table(["layers", "up", "down", "experts' size", "bits"], rows, text_columns=3)
+    if options.check:
+        _check(paddle.get_device())
+
+
+def _check(device: str) -> None:
+    """In a process of its own, so that a kernel which crashes is reported like any other failure."""
+    print(flush=True)
+    # `-m` looks in the working folder first, where a checkout with no library would hide the installed package.
+    beside_package = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "paddle_moe_ops.selfcheck", device]
+    status = subprocess.run(command, cwd=beside_package, check=False).returncode
+    if status == -signal.SIGPIPE:
+        raise BrokenPipeError
+    if status < 0:
+        print(flush=True)  # ends the unfinished line
+        raise ChildProcessError(f"the check crashed on {device} in the last case shown ({signal.strsignal(-status)})")
+    if status:
+        raise ChildProcessError(f"the check failed on {device}")
 
 
 def _installation() -> dict[str, str]:
