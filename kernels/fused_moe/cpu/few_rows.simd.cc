@@ -60,7 +60,6 @@ void AddPlain(const Product& product) {
 template <int kRows>
 struct GroupFactors {
   float factors[kRows][kGroupRows];
-  float offsets[kRows];  // what subtracting the middle from every window adds to the sum
 };
 
 template <int kRows, typename Decoder>
@@ -68,9 +67,6 @@ void FitToWindows(const Product& product, int64_t group, bool permuted, GroupFac
   for (int row = 0; row < kRows; ++row) {
     float values[kGroupRows];
     for (int i = 0; i < kGroupRows; ++i) values[i] = Left(product, row, group * kGroupRows + i);
-    Floats sum{};
-    for (int i = 0; i < kGroupRows; i += kLanes) sum += Load(values + i);
-    to.offsets[row] = -Decoder::kMiddle * Sum(sum);
 #pragma GCC unroll 64
     for (int p = 0; p < kGroupRows; ++p) {
       to.factors[row][p] = (permuted ? values[PermutedRow(p)] : values[p]) * Decoder::Unshift(p);
@@ -96,15 +92,17 @@ void AddQuantized(const Product& product, bool permuted) {
         decoder.Prefetch(first + i + groups);
         Floats sums[kRows][kChains] = {};
         decoder.ForEachWindow(first + i, [&](int position, Floats window) __attribute__((always_inline)) {
+          // Not once from the sum: beside an outlier, that would cancel the other terms' digits.
+          const Floats level = window - Decoder::kMiddle / Decoder::Unshift(position);
           for (int row = 0; row < kRows; ++row) {
             Floats& sum = sums[row][position % kChains];
-            sum = MultiplyAdd(Broadcast(left[i].factors[row][position]), window, sum);
+            sum = MultiplyAdd(Broadcast(left[i].factors[row][position]), level, sum);
           }
         });
         const Floats step = decoder.Step(first + i);
         for (int row = 0; row < kRows; ++row) {
           for (int chain = 1; chain < kChains; ++chain) sums[row][0] += sums[row][chain];
-          totals[row] = MultiplyAdd(sums[row][0] + left[i].offsets[row], step, totals[row]);
+          totals[row] = MultiplyAdd(sums[row][0], step, totals[row]);
         }
       }
       for (int row = 0; row < kRows; ++row) Store(product.sums.Row<float>(row) + column, totals[row]);

@@ -1,7 +1,8 @@
 // Few rows times weight-only weights, in integers: one instruction multiplies two windows a lane, and no window is
-// converted to a float. Each group of a row becomes 16-bit integers times a power of two, which errs by less than
-// rounding a product's result to float16 would.
+// converted to a float. Each group of a row becomes 16-bit integers times a power of two. Where an outlier makes that
+// too coarse for the values beside it, what the rounding left over is multiplied too.
 #include <algorithm>
+#include <cfloat>
 
 #include "kernels/fused_moe/cpu/decode.h"
 #include "kernels/fused_moe/cpu/product.h"
@@ -37,16 +38,32 @@ struct FixedGroup {
   float unit;                            // NaN if the group is not finite
 };
 
-// Rounds a group to `integers` times the unit that it returns.
-float RoundGroup(cpu::Rows group, int32_t (&integers)[kGroupRows]) {
+using Group = Floats[kGroupVectors];
+
+PMO_INLINE Floats LoadAt(cpu::Rows row, int64_t k) {
+  return row.dtype == DType::kFloat32 ? Load(row.Row<float>(0) + k) : Load(row.Row<BFloat16>(0) + k);
+}
+
+// The unit whose rounding costs a row's typical value less than half of the layer's tolerance. Typical is the geometric
+// mean of those that are not zero, which outliers hardly move. A float's bits serve as its logarithm.
+float CoarsestUnit(cpu::Rows row, int64_t depth, DType layer) {
+  Floats logarithms{}, counts{};
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    const Ints bits = BitCast<Ints>(Abs(LoadAt(row, k)));
+    logarithms += ToFloats(bits >> 16);
+    counts += bits > 0 ? Broadcast(1) : Floats{};
+  }
+  const float typical = BitCast<float>(static_cast<int>(Sum(logarithms) / (Sum(counts) + 1e-3f)) << 16);
+  return std::max(typical * (layer == DType::kFloat16 ? 0x1p-8f : 0x1p-6f), FLT_MIN);
+}
+
+// Rounds a group to `integers` times the unit that it returns, and leaves the remainders in `values`.
+float RoundGroup(Group& values, int32_t (&integers)[kGroupRows]) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr int kDoubling = 1 << 23, kInfinite = 255 * kDoubling;  // in a float's bits
-  Floats values[kGroupVectors];
   Ints exponents{};
-  for (int i = 0; i < kGroupVectors; ++i) {
-    values[i] = group.dtype == DType::kFloat32 ? Load(group.Row<float>(0) + i * kLanes)
-                                               : Load(group.Row<BFloat16>(0) + i * kLanes);
-    const Ints exponent = BitCast<Ints>(values[i]) & kInfinite;
+  for (const Floats value : values) {
+    const Ints exponent = BitCast<Ints>(value) & kInfinite;
     exponents = exponent > exponents ? exponent : exponents;
   }
   int largest = 15 * kDoubling;  // so that the unit is a normal number
@@ -55,12 +72,13 @@ float RoundGroup(cpu::Rows group, int32_t (&integers)[kGroupRows]) {
   for (int i = 0; i < kGroupVectors; ++i) {
     const Floats shifted = Min(values[i] * inverse, Broadcast(INT16_MAX)) + kRounder;
     StoreAs(integers + i * kLanes, BitCast<Ints>(BitCast<Words>(shifted) << 16) >> 16);
+    values[i] -= (shifted - kRounder) * unit;
   }
   return largest == kInfinite ? __builtin_nanf("") : unit;
 }
 
 template <typename Decoder>
-void FitToPairs(cpu::Rows group, bool permuted, FixedGroup<Decoder>& to) {
+void FitToPairs(Group& group, bool permuted, FixedGroup<Decoder>& to) {
   int32_t integers[kGroupRows], sum = 0;
   to.unit = RoundGroup(group, integers);
   for (const int32_t integer : integers) sum += integer;
@@ -75,27 +93,27 @@ void FitToPairs(cpu::Rows group, bool permuted, FixedGroup<Decoder>& to) {
 
 // Adds the products of `count` groups, from the one numbered `first`, to kRows rows of `to`.
 template <typename Decoder, int kRows>
-void AddGroups(const Product& product, int64_t first, int64_t count, const FixedGroup<Decoder> (*left)[kRowsAtOnce],
-               cpu::Rows to) {
+void AddGroups(const Product& product, int64_t first, int64_t count, const FixedGroup<Decoder>* groups, cpu::Rows to) {
   const cpu::Matrix& right = product.right;
   for (int64_t column = 0; column < product.width; column += kLanes) {
     const Decoder decoder(right.format, right.stored.data, right.depth, right.columns, product.first_column + column);
-    Floats totals[kRows] = {};
-    for (int row = 0; row < kRows && first > 0; ++row) totals[row] = Load(to.Row<float>(row) + column);
+    Floats totals[kRows];
+    for (int row = 0; row < kRows; ++row) totals[row] = Load(to.Row<float>(row) + column);
     for (int64_t i = 0; i < count; ++i) {
+      const FixedGroup<Decoder>* const left = groups + i * kRowsAtOnce;
       decoder.Prefetch(first + i + right.depth / kGroupRows);
       Ints sums[kRows];
-      for (int row = 0; row < kRows; ++row) sums[row] = Ints{} + left[i][row].offset;
+      for (int row = 0; row < kRows; ++row) sums[row] = Ints{} + left[row].offset;
       decoder.ForEachPair(first + i, [&](int pair, Halves windows) __attribute__((always_inline)) {
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) {
-          const Words factors = Words{} + LoadAs<uint32_t>(left[i][row].factors[pair]);
+          const Words factors = Words{} + LoadAs<uint32_t>(left[row].factors[pair]);
           sums[row] = Unfused(sums[row] + MultiplyHalves(windows, factors));  // regrouped, they would spill
         }
       });
       const Floats step = decoder.Step(first + i);
       for (int row = 0; row < kRows; ++row) {
-        totals[row] = MultiplyAdd(ToFloats(sums[row]) * left[i][row].unit, step, totals[row]);
+        totals[row] = MultiplyAdd(ToFloats(sums[row]) * left[row].unit, step, totals[row]);
       }
     }
     for (int row = 0; row < kRows; ++row) Store(to.Row<float>(row) + column, totals[row]);
@@ -111,13 +129,21 @@ void MultiplyRows(const Product& product, bool permuted) {
     const int rows = std::min(kRowsAtOnce, product.rows - first_row);
     for (int64_t first = 0; first < groups; first += kGroupsAtOnce) {
       const int64_t count = std::min(kGroupsAtOnce, groups - first);
-      for (int64_t i = 0; i < count; ++i) {
-        for (int row = 0; row < rows; ++row) {
-          FitToPairs(product.left.From(first_row + row, (first + i) * kGroupRows), permuted, left[i][row]);
+      for (int row = 0; row < rows; ++row) {
+        const cpu::Rows from = product.left.From(first_row + row);
+        const float coarsest = CoarsestUnit(from, product.right.depth, product.right.stored.dtype);
+        for (int64_t i = 0; i < count; ++i) {
+          Group group;
+          for (int v = 0; v < kGroupVectors; ++v) group[v] = LoadAt(from, (first + i) * kGroupRows + v * kLanes);
+          FitToPairs(group, permuted, left[i][row]);
+          while (left[i][row].unit > coarsest) {  // this much goes ahead alone, and the remainders take its place
+            AddGroups<Decoder, 1>(product, first + i, 1, &left[i][row], product.sums.From(first_row + row));
+            FitToPairs(group, permuted, left[i][row]);
+          }
         }
       }
       VisitRows<kRowsAtOnce>(rows, [&](auto constant) {
-        AddGroups<Decoder, decltype(constant)::value>(product, first, count, left, product.sums.From(first_row));
+        AddGroups<Decoder, decltype(constant)::value>(product, first, count, left[0], product.sums.From(first_row));
       });
     }
   }
@@ -126,6 +152,9 @@ void MultiplyRows(const Product& product, bool permuted) {
 }  // namespace
 
 void MultiplyFixedPoint(const Product& product) {
+  for (int row = 0; row < product.rows; ++row) {
+    std::memset(product.sums.Row<float>(row), 0, RoundUp(product.width, kLanes) * sizeof(float));
+  }
   VisitDecoder(product.right.format, product.right.stored.data,
                [&](auto tag, bool permuted) { MultiplyRows<typename decltype(tag)::Type>(product, permuted); });
 }
