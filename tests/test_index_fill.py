@@ -219,6 +219,8 @@ def test_in_place_change_of_a_saved_tensor_is_noticed(device, grad_enabled):
         ({"axis": 0.0}, TypeError, "axis is 0.0"),
         ({"x": np.array(1.0)}, ValueError, r"x has shape \[\]"),
         ({"index": [0]}, TypeError, "index is a list"),
+        ({"index": [0]}, ValueError, "index is a list"),
+        ({"axis": 0.0}, ValueError, "axis is 0.0"),
         ({"index": np.array([True])}, ValueError, "index is bool"),
         ({"index": np.array([[0]])}, ValueError, r"index has shape \[1, 1\]"),
         ({"value": "1"}, TypeError, "value is '1'"),

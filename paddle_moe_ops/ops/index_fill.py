@@ -16,6 +16,10 @@ _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 _DTYPES = ("bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
+class _WrongTypeError(TypeError, ValueError):
+    """For an argument of the wrong type, Paddle's index_fill raises ValueError, and our other operators TypeError."""
+
+
 def _bits(value: Any, dtype: str) -> list[int]:
     """The bytes of the value as one element, in two words. A float attribute would keep only 32 bits."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
@@ -47,6 +51,13 @@ def _cast(value: paddle.Tensor, dtype: Any) -> paddle.Tensor:
 
 def _arguments(x: paddle.Tensor, index: Any, axis: Any, value: Any) -> tuple[Any, ...]:
     """The inputs and attributes that follow x, the same for both ops."""
+    try:
+        return _checked(x, index, axis, value)
+    except TypeError as error:
+        raise _WrongTypeError(*error.args) from None
+
+
+def _checked(x: paddle.Tensor, index: Any, axis: Any, value: Any) -> tuple[Any, ...]:
     if isinstance(axis, TENSOR_TYPES) and not isinstance(index, TENSOR_TYPES):
         index, axis = axis, index
     require_tensors(x=x, index=index)
