@@ -18,6 +18,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+HARD_SEEDS = [770474]  # a routing gradient of four values, which one more rounding puts past its tolerance
 
 
 def pytest_addoption(parser):
@@ -27,7 +28,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "case_seed" in metafunc.fixturenames:
-        metafunc.parametrize("case_seed", range(*map(int, metafunc.config.getoption("seeds").split(":"))))
+        seeds = range(*map(int, metafunc.config.getoption("seeds").split(":")))
+        metafunc.parametrize("case_seed", [*seeds, *(seed for seed in HARD_SEEDS if seed not in seeds)])
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from paddle_moe_ops.quant.formats import FORMATS
 from tests.gradient_problems import Problem, random_quantized
 from tests.hooks import DECODE, EXPAND, forced_plan
-from tests.moe_cases import QUANTIZED, Case
+from tests.moe_cases import QUANTIZED, Case, Weight
 from tests.tensors import assert_same_bits, to_numpy, to_tensor
 
 HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -158,3 +158,17 @@ def test_decoding_is_exact_for_every_byte(force, format, codes, tile_rows):
         np.testing.assert_allclose(y, expected, rtol=2**-10)
     else:
         assert_same_bits(y + 0, expected.astype(np.float16) + 0)
+
+
+@pytest.mark.parametrize(("path", "tile_rows"), [(DECODE, 8), (DECODE, 128), (EXPAND, 16), (EXPAND, 128)])
+@pytest.mark.parametrize("kinds", [("plain", "plain"), ("wint4", "wint4"), ("plain", "wint2"), ("w8a8", "w8a8")])
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_float16_holds_the_weighted_sum_of_results_that_it_cannot_hold(device, tokens, kinds, path, tile_rows):
+    case = Case.random(tokens, 64, 64, 3, 2, dtype="float16", kind=kinds[0], biases=(False, True))
+    values = case.w2.values.astype(np.float32) * 1.2e5
+    quantized = None if kinds[1] == "plain" else pmo.quantize(values, kinds[1])
+    case.w2 = Weight(to_numpy(quantized.dequantize()), quantized) if quantized else Weight(values.astype(np.float16))
+    assert np.abs(case.expected()).max() > 65504
+    case.weights /= 20
+    with forced_plan(path, tile_rows):
+        case.check(device)

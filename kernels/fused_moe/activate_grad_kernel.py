@@ -13,6 +13,7 @@ from kernels.fused_moe.pairs import expert_of
 def activate_grad(
     preactivation,  # [sorted rows, width, or twice that if gated]
     hidden_grad,  # [sorted rows, width]: y_grad times w2's transpose; null if only weighted_hidden is wanted
+    exact_hidden_grad,  # the same in float32; one of the two is null
     smooth_scale,  # [experts, width] or null
     y_grad,  # [tokens, y_width]
     bias,  # [experts, y_width]: b2, or null
@@ -34,6 +35,8 @@ def activate_grad(
         gate = tl.load(kept, inside, other=0.0).to(tl.float32)
         up = tl.load(kept + width, inside & (gated != 0), other=1.0).to(tl.float32)
         grad = tl.load(hidden_grad + row * width + column, inside & present(hidden_grad), other=0.0).to(tl.float32)
+        if present(exact_hidden_grad):
+            grad = tl.load(exact_hidden_grad + row * width + column, inside, other=0.0)
         if present(smooth_scale):
             grad *= tl.load(smooth_scale + expert * width + column, inside, other=0.0)
         value, gate_slope, up_slope = activate_with_slopes(activation, gate, up)
@@ -54,10 +57,10 @@ def activate_grad(
 KERNEL = Kernel(
     activate_grad,
     arguments=dict(
-        preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", smooth_scale="*fp32%16?", y_grad="*DTYPE%16?",
-        bias="*DTYPE%16?", topk_weights="*fp32", preactivation_grad="*DTYPE%16", weighted_hidden="*DTYPE%16",
-        topk_weights_grad="*fp32", rows="*i32", ids="*i32", wide_ids="i32", experts="i32", top_k="i32", width="i32%8?",
-        y_width="i32%8?", gated="i32", activation="i32",
+        preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", exact_hidden_grad="*fp32%16", smooth_scale="*fp32%16?",
+        y_grad="*DTYPE%16?", bias="*DTYPE%16?", topk_weights="*fp32", preactivation_grad="*DTYPE%16",
+        weighted_hidden="*DTYPE%16", topk_weights_grad="*fp32", rows="*i32", ids="*i32", wide_ids="i32", experts="i32",
+        top_k="i32", width="i32%8?", y_width="i32%8?", gated="i32", activation="i32",
     ),
     variants=variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_N=[512], num_warps=[2]),
     keys=["DTYPE", "ALIGNED"],

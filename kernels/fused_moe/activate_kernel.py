@@ -6,7 +6,7 @@ import triton.language as tl
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel, prefetch, present
 from kernels.fused_moe import activations, staging
-from kernels.fused_moe.pairs import expert_of, looked_up
+from kernels.fused_moe.pairs import expert_of, looked_up, weight_of
 
 MAX_SPLITS = tl.constexpr(4)
 
@@ -41,9 +41,10 @@ def _activated(source, column):
 
 
 @triton.jit
-def _expert_of_row(order, row, end_row, ids, wide_ids, experts):
+def _routing_of_row(routing, row, end_row):
+    order, topk_weights, ids, wide_ids, experts = routing
     pair = looked_up(order, tl.minimum(row, end_row - 1))
-    return expert_of(ids, pair, pair >= 0, wide_ids, experts)
+    return expert_of(ids, pair, pair >= 0, wide_ids, experts), weight_of(topk_weights, pair, pair >= 0)
 
 
 @triton.jit
@@ -53,6 +54,7 @@ def activate(
     preactivation,  # [sorted rows, as bias] or null
     hidden,  # [sorted rows, width]; or null, and then the result is staged for `weights`
     order,  # null with no sort
+    topk_weights,  # [pairs], which the staged rows are multiplied by; or null
     staged, staged_scales, weights, format,
     ids, wide_ids, experts, splits, part_width, width, gated, activation, pairs, rows_each,
     WHOLE_ROWS: tl.constexpr,  # only if staging
@@ -61,7 +63,8 @@ def activate(
     run, first = staging.row_and_column(width, WHOLE_ROWS)
     first_row, end_row = run * rows_each, tl.minimum((run + 1) * rows_each, pairs)
     rows_met = tl.arange(0, BLOCK_N) if present(hidden) else staging.staging_order(weights, format, BLOCK_N)
-    expert = _expert_of_row(order, first_row, end_row, ids, wide_ids, experts)
+    routing = order, topk_weights, ids, wide_ids, experts
+    expert, weight = _routing_of_row(routing, first_row, end_row)
     follow_previous_kernel(HOPPER)
     if HELD > 1 and rows_each > 1:  # the rows are taken in turn, but can travel together
         row_bytes = splits * part_width * (parts.dtype.element_ty.primitive_bitwidth // 8)
@@ -69,7 +72,7 @@ def activate(
         prefetch(parts + rows.to(tl.int64) * splits * part_width, row_bytes, (rows < end_row) & (expert >= 0), HOPPER)
     layer = parts, bias, preactivation, splits, part_width, width, gated, activation
     for number in range(first_row, end_row):
-        row, next_expert = tl.cast(number, tl.int64), _expert_of_row(order, number + 1, end_row, ids, wide_ids, experts)
+        row, following = tl.cast(number, tl.int64), _routing_of_row(routing, number + 1, end_row)
         if expert >= 0:
             source = layer, row, expert
             if not WHOLE_ROWS and present(hidden):
@@ -77,9 +80,9 @@ def activate(
                 tl.store(hidden + row * width + column, _activated(source, column), column < width)
             else:
                 staging.store_staged(
-                    _activated, source, staged, staged_scales, row, first, width, rows_met, HELD, WHOLE_ROWS
+                    _activated, source, staged, staged_scales, row, weight, first, width, rows_met, HELD, WHOLE_ROWS
                 )
-        expert = next_expert
+        expert, weight = following
 
 
 # With many rows, instructions set the pace. Small blocks spend few on columns past the end.
@@ -88,8 +91,8 @@ KERNEL = Kernel(
     activate,
     arguments=dict(
         parts="*PARTS%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", order="*i32",
-        staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32", ids="*i32", wide_ids="i32",
-        experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", activation="i32",
+        topk_weights="*fp32", staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32", ids="*i32",
+        wide_ids="i32", experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", activation="i32",
         pairs="i32", rows_each="i32",
     ),
     variants=variants(

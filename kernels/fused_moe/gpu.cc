@@ -42,10 +42,13 @@ struct Chunk {
       Decode(1);
     } else {
       const Rows hidden = in.w2.eight_bit() ? Quantized(1) : Rows{workspace.hidden};
-      weights.Multiply(hidden, in.w2, /*transposed=*/false, workspace.parts[1], sorted);
+      weights.Multiply(hidden, in.w2, /*transposed=*/false, {workspace.parts[1], nullptr, EarlyWeights()}, sorted);
     }
     CombineParts();
   }
+
+  // An expert's result may be beyond float16 when its share of the sum is not, so it is weighted before it is rounded.
+  const float* EarlyWeights() const { return in.dtype == DType::kFloat16 ? in.topk_weights : nullptr; }
 
   void StageRows(int product) const {
     const ExpertWeights& w = product ? in.w2 : in.w1;
@@ -53,6 +56,7 @@ struct Chunk {
     Stage::Launch(device, {in.dtype, plan.staging[product].warps},
                   {.source = product ? workspace.hidden : in.x,
                    .order = product ? sorted.order : nullptr,
+                   .topk_weights = product ? EarlyWeights() : nullptr,
                    .staged = into.values,
                    .staged_scales = into.scales,
                    .weights = w.data,
@@ -93,6 +97,7 @@ struct Chunk {
                       .preactivation = out.preactivation,
                       .hidden = workspace.hidden,
                       .order = sorted.order,
+                      .topk_weights = EarlyWeights(),
                       .staged = workspace.inputs[1].values,
                       .staged_scales = workspace.inputs[1].scales,
                       .weights = in.w2.data,
@@ -182,6 +187,7 @@ struct Chunk {
                      .rows = sorted.rows,
                      .bias = in.b2,
                      .topk_weights = in.topk_weights,
+                     .part_weights = EarlyWeights() ? nullptr : in.topk_weights,
                      .y = out.y,
                      .ids = in.topk_ids,
                      .wide_ids = in.wide_ids,

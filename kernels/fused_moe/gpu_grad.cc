@@ -37,8 +37,13 @@ struct Backward {
     if (plan.fuse_gradient) {
       BackThroughProductAndActivation(weights, wide, preactivation_grad, gradients.w2 ? narrow : nullptr);
     } else if (reaches_hidden || gradients.w2) {
-      if (reaches_hidden) weights.Multiply({wide}, in.w2, /*transposed=*/true, narrow, sorted);
-      BackThroughActivation(reaches_hidden ? narrow : nullptr, preactivation_grad, gradients.w2 ? narrow : nullptr);
+      Results hidden_grad{};
+      if (reaches_hidden) {
+        hidden_grad = plan.exact_gradient ? Results{nullptr, device.Scratch<float>(in.pairs() * in.intermediate())}
+                                          : Results{narrow};
+        weights.Multiply({wide}, in.w2, /*transposed=*/true, hidden_grad, sorted);
+      }
+      BackThroughActivation(hidden_grad, preactivation_grad, gradients.w2 ? narrow : nullptr);
     }
     if (gradients.w2) WeightGradient(in.w2, narrow, wide, gradients.w2);
     if (gradients.b2) BiasGradient(in.w2, wide, in.topk_weights, gradients.b2);
@@ -48,7 +53,7 @@ struct Backward {
     }
     if (gradients.b1) BiasGradient(in.w1, preactivation_grad, nullptr, gradients.b1);
     if (gradients.x) {
-      weights.Multiply({preactivation_grad}, in.w1, /*transposed=*/true, wide, sorted);
+      weights.Multiply({preactivation_grad}, in.w1, /*transposed=*/true, {wide}, sorted);
       SumTokens(wide, gradients.x);
     }
   }
@@ -81,10 +86,11 @@ struct Backward {
                      .tokens = in.tokens});
   }
 
-  void BackThroughActivation(const void* hidden_grad, void* preactivation_grad, void* weighted_hidden) const {
+  void BackThroughActivation(Results hidden_grad, void* preactivation_grad, void* weighted_hidden) const {
     ActivateGrad::Launch(device, {in.dtype, plan.aligned},
                          {.preactivation = gradients.preactivation,
-                          .hidden_grad = hidden_grad,
+                          .hidden_grad = hidden_grad.rounded,
+                          .exact_hidden_grad = hidden_grad.exact,
                           .smooth_scale = in.smooth_scale,
                           .y_grad = gradients.y_grad,
                           .bias = in.b2,

@@ -161,6 +161,8 @@ Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, cons
   plan.tile_rows = TileRows(in, plan);
   plan.fuse_gradient = plan.hopper && plan.tile_rows == 128 && (gradients.x || gradients.w1 || gradients.b1) &&
                        !in.b2 && !in.smooth_scale;
+  // With few rows that costs next to nothing, and the routing gradient has too few terms for roundings to even out.
+  plan.exact_gradient = plan.tile_rows < 128 && in.dtype != DType::kFloat32;
   return plan;
 }
 

@@ -19,18 +19,19 @@ struct Staging {
 
 struct Plan {
   int64_t chunk_tokens;
-  bool hopper;         // sm_90, which has kernels of its own
-  bool aligned;        // every row starts on 16 bytes, so loads can be vectors
-  bool decode;         // weight-only formats are unpacked inside the product; otherwise they are expanded first
-  bool quantize;       // rows are quantised to meet 8-bit weights; otherwise those are expanded too
-  bool sorted;         // a single token's pairs need no sort
-  bool spread;         // tokens are copied to sorted rows before the first product, which then need not gather
-  bool wide;           // the first product takes twice the columns in a program
-  bool narrow;         // the second takes half
-  bool few_rows;       // so a program quantises its row all at once
-  bool fuse_gradient;  // the activation's gradient is taken inside the product before it
-  int tile_rows;       // the most pairs in a tile
-  int activated_rows;  // by one program of activate_kernel.py
+  bool hopper;          // sm_90, which has kernels of its own
+  bool aligned;         // every row starts on 16 bytes, so loads can be vectors
+  bool decode;          // weight-only formats are unpacked inside the product; otherwise they are expanded first
+  bool quantize;        // rows are quantised to meet 8-bit weights; otherwise those are expanded too
+  bool sorted;          // a single token's pairs need no sort
+  bool spread;          // tokens are copied to sorted rows before the first product, which then need not gather
+  bool wide;            // the first product takes twice the columns in a program
+  bool narrow;          // the second takes half
+  bool few_rows;        // so a program quantises its row all at once
+  bool fuse_gradient;   // the activation's gradient is taken inside the product before it
+  bool exact_gradient;  // it is not, and that product's result stays in float32
+  int tile_rows;        // the most pairs in a tile
+  int activated_rows;   // by one program of activate_kernel.py
   // For each product:
   int splits[2];       // along K
   DType parts[2];      // of the sums that it leaves to the next kernel

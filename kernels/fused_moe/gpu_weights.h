@@ -24,6 +24,13 @@ struct Matrices {
   int first_expert, end_expert;
 };
 
+// Where a product goes.
+struct Results {
+  void* rounded;                        // in the layer's dtype
+  float* exact = nullptr;               // instead, if given; only for a transposed product in tiles of under 128 rows
+  const float* topk_weights = nullptr;  // if given, they multiply a float16 result before it is rounded
+};
+
 class WeightSource {
  public:
   WeightSource(const MoeInputs& in, const Plan& plan, const Device& device, void* expanded)
@@ -71,7 +78,7 @@ class WeightSource {
   }
 
   // Multiplies each sorted row by its expert's matrix.
-  void Multiply(Rows rows, const ExpertWeights& w, bool transposed, void* out, const SortedPairs& sorted) const {
+  void Multiply(Rows rows, const ExpertWeights& w, bool transposed, Results out, const SortedPairs& sorted) const {
     const int64_t depth = transposed ? w.columns : w.rows, width = transposed ? w.rows : w.columns;
     ForEachChunk(w, sorted, [&](const Matrices& matrices) {
       Product::Launch(device_,
@@ -83,8 +90,11 @@ class WeightSource {
                        .w = matrices.view.data,
                        .w_map = matrices.view,
                        .w_scales = matrices.scales,
-                       .out = out,
-                       .out_map = triton::RaggedRows(out, in_.pairs(), width),
+                       .out = out.rounded,
+                       .out_map = triton::RaggedRows(out.rounded, in_.pairs(), width),
+                       .exact_out = out.exact,
+                       .topk_weights = out.topk_weights,
+                       .order = sorted.order,
                        .tiles = sorted.tiles,
                        .tile_starts = sorted.tile_starts,
                        .counter = sorted.counter,

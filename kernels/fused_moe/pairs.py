@@ -34,3 +34,9 @@ def read_tile(tiles, tile, ids, wide_ids, experts):
 def looked_up(table, index):
     """In `order` or `rows`. With no sort they are null, and rows are pairs."""
     return tl.where(present(table), tl.load(table + index, present(table), other=0), index)
+
+
+@triton.jit
+def weight_of(topk_weights, pair, mask):
+    """Each pair's routing weight, or 1 if `topk_weights` is null."""
+    return tl.load(topk_weights + pair, mask & present(topk_weights), other=1.0)

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, variants
-from kernels.common.device_functions import follow_previous_kernel
+from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe import grouped
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.product import large_product
-from kernels.fused_moe.pairs import read_tile
+from kernels.fused_moe.pairs import looked_up, read_tile, weight_of
 
 
 @triton.jit
@@ -18,7 +18,9 @@ def product(
     w,  # [end_expert - first_expert, depth, width], or the last two swapped if TRANSPOSED
     w_scales,  # [experts, width], for 8-bit operands; an expert's are as far from the next's as its matrix
     out,  # [sorted rows, width]
-    tiles, tile_starts, ids, wide_ids, experts, first_expert, end_expert, pairs, expert_stride, depth, width,
+    exact_out,  # the same in float32, which a plain TRANSPOSED product fills instead unless it is null
+    topk_weights,  # [pairs], which a float16 result is multiplied by; or null
+    order, tiles, tile_starts, ids, wide_ids, experts, first_expert, end_expert, pairs, expert_stride, depth, width,
     FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BAND: tl.constexpr, SWAP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -41,10 +43,17 @@ def product(
     if FORMAT:
         row_scale = tl.load(row_scales + sorted_row, row < rows)
         w_scale = tl.load(w_scales + expert * (expert_stride // 4) + column, column < width)
+    if out.dtype.element_ty == tl.float16:
+        weight = weight_of(topk_weights, looked_up(order, first_row + tl.minimum(row, rows - 1)), row < rows)
     total = grouped.multiply(a, row < rows, b, column < width, k_stride, depth, SWAP)
     if FORMAT:
         total = total.to(tl.float32) * row_scale * w_scale
-    tl.store(out + sorted_row * width + column, total, (row < rows) & (column < width))
+    if out.dtype.element_ty == tl.float16:
+        total *= weight
+    if TRANSPOSED and not FORMAT and present(exact_out):
+        tl.store(exact_out + sorted_row * width + column, total, (row < rows) & (column < width))
+    else:
+        tl.store(out + sorted_row * width + column, total, (row < rows) & (column < width))
 
 
 _LARGE = dict(function=large_product, **pipeline.TILE)
@@ -59,9 +68,9 @@ KERNEL = Kernel(
     arguments=dict(
         source="*OPERAND%16", source_map=f"OPERAND[1, 1, 64, {_BLOCK_K}]", row_scales="*fp32", w="*OPERAND%16?",
         w_map=f"OPERAND[1, 256 if TRANSPOSED else 64, ({_BLOCK_K}) if TRANSPOSED else 256]", w_scales="*fp32%16",
-        out="*DTYPE%16", out_map="DTYPE[1, 1, 64, 128]", tiles="*i32%16", tile_starts="*i32", counter="*i32",
-        ids="*i32", wide_ids="i32", experts="i32", first_expert="i32", end_expert="i32", pairs="i32",
-        expert_stride="i64%64?", depth="i32%8?", width="i32%8?",
+        out="*DTYPE%16", out_map="DTYPE[1, 1, 64, 128]", exact_out="*fp32%16", topk_weights="*fp32", order="*i32",
+        tiles="*i32%16", tile_starts="*i32", counter="*i32", ids="*i32", wide_ids="i32", experts="i32",
+        first_expert="i32", end_expert="i32", pairs="i32", expert_stride="i64%64?", depth="i32%8?", width="i32%8?",
     ),
     variants=[
         *variants(_PLAIN, TRANSPOSED=[False, True], NARROW=[False]),

@@ -6,7 +6,7 @@ import triton.language as tl
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.device_functions import follow_previous_kernel
 from kernels.fused_moe import staging
-from kernels.fused_moe.pairs import looked_up
+from kernels.fused_moe.pairs import looked_up, weight_of
 
 
 @triton.jit
@@ -19,6 +19,7 @@ def _load(source, column):
 def stage(
     source,  # [rows, width]
     order,  # if the rows are sorted, to skip those after the last; else null
+    topk_weights,  # [pairs], or null for no weighting
     staged,  # [rows, steps * STEP]
     staged_scales,  # [rows, steps]
     weights, format, width,
@@ -26,17 +27,20 @@ def stage(
 ):  # fmt: skip
     row, first = staging.row_and_column(width, WHOLE_ROWS)
     follow_previous_kernel(HOPPER)
-    if looked_up(order, row) >= 0:
+    pair = looked_up(order, row)
+    if pair >= 0:
         rows_met = staging.staging_order(weights, format, BLOCK_N)
-        values = source + row.to(tl.int64) * width, width
-        staging.store_staged(_load, values, staged, staged_scales, row, first, width, rows_met, HELD, WHOLE_ROWS)
+        values, weight = (source + row.to(tl.int64) * width, width), weight_of(topk_weights, pair, pair >= 0)
+        staging.store_staged(
+            _load, values, staged, staged_scales, row, weight, first, width, rows_met, HELD, WHOLE_ROWS
+        )
 
 
 KERNEL = Kernel(
     stage,
     arguments=dict(
-        source="*DTYPE%16", order="*i32", staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32",
-        width="i32%64",
+        source="*DTYPE%16", order="*i32", topk_weights="*fp32", staged="*fp16%16", staged_scales="*fp32",
+        weights="*i32", format="i32", width="i32%64",
     ),
     variants=variants(staging.PROGRAMS, DTYPE=["fp16", "bf16"]),
     keys=["DTYPE", "num_warps"],

@@ -57,19 +57,19 @@ def _magnitudes(values):
 
 
 @triton.jit
-def _store(staged, staged_scales, first, steps, values, exponent, rows_met):
+def _store(staged, staged_scales, first, steps, values, exponent, weight, rows_met):
     place, step = first + tl.arange(0, values.shape[0]), first // STEP + tl.arange(0, values.shape[0] // STEP)
-    tl.store(staged_scales + step, (exponent << 23).to(tl.float32, bitcast=True), step < steps)
+    tl.store(staged_scales + step, (exponent << 23).to(tl.float32, bitcast=True) * weight, step < steps)
     scaled = (values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(tl.float16)
     tl.store(staged + place, tl.gather(scaled, rows_met, 0), place < steps * STEP)
 
 
 @triton.jit
 def store_staged(
-    values_at: tl.constexpr, source, staged, staged_scales, row, first, width, rows_met, HELD: tl.constexpr,
+    values_at: tl.constexpr, source, staged, staged_scales, row, weight, first, width, rows_met, HELD: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Stage this program's share of a row. values_at(source, columns) gives float32, and zeros past `width`."""
+    """Stage a share of a row, times `weight`. values_at(source, columns) gives float32, and zeros past `width`."""
     BLOCK_N: tl.constexpr = rows_met.shape[0]
     steps, block = tl.cdiv(width, STEP), tl.arange(0, BLOCK_N)
     held = (values_at(source, first + block),)
@@ -87,7 +87,7 @@ def store_staged(
     staged, staged_scales = staged + row.to(tl.int64) * steps * STEP, staged_scales + row.to(tl.int64) * steps
     for i in tl.static_range(HELD):
         if i == 0 or i * BLOCK_N < width:
-            _store(staged, staged_scales, first + i * BLOCK_N, steps, held[i], exponent, rows_met)
+            _store(staged, staged_scales, first + i * BLOCK_N, steps, held[i], exponent, weight, rows_met)
     if WHOLE_ROWS:
         for later in range(HELD * BLOCK_N, width, BLOCK_N):
-            _store(staged, staged_scales, later, steps, values_at(source, later + block), exponent, rows_met)
+            _store(staged, staged_scales, later, steps, values_at(source, later + block), exponent, weight, rows_met)

@@ -74,6 +74,7 @@ class Layer:
         self.sorted = sort(self.ids, self.experts, self.tile_rows)
         if len(self.x) == 1:
             self.sorted |= dict.fromkeys(["order", "rows", "tiles", "tile_starts"])
+        self.early_weights = self.topk_weights if self.x.dtype == np.float16 else None
         self.preactivation = poisoned((self.pairs, self.w1.shape[2]), self.x.dtype)
 
     def forward(self):
@@ -119,7 +120,9 @@ class Layer:
         for chunk in self.plain_chunks(w, forward=not transposed):
             launch(
                 product_kernel.KERNEL, self.plain_keys | keys, self._grid(out.shape[1]), source=rows,
-                row_scales=row_scales, out=out, depth=rows.shape[1], width=out.shape[1], **chunk,
+                row_scales=row_scales, out=out, exact_out=None, order=self.sorted["order"],
+                topk_weights=None if transposed else self.early_weights, depth=rows.shape[1],
+                width=out.shape[1], **chunk,
             )  # fmt: skip
         return out
 
@@ -128,6 +131,7 @@ class Layer:
         launch(
             combine_kernel.KERNEL, self.keys | dict(PARTS=triton_dtype(parts.dtype), SPLIT=parts.shape[1] > 1),
             lambda _: (len(y) * 2,), pieces=2, parts=parts, rows=rows, bias=bias,
+            part_weights=topk_weights if self.early_weights is None else None,
             topk_weights=topk_weights, y=y, top_k=self.top_k, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.hidden, **self.routing,
         )  # fmt: skip
@@ -164,6 +168,7 @@ class Layer:
         staged = self._staging(len(source), w)
         launch(
             stage_kernel.KERNEL, dict(DTYPE="fp16", num_warps=self.staging_warps), self._staging_grid(staged),
+            topk_weights=None if source is self.x else self.early_weights,
             source=source, order=order, weights=w.data.numpy(), format=w.op_attribute[0], width=w.shape[1], **staged,
         )  # fmt: skip
         return staged
@@ -188,7 +193,7 @@ class Layer:
         launch(
             activate_kernel.KERNEL, keys, self._staging_grid(staged), parts=parts,
             bias=self.b1, preactivation=self.preactivation, hidden=hidden,
-            order=self.sorted["order"], pairs=self.pairs,
+            order=self.sorted["order"], pairs=self.pairs, topk_weights=self.early_weights,
             rows_each=3 if self.many_rows else 1, weights=self.w2.data.numpy() if staging else None,
             format=self.w2.op_attribute[0] if staging else 0, splits=parts.shape[1], part_width=parts.shape[2],
             width=self.intermediate, gated=int(self.gated), activation=ACTIVATIONS.index(self.activation),

@@ -57,7 +57,7 @@ def gradients(layer, y_grad):
     first, weights = poisoned(layer.preactivation.shape, y_grad.dtype), poisoned(layer.ids.shape, "float32")
     launch(
         activate_grad_kernel.KERNEL, layer.keys, lambda _: (layer.pairs,), preactivation=layer.preactivation,
-        hidden_grad=narrow, smooth_scale=None, y_grad=y_grad, bias=layer.b2,
+        hidden_grad=narrow, exact_hidden_grad=None, smooth_scale=None, y_grad=y_grad, bias=layer.b2,
         topk_weights=layer.topk_weights, preactivation_grad=first,
         weighted_hidden=narrow, topk_weights_grad=weights, rows=layer.sorted["rows"], top_k=layer.top_k,
         width=layer.intermediate, y_width=layer.hidden, gated=int(layer.gated),

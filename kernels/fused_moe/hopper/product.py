@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernels.common.device_functions import follow_previous_kernel
+from kernels.common.device_functions import follow_previous_kernel, present
 from kernels.fused_moe.grouped import tile_and_block, tile_range
 from kernels.fused_moe.hopper import pipeline
 from kernels.fused_moe.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
@@ -54,7 +54,7 @@ def load_operands(problem, tile, ring, position):
 
 @gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
-    _, row_scales, w_scales, expert_stride, width = problem[2]
+    _, row_scales, w_scales, expert_stride, width, topk_weights, order = problem[2]
     _, rows, first_row, expert, block = tile[:5]
     if problem[1][1].dtype.primitive_bitwidth == 8:
         row, w_scales = rows_of(halves[0], HALF), w_scales + expert * (expert_stride // 4)
@@ -62,6 +62,10 @@ def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
         halves = [
             halves[i] * row_scale * along_columns(w_scales, column + i * HALF_N, width, halves[i]) for i in (0, 1)
         ]
+    if staging.dtype == gl.float16 and present(topk_weights):
+        row = rows_of(halves[0], HALF)
+        weight = gl.load(topk_weights + gl.load(order + first_row + row, row < rows, other=0))[:, None]
+        halves = [half * weight for half in halves]
     return pipeline.rounded(problem, tile, HALF, halves, staging)
 
 
@@ -77,13 +81,14 @@ def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
 
 @gluon.jit
 def large_product(
-    source_map, row_scales, w_map, w_scales, out_map, tiles, tile_starts, counter, first_expert, end_expert,
-    expert_stride, depth, width, TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
+    source_map, row_scales, w_map, w_scales, out_map, topk_weights, order, tiles, tile_starts, counter, first_expert,
+    end_expert, expert_stride, depth, width, TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
     schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
-    problem = (schedule, (source_map, w_map, first_expert), (out_map, row_scales, w_scales, expert_stride, width))
+    epilogue = (out_map, row_scales, w_scales, expert_stride, width, topk_weights, order)
+    problem = (schedule, (source_map, w_map, first_expert), epilogue)
     follow_previous_kernel(True)
     pipeline.run(
         describe, load_operands, _finish, _store, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,
