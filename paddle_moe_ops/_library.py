@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -14,11 +15,13 @@ from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension import extension_utils
 
+from paddle_moe_ops._exit import callers
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 PADDLE_2 = paddle.__version__.startswith("2.")
 HAS_SOT = not PADDLE_2 or sys.version_info < (3, 12)  # else to_static always makes a full graph
-# Whether this Paddle's autograd is known to match kernels/common/paddle_autograd.h.
-OWN_NODES = paddle.__version__ in ("2.6.2", "3.3.1")
+# Under any other, the dispatcher may do something for an op that a direct call would leave out.
+DIRECT_CALLS = paddle.__version__.startswith(("2.6.", "3.3."))
 _run_eagerly = core.eager._run_custom_op if PADDLE_2 else paddle._C_ops._run_custom_op
 _ABSENT = SimpleNamespace(stop_gradient=True)
 _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall --no-deps --no-cache-dir <its source>`"
@@ -101,6 +104,19 @@ def _append_to_program(name: str, arguments: tuple[Any, ...]) -> list[paddle.Ten
     return list(outputs.values())
 
 
+def _require_dense(name: str, arguments: tuple[Any, ...]) -> None:
+    """The dispatcher would crash on any other kind of tensor."""
+    for value in arguments:
+        if isinstance(value, paddle.Tensor) and (value.is_dist() or value.is_sparse() or value.is_selected_rows()):
+            remedy = (
+                "a distributed tensor; give it paddle.distributed.unshard_dtensor(tensor), and to spread experts over "
+                "devices use paddle_moe_ops.distributed.shard"
+                if value.is_dist()
+                else "a sparse tensor; give it tensor.to_dense()"
+            )
+            raise TypeError(f"{name.removeprefix('pmo_')} cannot take {remedy}")
+
+
 @traced_whole
 def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     """Run or record an op, given all its inputs and then all its attributes, and return all its outputs.
@@ -109,6 +125,8 @@ def call(name: str, *arguments: Any) -> list[paddle.Tensor]:
     """
     if not paddle.in_dynamic_mode():
         return _append_to_program(name, arguments) if PADDLE_2 else paddle._C_ops._run_custom_op(name, *arguments)
+    callers.add(get_ident())
+    _require_dense(name, arguments)
     if paddle.is_grad_enabled():
         return _run_eagerly(name, *arguments)
     # Custom ops ignore no_grad: they would keep their inputs, and give results that ask for a gradient.
@@ -123,18 +141,16 @@ def _direct_call(name: str) -> Callable[..., list[paddle.Tensor]]:
         raise ImportError(f"{_LIBRARY} is older than paddle_moe_ops' Python; {_REBUILD}.") from error
 
 
+def call_directly(name: str, *arguments: Any) -> list[paddle.Tensor]:
+    """Run an op with no gradient and no dispatcher, or give []. It must export that: see direct_call.h."""
+    callers.add(get_ident())
+    return _direct_call(name)(*arguments) if DIRECT_CALLS and paddle.in_dynamic_mode() else []
+
+
 @traced_whole
 def call_for_results(name: str, *arguments: Any) -> list[paddle.Tensor]:
-    """A quicker `call`, for when no gradient is wanted. The op must export it: see kernels/common/direct_call.h."""
-    return (paddle.in_dynamic_mode() and _direct_call(name)(*arguments)) or call(name, *arguments)
-
-
-def call_recording(name: str, *arguments: Any) -> list[paddle.Tensor]:
-    """A quicker eager `call`, for an op that records its first output's gradient itself. Gives [] if it cannot."""
-    results = _direct_call(name)(*arguments) if OWN_NODES else []
-    if results:
-        results[0].stop_gradient = False
-    return results
+    """A quicker `call`, for when no gradient is wanted."""
+    return call_directly(name, *arguments) or call(name, *arguments)
 
 
 def call_without_gradient(name: str, *arguments: Any) -> list[paddle.Tensor]:
@@ -176,8 +192,8 @@ def wanted_gradients(*inputs: paddle.Tensor | None) -> int:
 
 def _exporting() -> bool:
     # jit.save traces exactly as training does, and sets no flag.
-    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
-    return ("paddle.jit.api", "save") in callers
+    stack = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return ("paddle.jit.api", "save") in stack
 
 
 def amp_settings() -> Any:

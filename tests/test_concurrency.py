@@ -1,5 +1,6 @@
 """Calls from several threads, on several streams, and in a data loader's workers give the bits of a lone call."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,3 +103,23 @@ def load_after_using_threads():
 
 def test_forked_workers_of_a_data_loader():
     run_with(load_after_using_threads, num_threads=3)
+
+
+def exit_under_daemon_threads():
+    layer, x = pmo.nn.MoE(256, 256, 4, 2), to_tensor(np.ones((64, 256), np.float32))
+    arguments, running = Case.random(64, 256, 256).arguments("cpu"), threading.Barrier(4)
+
+    def repeat(call):
+        call()
+        running.wait()
+        while True:
+            call()
+
+    for call in (lambda: layer(x), lambda: pmo.fused_moe(**arguments), lambda: layer(x).backward()):
+        threading.Thread(target=repeat, args=[call], daemon=True).start()
+    running.wait()
+    print("done")
+
+
+def test_a_program_can_end_while_daemon_threads_call():
+    assert run_with(exit_under_daemon_threads) == ["done"]

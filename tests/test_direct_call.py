@@ -12,6 +12,8 @@ from paddle_moe_ops import _library
 from tests.moe_cases import Case
 from tests.tensors import assert_same_bits, to_numpy, to_tensor
 
+BOTH = ["pmo_route", "pmo_fused_moe"]
+
 
 @pytest.fixture
 def dispatched(monkeypatch):
@@ -22,7 +24,7 @@ def dispatched(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["plain", "wint2-float"])
-def test_only_the_gradient_of_route_needs_the_dispatcher(device, dispatched, kind):
+def test_only_a_gradient_or_an_unknown_paddle_needs_the_dispatcher(device, dispatched, monkeypatch, kind):
     arguments = Case.random(kind=kind, biases=(True, False)).arguments(device)
     logits = to_tensor(np.random.default_rng(0).standard_normal((7, 5), np.float32))
 
@@ -34,11 +36,15 @@ def test_only_the_gradient_of_route_needs_the_dispatcher(device, dispatched, kin
     logits.stop_gradient = arguments["b1"].stop_gradient = False
     with paddle.no_grad():
         unrecorded = layer()
-    assert not dispatched
+    assert dispatched == ([] if _library.DIRECT_CALLS else BOTH * 2)
+    dispatched.clear()
     recorded = layer()
-    assert dispatched == (["pmo_route"] if _library.OWN_NODES else ["pmo_route", "pmo_fused_moe"])
+    monkeypatch.setattr(_library, "DIRECT_CALLS", False)
+    with paddle.no_grad():
+        unknown = layer()
+    assert dispatched == BOTH * 2
     assert (frozen.stop_gradient, unrecorded.stop_gradient, recorded.stop_gradient) == (True, True, False)
-    for y in (frozen, unrecorded):
+    for y in (frozen, unrecorded, unknown):
         assert_same_bits(to_numpy(y), to_numpy(recorded))
 
 

@@ -168,3 +168,32 @@ def test_a_missing_foreign_or_damaged_library(tmp_path):
 def test_a_library_that_lacks_a_function():
     with raises(ImportError, "is older than"):
         _library.call_for_results("pmo_from_a_later_version")
+
+
+def distributed(tensor):
+    mesh = paddle.distributed.ProcessMesh([0])
+    return paddle.distributed.shard_tensor(tensor, mesh, [paddle.distributed.Replicate()])
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: pmo.nn.MoE(8, 8, 4, 2)(x),
+        lambda x: pmo.route(x, 2),
+        lambda x: pmo.fused_moe(**Case.random(3, 8, 8, dtype="float32").arguments("cpu") | {"x": x}),
+        lambda x: pmo.index_fill(x, to_tensor([0]), 0, 1),
+        lambda x: pmo.moe_gate_dispatch(x, x, None, 2, 4, True),
+    ],
+)
+def test_a_distributed_tensor_is_refused_with_a_way_that_works(call, gradients):
+    x = distributed(to_tensor(np.ones((3, 8), np.float32)))
+    with paddle.set_grad_enabled(gradients):
+        with raises(TypeError, "cannot take a distributed tensor; give it paddle.distributed.unshard_dtensor(tensor)"):
+            call(x)
+        assert call(paddle.distributed.unshard_dtensor(x)) is not None
+
+
+def test_a_sparse_tensor_is_refused():
+    with raises(TypeError, "route cannot take a sparse tensor"):
+        pmo.route(paddle.sparse.sparse_coo_tensor([[0], [1]], [1.0], [3, 8]), 2)

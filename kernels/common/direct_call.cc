@@ -1,43 +1,21 @@
+// Only functions of Python's stable ABI are called here, so the library serves any version of Python.
+#include <Python.h>
+
+// With CUDA, Paddle's header would pull in libraries that a build machine need not have.
+#undef PADDLE_WITH_CUDA
 #include "kernels/common/direct_call.h"
-
-#include <sys/types.h>
-
-// From Python's stable ABI. Declaring them spares a build machine Python's headers.
-extern "C" {
-extern PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
-struct PyMethodDef {
-  const char* name;
-  PyObject* (*body)(PyObject*, PyObject*);
-  int flags;
-  const char* doc;
-};
-PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
-PyObject* PyErr_Occurred();
-void PyErr_Clear();
-void* PyEval_SaveThread();
-void PyEval_RestoreThread(void*);
-double PyFloat_AsDouble(PyObject*);
-long long PyLong_AsLongLong(PyObject*);
-PyObject* PyList_GetItem(PyObject*, ssize_t);
-PyObject* PyList_New(ssize_t);
-int PyList_SetItem(PyObject*, ssize_t, PyObject*);
-ssize_t PyList_Size(PyObject*);
-PyObject* PyTuple_GetItem(PyObject*, ssize_t);
-ssize_t PyTuple_Size(PyObject*);
-}
-
-// From Paddle's Python module. They are weak, so that under a Paddle without them every call takes the dispatcher.
-namespace paddle::pybind {
-[[gnu::weak]] bool PyCheckTensor(PyObject*);
-[[gnu::weak]] Tensor& CastPyArg2Tensor(PyObject*, ssize_t);
-[[gnu::weak]] PyObject* ToPyObject(const Tensor&, bool);
-[[gnu::weak]] void ThrowExceptionToPython(std::exception_ptr);
-}  // namespace paddle::pybind
+#include "paddle/utils/pybind.h"
 
 namespace pmo::direct {
 namespace {
 
-using namespace paddle::pybind;
+using Body = std::vector<Tensor>(Arguments*);
+
+// Null if there are too few.
+PyObject* Item(Arguments* arguments, size_t place) {
+  PyObject* const tuple = reinterpret_cast<PyObject*>(arguments);
+  return static_cast<Py_ssize_t>(place) < PyTuple_Size(tuple) ? PyTuple_GetItem(tuple, place) : nullptr;
+}
 
 bool Converted() {
   if (!PyErr_Occurred()) return true;
@@ -45,66 +23,69 @@ bool Converted() {
   return false;
 }
 
-}  // namespace
-
-bool Read(PyObject* object, Tensor& value) {
-  if (!PyCheckTensor(object)) return false;
-  value = CastPyArg2Tensor(object, 0);
-  return value.initialized() && value.is_dense_tensor() && IsContiguous(value);
-}
-
-bool Read(PyObject* object, OptionalTensor& value) {
-  if (object == &_Py_NoneStruct) return true;
-  value = Tensor();
-  return Read(object, *value);
-}
-
-bool Read(PyObject* object, bool& value) {
-  value = object == &_Py_TrueStruct;
-  return value || object == &_Py_FalseStruct;
-}
-
-bool Read(PyObject* object, int& value) {
-  const long long wide = PyLong_AsLongLong(object);
-  value = static_cast<int>(wide);
-  return Converted() && value == wide;
-}
-
-bool Read(PyObject* object, float& value) {
-  value = PyFloat_AsDouble(object);
-  return Converted();
-}
-
-bool Read(PyObject* object, std::vector<int64_t>& value) {
-  value.resize(std::max<ssize_t>(PyList_Size(object), 0));
-  for (size_t place = 0; place < value.size(); ++place) value[place] = PyLong_AsLongLong(PyList_GetItem(object, place));
-  return Converted();
-}
-
-bool CanCall(PyObject* arguments, size_t count) {
-  return PyCheckTensor && CastPyArg2Tensor && ToPyObject && ThrowExceptionToPython &&
-         PyTuple_Size(arguments) == static_cast<ssize_t>(count);
-}
-
-PyObject* Item(PyObject* arguments, size_t place) { return PyTuple_GetItem(arguments, place); }
-
-PyObject* NewList(const std::vector<Tensor>& tensors) {
-  PyObject* list = PyList_New(tensors.size());
-  for (size_t place = 0; list && place < tensors.size(); ++place) {
-    PyList_SetItem(list, place, ToPyObject(tensors[place], false));
+PyObject* CallBody(PyObject* body, PyObject* tuple) {
+  const auto outputs = reinterpret_cast<Body*>(PyLong_AsVoidPtr(body))(reinterpret_cast<Arguments*>(tuple));
+  PyObject* list = PyList_New(outputs.size());
+  for (size_t place = 0; list && place < outputs.size(); ++place) {
+    PyList_SetItem(list, place, paddle::pybind::ToPyObject(outputs[place]));
   }
   return list;
 }
 
-void RaiseInPython() { ThrowExceptionToPython(std::current_exception()); }
+}  // namespace
 
-WithoutGil::WithoutGil() : thread_(PyEval_SaveThread()) {}
-WithoutGil::~WithoutGil() { PyEval_RestoreThread(thread_); }
+bool Read(Arguments* arguments, size_t place, Tensor& value) {
+  PyObject* const object = Item(arguments, place);
+  if (!object || !paddle::pybind::PyCheckTensor(object)) return false;
+  value = paddle::pybind::CastPyArg2Tensor(object, place);
+  return value.is_dense_tensor() && value.initialized() && IsContiguous(value);
+}
 
-PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject*)) {
-  constexpr int kTakesATuple = 1;  // METH_VARARGS
-  return PyCFunction_NewEx(new PyMethodDef{name, body, kTakesATuple, nullptr}, nullptr,
-                           nullptr);  // made once, and kept
+bool Read(Arguments* arguments, size_t place, OptionalTensor& value) {
+  if (Item(arguments, place) == Py_None) return true;
+  value = Tensor();
+  return Read(arguments, place, *value);
+}
+
+bool Read(Arguments* arguments, size_t place, bool& value) {
+  value = Item(arguments, place) == Py_True;
+  return value || Item(arguments, place) == Py_False;
+}
+
+bool Read(Arguments* arguments, size_t place, int& value) {
+  const long long wide = PyLong_AsLongLong(Item(arguments, place));
+  value = static_cast<int>(wide);
+  return Converted() && value == wide;
+}
+
+bool Read(Arguments* arguments, size_t place, float& value) {
+  value = PyFloat_AsDouble(Item(arguments, place));
+  return Converted();
+}
+
+bool Read(Arguments* arguments, size_t place, std::vector<int64_t>& value) {
+  PyObject* const list = Item(arguments, place);
+  if (!list) return false;
+  value.resize(std::max<Py_ssize_t>(PyList_Size(list), 0));
+  for (size_t i = 0; i < value.size(); ++i) value[i] = PyLong_AsLongLong(PyList_GetItem(list, i));
+  return Converted();
+}
+
+std::vector<Tensor> WithoutGil(const std::function<std::vector<Tensor>()>& body) {
+  std::vector<Tensor> outputs;
+  PyThreadState* const thread = PyEval_SaveThread();
+  try {
+    outputs = body();
+  } catch (const std::exception&) {  // the dispatcher will meet it again, and knows how to raise it
+  }
+  // Not in a destructor: at exit, Python ends a daemon thread here by unwinding its stack.
+  PyEval_RestoreThread(thread);
+  return outputs;
+}
+
+void* NewFunction(const char* name, Body* body) {
+  auto* const method = new PyMethodDef{name, CallBody, METH_VARARGS, nullptr};  // made once, and kept
+  return PyCFunction_NewEx(method, PyLong_FromVoidPtr(reinterpret_cast<void*>(body)), nullptr);
 }
 
 }  // namespace pmo::direct

@@ -1,64 +1,44 @@
 // Lets Python call an op's function without Paddle's dispatcher, which copies the description of every custom op in
-// each call, and so takes longer than all the rest. `call_for_results` and `call_recording` are the other side.
+// each call, and so takes longer than all the rest. It records no gradient. `call_for_results` is the other side.
 #pragma once
 
+#include <functional>
 #include <tuple>
 
 #include "kernels/common/op_checks.h"
 
-using PyObject = struct _object;
-
 namespace pmo::direct {
 
-// Each reads one of the call's arguments, and says whether it is one that needs no help from the dispatcher.
-bool Read(PyObject* object, Tensor& value);
-bool Read(PyObject* object, OptionalTensor& value);
-bool Read(PyObject* object, bool& value);
-bool Read(PyObject* object, int& value);
-bool Read(PyObject* object, float& value);
-bool Read(PyObject* object, std::vector<int64_t>& value);
+// The Python tuple of a call's arguments. Only direct_call.cc sees Python's headers, which are slow to compile.
+struct Arguments;
 
-bool CanCall(PyObject* arguments, size_t count);
-PyObject* Item(PyObject* arguments, size_t place);
-PyObject* NewList(const std::vector<Tensor>& tensors);
-void RaiseInPython();  // in a catch block
-PyObject* NewFunction(const char* name, PyObject* (*body)(PyObject*, PyObject* arguments));
+// Each says whether the argument is one that needs no help from the dispatcher.
+bool Read(Arguments* arguments, size_t place, Tensor& value);
+bool Read(Arguments* arguments, size_t place, OptionalTensor& value);
+bool Read(Arguments* arguments, size_t place, bool& value);
+bool Read(Arguments* arguments, size_t place, int& value);
+bool Read(Arguments* arguments, size_t place, float& value);
+bool Read(Arguments* arguments, size_t place, std::vector<int64_t>& value);
 
-// While it lives, Python's other threads may run, as they may under the dispatcher.
-class WithoutGil {
- public:
-  WithoutGil();
-  ~WithoutGil();
+// Lets Python's other threads run meanwhile. Gives nothing if `body` throws.
+std::vector<Tensor> WithoutGil(const std::function<std::vector<Tensor>()>& body);
 
- private:
-  void* const thread_;
-};
+// A new Python function that returns body's tensors as a list.
+void* NewFunction(const char* name, std::vector<Tensor> (*body)(Arguments*));
 
-// Takes a tuple, and returns a list of the outputs. That is empty if the dispatcher must take the call instead: for
-// a strided or empty tensor, or if the function gives nothing.
+// Gives nothing if the dispatcher must take the call: to copy a strided tensor, say, or to raise the op's error.
 template <typename... Parameters>
-PyObject* Call(std::vector<Tensor> (*function)(Parameters...), PyObject* arguments) {
-  try {
-    std::tuple<std::decay_t<Parameters>...> values;
-    size_t place = 0;
-    const auto read = [&](auto&... value) { return (Read(Item(arguments, place++), value) && ...); };
-    std::vector<Tensor> outputs;
-    if (CanCall(arguments, sizeof...(Parameters)) && std::apply(read, values)) {
-      const WithoutGil released;
-      outputs = std::apply(function, values);
-    }
-    return NewList(outputs);
-  } catch (...) {
-    RaiseInPython();
-    return nullptr;
-  }
+std::vector<Tensor> Call(std::vector<Tensor> (*function)(Parameters...), Arguments* arguments) {
+  std::tuple<std::decay_t<Parameters>...> values;
+  size_t place = 0;
+  if (!std::apply([&](auto&... value) { return (Read(arguments, place++, value) && ...); }, values)) return {};
+  return WithoutGil([&] { return std::apply(function, values); });
 }
 
 }  // namespace pmo::direct
 
 // Exports the maker of a Python function. That is quicker to call than ctypes.
-#define PMO_EXPORT_DIRECT_CALL(op, function)                                                         \
-  extern "C" __attribute__((visibility("default"))) PyObject* op##_function() {                      \
-    return pmo::direct::NewFunction(                                                                 \
-        #op, [](PyObject*, PyObject* arguments) { return pmo::direct::Call(function, arguments); }); \
+#define PMO_EXPORT_DIRECT_CALL(op, function)                                                                          \
+  extern "C" __attribute__((visibility("default"))) void* op##_function() {                                           \
+    return pmo::direct::NewFunction(#op, [](pmo::direct::Arguments* in) { return pmo::direct::Call(function, in); }); \
   }

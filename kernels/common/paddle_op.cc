@@ -31,15 +31,6 @@ bool IsContiguous(const Tensor& dense) {
 #endif
 }
 
-Tensor Contiguous(const Tensor& tensor) {
-  if (!Present(tensor) || !tensor.is_dense_tensor() || IsContiguous(tensor)) return tensor;
-#if PMO_PADDLE_MAJOR == 2
-  return paddle::experimental::assign(tensor);
-#else
-  return Tensor(tensor).contiguous();  // which is not const in every version
-#endif
-}
-
 Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place& place) {
 #if PMO_PADDLE_MAJOR == 2
   // Paddle 2 refuses an output that has no memory behind it.

@@ -27,9 +27,8 @@ inline bool Present(const Tensor& tensor) { return tensor.defined() && tensor.nu
 // Paddle 2 has no such type.
 bool IsFloat8E4m3(paddle::DataType dtype);
 
-// The dispatcher makes an op's inputs contiguous. These are for calls that go round it.
+// The dispatcher makes an op's inputs contiguous. This is for calls that go round it.
 bool IsContiguous(const Tensor& dense);
-Tensor Contiguous(const Tensor& tensor);
 
 // An uninitialised tensor that an op may return even if it has no elements.
 Tensor NewOutput(const Shape& shape, paddle::DataType dtype, const paddle::Place& place);

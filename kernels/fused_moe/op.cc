@@ -1,6 +1,7 @@
 // Registers the op pmo_fused_moe.
 #include "kernels/fused_moe/op.h"
 
+#include "kernels/common/direct_call.h"
 #include "kernels/common/op_gradients.h"
 
 namespace pmo::fused_moe_op {
@@ -37,8 +38,12 @@ std::vector<paddle::DataType> InferDtype(const std::vector<paddle::DataType>& in
   return {dtype, dtype};
 }
 
+std::vector<Tensor> DoubleBackward(const Tensor&) { return NoSecondOrder("fused_moe"); }
+
 }  // namespace
 }  // namespace pmo::fused_moe_op
+
+PMO_EXPORT_DIRECT_CALL(pmo_fused_moe, pmo::fused_moe_op::Forward<true>)
 
 PD_BUILD_OP(pmo_fused_moe)
     .Inputs({"X", "W1", "W2", "TopkWeights", "TopkIds", paddle::Optional("B1"), paddle::Optional("B2"),
@@ -58,3 +63,10 @@ PD_BUILD_GRAD_OP(pmo_fused_moe)
               paddle::Grad(paddle::Optional("B1")), paddle::Grad(paddle::Optional("B2"))})
     .Attrs(pmo::fused_moe_op::Attributes())
     .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::fused_moe_op::Backward));
+
+PD_BUILD_DOUBLE_GRAD_OP(pmo_fused_moe)
+    .Inputs({"X"})
+    .Outputs({paddle::Grad("X"), paddle::Grad("W1"), paddle::Grad("W2"), paddle::Grad("TopkWeights"),
+              paddle::Grad(paddle::Optional("B1")), paddle::Grad(paddle::Optional("B2")),
+              paddle::Grad(paddle::Grad("Y"))})
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::fused_moe_op::DoubleBackward));

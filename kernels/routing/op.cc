@@ -104,6 +104,8 @@ std::vector<Tensor> Backward(const Tensor& logits, const Tensor& ids, const Tens
   });
 }
 
+std::vector<Tensor> DoubleBackward(const Tensor&) { return NoSecondOrder("route"); }
+
 }  // namespace
 }  // namespace pmo
 
@@ -122,3 +124,8 @@ PD_BUILD_GRAD_OP(pmo_route)
     .Outputs({paddle::Grad("Logits")})
     .Attrs(pmo::Attributes())
     .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::Backward));
+
+PD_BUILD_DOUBLE_GRAD_OP(pmo_route)
+    .Inputs({"Logits"})
+    .Outputs({paddle::Grad("Logits"), paddle::Grad(paddle::Grad("Weights"))})
+    .SetKernelFn(PMO_GRADIENT_KERNEL(pmo::DoubleBackward));

@@ -8,8 +8,7 @@ from paddle_moe_ops._library import (
     TENSOR_TYPES,
     absent,
     call,
-    call_for_results,
-    call_recording,
+    call_directly,
     traced_whole,
     wanted_gradients,
 )
@@ -146,14 +145,12 @@ def call_fused_moe(
     ]
     activation_code = choice("activation", activation, ACTIVATIONS)
     dtype_code = 0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype))
-    eager = paddle.in_dynamic_mode()
-    if eager:
-        quickly = call_recording if gradients else call_for_results
-        results = quickly("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, gradients, [])
-        if results:
-            return results[0]
+    if not gradients and (
+        results := call_directly("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, 0, [])
+    ):
+        return results[0]
     like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
-    optional = slice(5, None if eager else 7)  # a graph omits those that get no gradient
+    optional = slice(5, None if paddle.in_dynamic_mode() else 7)  # a graph omits those that get no gradient
     inputs[optional] = [absent(like) if tensor is None else tensor for tensor in inputs[optional]]
     formats = _constants(w1_format), _constants(w2_format)
     return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, [])[0]

@@ -1,4 +1,4 @@
-"""fused_moe's own gradient node does all that the one of Paddle's dispatcher does."""
+"""fused_moe in Paddle's eager autograd: hooks, views, repeated passes and higher orders."""
 
 import gc
 import weakref
@@ -16,10 +16,8 @@ from tests.tensors import assert_same_bits, to_numpy, to_tensor
 NAMES = ("x", "w1", "w2", "topk_weights", "b1", "b2")
 
 
-@pytest.fixture(params=["quickest", "dispatcher"])
-def problem(request, monkeypatch, device):
-    if request.param == "dispatcher":
-        monkeypatch.setattr(_library, "OWN_NODES", False)
+@pytest.fixture
+def problem(device):
     return Problem.random(9, 32, 16, 3, 2, "float32")
 
 
@@ -107,16 +105,31 @@ def test_hooks_hold_what_is_kept_until_the_pass_ends(problem):
     assert (18, 32) in [item.values.shape for item in packed]  # the pre-activation
     y.backward(to_tensor(problem.y_grad))
     gc.collect()
-    assert not packed or (_library.PADDLE_2 and not _library.OWN_NODES)  # Paddle 2's node leaks them
+    assert not packed or _library.PADDLE_2  # whose node leaks them
     assert_gradients(problem, tensors, NAMES)
 
 
-def test_a_gradient_made_with_create_graph_is_a_constant(problem):
-    tensors = problem.tensors(["x"])
-    y_grad = to_tensor(problem.y_grad)
-    (x_grad,) = paddle.grad(pmo.fused_moe(**tensors), tensors["x"], y_grad, create_graph=True)
-    (x_grad * tensors["x"]).backward(to_tensor(np.ones(x_grad.shape, np.float32)))
-    assert_same_bits(to_numpy(tensors["x"].grad), problem.solve(["x"])["x"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_second_derivative_is_refused(problem, name):
+    tensors, y_grad = problem.tensors([name]), to_tensor(problem.y_grad)
+    (gradient,) = paddle.grad(pmo.fused_moe(**tensors), tensors[name], y_grad, create_graph=True)
+    assert_same_bits(to_numpy(gradient), problem.solve([name])[name])
+    with pytest.raises((RuntimeError, OSError), match="fused_moe has no second-order gradient"):
+        gradient.square().sum().backward()
+
+
+@pytest.mark.parametrize("part", ["layer", "quantised layer", "route"])
+def test_a_gradient_penalty_and_jvp_are_refused(device, part):
+    layer = pmo.nn.MoE(64, 64, 4, 2)
+    if part == "quantised layer":
+        layer.quantize("wint4")
+    function = (lambda x: pmo.route(x, 2)[0]) if part == "route" else layer
+    x = to_tensor(np.random.default_rng(0).standard_normal((3, 64), np.float32), stop_gradient=False)
+    (x_grad,) = paddle.grad(function(x).square().sum(), x, create_graph=True)
+    with pytest.raises((RuntimeError, OSError), match="has no second-order gradient"):
+        x_grad.square().sum().backward()
+    with pytest.raises((RuntimeError, OSError), match="has no second-order gradient"):
+        paddle.incubate.autograd.jvp(function, x)
 
 
 def test_python_can_walk_the_graph(problem):
