@@ -11,7 +11,7 @@ from paddle_moe_ops.distributed.collectives import Group
 from paddle_moe_ops.distributed.pieces import Pieces, Stack
 from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn._expert_weights import stored_weight
+from paddle_moe_ops.nn._loading import stored_weight
 from paddle_moe_ops.quant import QuantizedWeight, host
 from paddle_moe_ops.quant.formats import as_floats
 

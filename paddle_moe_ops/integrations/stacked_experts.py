@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from paddle_moe_ops.nn._base import state_being_loaded
+from paddle_moe_ops.nn._base import load_in_progress
 from paddle_moe_ops.ops.fused_moe import fused_moe
 
 
@@ -90,7 +90,7 @@ class StackedExperts(paddle.nn.Layer):
                 destination, include_sublayers, structured_name_prefix, True, *arguments, **keywords
             )
         destination = OrderedDict() if destination is None else destination
-        loading = state_being_loaded()[0] is not None
+        loading = load_in_progress() is not None
         for key, source in self.sources.items():
             name, stacked = structured_name_prefix + key, getattr(self, source.parameter)
             destination[name] = _Destination(name, stacked, source) if loading else source.read(stacked)

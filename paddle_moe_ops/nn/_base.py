@@ -1,15 +1,17 @@
-"""What Paddle's Layer lacks: buffers that casts leave alone, and a say in what a parent loads.
+"""What Paddle's Layer lacks: tensors that casts leave alone, a say in what a parent loads, and a way to trace again.
 
 A parent layer calls none of a child's public methods when it casts or loads, so this overrides private ones.
 """
 
-import inspect
+import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import paddle
+from paddle.jit.dy2static.program_translator import ProgramCache
 
 from paddle_moe_ops._library import PADDLE_2
 
@@ -43,9 +45,6 @@ class ExactBufferLayer(paddle.nn.Layer):
             delattr(self, name)
         self.register_buffer(name, tensor)
 
-    def _before_loading(self, find: Callable[[str], Any]) -> None:
-        """Called before set_state_dict compares shapes. `find` gives the incoming value of a name, or None."""
-
     # Reached by to, float16, bfloat16 and amp.decorate.
     def _apply(self, func: Callable[..., paddle.Tensor], *arguments: Any, **keywords: Any) -> None:
         buffers = {id(buffer) for buffer in self._buffers.values()}
@@ -56,34 +55,38 @@ class ExactBufferLayer(paddle.nn.Layer):
 
         super()._apply(apply, *arguments, **keywords)
 
-    # Reached by set_state_dict, which would skip a tensor of another shape with only a warning.
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        *arguments: Any,
-        **keywords: Any,
-    ) -> Any:
-        state, structured = state_being_loaded()
-        if state is not None:
-            self._before_loading(
-                lambda name: state.get(
-                    structured_name_prefix + name if structured else getattr(getattr(self, name, None), "name", "")
-                )
-            )
-        return super()._state_dict_impl(destination, include_sublayers, structured_name_prefix, *arguments, **keywords)
+
+class Load(NamedTuple):
+    """What a loader was asked to do."""
+
+    model: paddle.nn.Layer
+    state: Mapping[str, Any]
+    by_key: bool = True  # else by the tensors' own names
+    skips_other_shapes: bool = False
 
 
-def state_being_loaded() -> tuple[Mapping[str, Any] | None, bool]:
-    """The arguments of the set_state_dict that is collecting tensors, if one is: it does not pass them down."""
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
+def load_in_progress() -> Load | None:
+    """For `_state_dict_impl`, since the loader that is collecting tensors does not pass its arguments down."""
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name == "_state_dict_impl":
         frame = frame.f_back
-    if frame and frame.f_code.co_name == "set_state_dict":
-        return frame.f_locals.get("state_dict"), frame.f_locals.get("use_structured_name", True)
-    return None, True
+    if frame and frame.f_code.co_name == "set_state_dict" and "state_dict" in frame.f_locals:
+        found = frame.f_locals
+        return Load(found["self"], found["state_dict"], found.get("use_structured_name", True))
+    while frame and frame.f_code.co_name == "state_dict":
+        frame = frame.f_back
+    if frame and frame.f_code is paddle.Model.load.__code__:
+        found = frame.f_locals
+        return Load(found["self"].network, found["param_state"], skips_other_shapes=found["skip_mismatch"])
+    return None
+
+
+def drop_graphs_holding(tensor: paddle.Tensor) -> None:
+    """Make to_static trace again every function that reads this tensor. Paddle keeps no list of those functions."""
+    for cache in [found for found in gc.get_objects() if type(found) is ProgramCache]:
+        held = paddle.utils.flatten([program.parameters for program in cache.concrete_programs()])
+        if any(parameter is tensor for parameter in held):
+            cache.clear()
 
 
 class _HiddenFromAstype(OrderedDict[str, paddle.Tensor]):

@@ -1,17 +1,19 @@
 """The Mixture-of-Experts layer."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import paddle
 
+from paddle_moe_ops._library import eager_under_sot
 from paddle_moe_ops.nn._expert_weights import ExpertWeightsLayer
 from paddle_moe_ops.nn._parts import Router, SharedExpert
 from paddle_moe_ops.nn._quantize import quantize_experts
-from paddle_moe_ops.ops._arguments import choice, finite, flag, float_name, integer
+from paddle_moe_ops.nn._recompute import HiddenRouting, prepare_recompute
+from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, float_name, integer
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
-from paddle_moe_ops.ops.losses import count_pairs
+from paddle_moe_ops.ops.losses import check_logits, count_pairs
 from paddle_moe_ops.ops.route import GROUP_SCORES, MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
 
 
@@ -21,7 +23,13 @@ class Routing(NamedTuple):
     logits: paddle.Tensor  # [..., E] float32, without the selection bias; has a gradient
     weights: paddle.Tensor  # [..., k] float32; has a gradient
     ids: paddle.Tensor  # [..., k] int32, best first
-    counts: paddle.Tensor  # [E] int32: each expert's tokens
+    counts: paddle.Tensor  # [E] int32: each expert's tokens, without those that token_mask leaves out
+
+
+@eager_under_sot  # which would turn a named tuple of its own making into a plain one, at a break or on returning it
+def _routing(*fields: paddle.Tensor) -> Routing:
+    routing = Routing(*fields)
+    return cast(Routing, HiddenRouting(routing)) if prepare_recompute() else routing
 
 
 class MoE(ExpertWeightsLayer):
@@ -132,8 +140,14 @@ class MoE(ExpertWeightsLayer):
 
         return load_layer(cls, StoredLayer(Checkpoint(checkpoint), layer), dtype, k_order, group, mode, tokens)
 
-    def forward(self, x: paddle.Tensor, return_routing: bool = False) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
+    def forward(
+        self, x: paddle.Tensor, return_routing: bool = False, token_mask: paddle.Tensor | None = None
+    ) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
+        """`token_mask` has the tokens' shape. Where it is zero or False, a token is left out of `routing.counts`."""
+        self._note_tracing()
         logits = self.router(x)
+        if token_mask is not None:
+            check_logits(logits, token_mask)
         weights, ids = self._route(logits)
         if self._sharding is None:
             y = self._run_experts(x, weights, ids, self.b2)
@@ -142,7 +156,7 @@ class MoE(ExpertWeightsLayer):
         if self.shared is not None:
             y = self.shared(x, y)
         if return_routing:
-            return y, Routing(logits, weights, ids, count_pairs(ids, self.num_experts))
+            return y, _routing(logits, weights, ids, count_pairs(ids, self.num_experts, token_mask))
         return y
 
     def quantize(
@@ -185,6 +199,8 @@ class MoE(ExpertWeightsLayer):
         )
 
     def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        if self.top_k == 1 and self.renormalize and (not self.training or self.router.weight.stop_gradient):
+            logits = constant(logits)  # their gradient is zero, of which route warns those who train the router
         return route(
             logits,
             self.top_k,

@@ -29,7 +29,7 @@ def load_balancing_loss(
     Returns:
         A float32 scalar.
     """
-    _check(logits, token_mask)
+    check_logits(logits, token_mask)
     require_tensors(topk_ids=topk_ids)
     choice("scoring", scoring, SCORINGS)
     if dtype_name(topk_ids) not in ("int32", "int64"):
@@ -49,17 +49,14 @@ def load_balancing_loss(
         else:
             scores = paddle.nn.functional.sigmoid(rows) if scoring == "sigmoid" else rows
             scores = scores / (scores.sum(-1, keepdim=True) + 1e-20)
-        if token_mask is not None:
-            topk_ids = constant(topk_ids)
-            topk_ids = paddle.where(_marked(token_mask), topk_ids, paddle.full_like(topk_ids, -1))
-        counts = count_pairs(topk_ids, experts).astype("float32")
+        counts = count_pairs(topk_ids, experts, token_mask).astype("float32")
         return experts * (counts / counts.sum().clip(1) * _mean(scores, kept)).sum()
 
 
 @traced_whole
 def router_z_loss(logits: paddle.Tensor, *, token_mask: paddle.Tensor | None = None) -> paddle.Tensor:
     """The mean over tokens of logsumexp(logits) squared, as a float32 scalar. See `load_balancing_loss`."""
-    _check(logits, token_mask)
+    check_logits(logits, token_mask)
     with no_auto_cast():
         if too_empty(logits):
             return paddle.zeros([], "float32")
@@ -68,18 +65,22 @@ def router_z_loss(logits: paddle.Tensor, *, token_mask: paddle.Tensor | None = N
 
 
 @traced_whole
-def count_pairs(topk_ids: paddle.Tensor, experts: int) -> paddle.Tensor:
+def count_pairs(topk_ids: paddle.Tensor, experts: int, token_mask: paddle.Tensor | None = None) -> paddle.Tensor:
     """How often each expert was chosen, as int32 [experts]. bincount would wait for the device."""
     if too_empty(topk_ids):
         return paddle.zeros([experts], "int32")
+    topk_ids = constant(topk_ids)
+    if token_mask is not None:
+        topk_ids = paddle.where(_marked(token_mask), topk_ids, paddle.full_like(topk_ids, -1))
     # The first and last bins take the ids that mean "no expert". One such is added, as scatter_nd_add needs an index.
-    bins = constant(topk_ids).clip(-1, experts).reshape([-1, 1]) + 1
+    bins = topk_ids.clip(-1, experts).reshape([-1, 1]) + 1
     bins = paddle.concat([bins, paddle.zeros([1, 1], bins.dtype)])
     ones = paddle.ones_like(bins, "int32").reshape([-1])
     return paddle.scatter_nd_add(paddle.zeros([experts + 2], "int32"), bins, ones)[1:-1]
 
 
-def _check(logits: paddle.Tensor, token_mask: paddle.Tensor | None) -> None:
+@traced_whole
+def check_logits(logits: paddle.Tensor, token_mask: paddle.Tensor | None) -> None:
     require_tensors(logits=logits)
     if dtype_name(logits) not in FLOATS:
         raise ValueError(f"logits is {dtype_name(logits)} but must be float32, float16 or bfloat16")
@@ -91,7 +92,7 @@ def _check(logits: paddle.Tensor, token_mask: paddle.Tensor | None) -> None:
     if not _same_axes(token_mask.shape, logits.shape[:-1]):
         raise ValueError(
             f"token_mask has shape {list(token_mask.shape)} but must have shape {list(logits.shape)[:-1]}, "
-            "one value for each row of logits"
+            "one value for each token"
         )
 
 

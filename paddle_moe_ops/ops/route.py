@@ -1,5 +1,7 @@
 """Choosing each token's experts."""
 
+import warnings
+
 import paddle
 
 from paddle_moe_ops._library import call, call_for_results, traced_whole, wanted_gradients
@@ -45,7 +47,8 @@ def route(
         require_tensors(bias=bias)
         bias = widened(constant(bias))
     group_rule = choice("group_score", group_score, GROUP_SCORES)
-    weights, ids = (call if wanted_gradients(logits) else call_for_results)(
+    trains = wanted_gradients(logits)
+    weights, ids = (call if trains else call_for_results)(
         "pmo_route",
         logits,
         bias,
@@ -57,5 +60,11 @@ def route(
         finite("scale", scale),
         [group_rule] if group_rule else [],  # earlier releases run a graph only if it has no options
     )
+    if trains and top_k == 1 and renormalize:
+        warnings.warn(
+            "with top_k=1, renormalize=True makes every routing weight the same, so the router gets no gradient "
+            "through them; pass renormalize=False",
+            stacklevel=2,
+        )
     ids.stop_gradient = True
     return weights, ids

@@ -99,6 +99,7 @@ class Layout:
         header = Header(*stored[: 4 * len(Header._fields)].view(np.int32).tolist())
         expected = (LAYOUT_VERSION, self.id, self.rows, self.columns)
         known = header.permuted in (0, 1) and 0 <= header.super_scale_type < len(FLOAT_TYPES)
+        known = known and header.code_kind in list(CodeKind)
         if header[:4] != expected or not known or header.group_size not in (0, *self.format.group_sizes):
             raise ValueError(
                 f"data starts with {header} but must hold layout {LAYOUT_VERSION} of a {self.format.name} "

@@ -1,5 +1,6 @@
 """QuantizedWeight: stacked expert matrices in the order that the kernels read."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -80,6 +81,18 @@ class QuantizedWeight:
         """What an op must know about `data` before reading it: format, layout, K and N."""
         return [self._layout.id, LAYOUT_VERSION, self._shape[1], self._shape[2]]
 
+    def check_headers(self, name: str = "the weight") -> None:
+        """Raise ValueError unless every expert's bytes are of this format and shape, and agree. It waits for a GPU."""
+        kinds = set()
+        for expert in range(self._shape[0]):
+            try:
+                header = self._layout.read_header(host.expert_array(self.data, expert))
+            except ValueError as error:
+                raise ValueError(f"expert {expert} of {name} is damaged: its {error}") from None
+            kinds.add((header.k_order, header.group_size))
+            if len(kinds) > 1:
+                raise ValueError(f"expert {expert} of {name} must have the k_order and group_size of expert 0")
+
     def to(self, device: host.Place) -> "QuantizedWeight":
         """The same weight on `device`: a place, or a name such as "cpu" or "gpu:1"."""
         return QuantizedWeight(self.format, self._shape, host.moved(self.data, device))
@@ -110,6 +123,21 @@ class QuantizedWeight:
 
     def _decode(self, expert: int) -> np.ndarray:
         return self._layout.decode(host.expert_array(self.data, expert))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values: paddle.load does not rebuild a tensor that lies inside an object."""
+        return {"format": self.format, "shape": self._shape, "data": host.as_array(self.data)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        QuantizedWeight.__init__(self, state["format"], state["shape"], host.as_tensor(state["data"], host.place_of()))
+        self.check_headers()
+
+    # Unlike a weight that is loaded, a copy stays on its device.
+    def __copy__(self) -> "QuantizedWeight":
+        return QuantizedWeight(self.format, self._shape, self.data)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        return QuantizedWeight(self.format, self._shape, copy.deepcopy(self.data, memo))
 
     def __repr__(self) -> str:
         return f"QuantizedWeight(format={self.format!r}, shape={self._shape})"
