@@ -73,6 +73,33 @@ def test_a_model_saved_without_its_head(tmp_path):
     assert_holds_layer_2(load(save(tmp_path, tensors, sharded=False), 2))
 
 
+def test_paddleformers_count_of_tokens_is_passed_over(tmp_path):
+    counts = {"ernie.layers.2.mlp.moe_statics.expert_usage": np.ones((1, EXPERTS), np.int64)}
+    assert_holds_layer_2(load(save(tmp_path, ernie_tensors() | counts), 2))
+
+
+@pytest.mark.parametrize(
+    "stored, dtype, expected",
+    [
+        ("float32", None, "float32"),
+        ("float16", None, "float32"),
+        ("bfloat16", "float16", "float32"),
+        ("bfloat16", "bfloat16", "bfloat16"),
+    ],
+)
+def test_the_router_is_never_rounded(tmp_path, stored, dtype, expected):
+    router = rounded(X[:EXPERTS].T * 1e-3, stored)
+    layer = load(save(tmp_path, ernie_tensors() | {"ernie.layers.2.mlp.gate.weight": router}), 2, dtype=dtype)
+    assert_same_bits(to_numpy(layer.router.weight), rounded(router, expected))
+
+
+def test_a_float32_router_over_bfloat16_experts_outlasts_a_cast(tmp_path):
+    save(tmp_path, ernie_tensors() | {"ernie.layers.2.mlp.gate.weight": X[:EXPERTS].T})
+    layer = load(tmp_path, 2, dtype="float32")
+    layer.to(dtype="bfloat16")
+    assert_same_bits(to_numpy(layer.router.weight), X[:EXPERTS].T)
+
+
 def test_only_the_layers_shard_is_needed(tmp_path):
     for path in save(tmp_path).glob("part-[!2]*"):
         path.unlink()

@@ -11,6 +11,20 @@ import paddle_moe_ops as pmo
 from tests.checkpoints import HIDDEN, INDEX, WIDTH, edit_json, ernie_tensors, failure, safetensors, save
 
 SHARD, DOWN = "part-2.safetensors", "ernie.layers.2.mlp.experts.3.down_proj.weight"
+BLOCK, ONES = "ernie.layers.2.mlp", np.ones((2, 1), np.float32)
+STRAYS = (
+    "experts.3.down_proj.weight_scale_inv",
+    "experts.0.up_gate_proj.weight_scale",
+    "experts.0.up_gate_proj.bias",
+    "experts.0.up_gate_proj.lora_A",
+    "experts.1.down_proj.smooth_scale",
+    "experts.1.down_proj.quant_weight",
+    "experts.4.down_proj.weight",
+    "shared_experts.down_proj.input_scale",
+    "gate.bias",
+    "gate.weight_1",
+    "gate.moe_statics.e_score_correction_bias",
+)
 
 
 def config(**changes):
@@ -27,6 +41,14 @@ def remove(name):
 
 def tensor(value):
     return lambda folder: save(folder, ernie_tensors() | {DOWN: value})
+
+
+def beside(name, value):
+    return lambda folder: save(folder, ernie_tensors() | {f"{BLOCK}.{name}": value})
+
+
+def scale_only_in_the_shard(folder):
+    safetensors.save_file(safetensors.load_file(folder / SHARD) | {f"{DOWN}_scale_inv": ONES}, folder / SHARD)
 
 
 def without_tensor(folder):
@@ -86,6 +108,10 @@ FAULTS = {
     "integers": (tensor(np.zeros((WIDTH, HIDDEN), np.int8)), SHARD, f"{DOWN} is int8 but must be float32"),
     "fewer experts": (config(moe_num_experts=3), r"part-\d.safetensors", r"gate.weight has shape \[128, 4\]"),
     "unlisted shared expert": (config(moe_num_shared_experts=0), r"part-\d.safetensors", "belongs to a shared expert"),
+    **{name: (beside(name, ONES), SHARD, f"{BLOCK}.{name} is no part of the ERNIE-4.5 block") for name in STRAYS},
+    "scale that the index omits": (scale_only_in_the_shard, SHARD, f"{DOWN}_scale_inv is no part of"),
+    "unlisted selection bias": (config(moe_use_aux_free=False), r"part-\d.safetensors", "correction_bias is no part"),
+    "other weights": (config(transformers_weights="tuned.safetensors"), "config.json", "transformers_weights is"),
     "unknown family": (config(model_type="llama"), "config.json", '"llama" but must be a known family: mixtral,'),
     "missing key": (config(moe_k=None), "config.json", "moe_k is missing"),
     "text for a number": (config(hidden_size="128"), "config.json", 'hidden_size is "128" but must be a whole number'),
@@ -134,6 +160,20 @@ def test_one_line_names_the_file_and_the_cause(tmp_path, capsys, fault):
 def test_bad_arguments(tmp_path, arguments, error, message):
     with pytest.raises(error, match=message):
         pmo.nn.MoE.from_pretrained(save(tmp_path), **arguments)
+
+
+@pytest.mark.parametrize("name", ["experts.3.up_gate_proj.weight", "shared_experts.down_proj.weight"])
+def test_a_weight_that_float16_cannot_hold(tmp_path, name):
+    tensors = ernie_tensors()
+    tensors[f"{BLOCK}.{name}"][-1, -1] = -1e5
+    with pytest.raises(ValueError, match=f"{SHARD}: {BLOCK}.{name} has a value that is too large for float16"):
+        pmo.nn.MoE.from_pretrained(save(tmp_path, tensors), 2, dtype="float16")
+
+
+def test_a_selection_bias_with_nan(tmp_path):
+    beside("moe_statics.e_score_correction_bias", np.float32([[0, np.nan, 0, 0]]))(tmp_path)
+    with pytest.raises(ValueError, match=f"{SHARD}: .*e_score_correction_bias holds NaN"):
+        pmo.nn.MoE.from_pretrained(tmp_path, 2)
 
 
 def test_a_layer_in_an_unknown_format_does_not_hinder_the_others(tmp_path):

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import re
 import resource
 import signal
@@ -150,6 +151,11 @@ def test_smooth_scale_is_written_and_loaded(device, source, out, tmp_path):
     part = StoredLayer(Checkpoint(out), 2).read_rest("bfloat16", Share([2, 0], range(64, 128)))
     assert_same_bits(to_numpy(part["smooth_scale"]), to_numpy(expected["smooth_scale"])[[2, 0], 64:128])
     assert load(out, 3).smooth_scale is None
+    shard, name = out / "model-00004-of-00005.safetensors", "ernie.layers.2.mlp.experts.1.down_proj.smooth_scale"
+    tensors = checkpoints.safetensors.load_file(shard)
+    checkpoints.safetensors.save_file(tensors | {name: tensors[name] * np.inf}, shard)
+    with pytest.raises(ValueError, match=f"{name} holds NaN or infinity"):
+        load(out, 2)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +173,24 @@ def test_bad_calibration_states(source, out, tmp_path, capsys, states, message):
     checkpoints.safetensors.save_file({name: array for name, array in arrays.items() if array is not None}, file)
     assert f"{file}: {message}" in failure(capsys, "quantize", source, out, "--format=wint2", "--calibration", file)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["layers.4", "layers.2.mask"])
+def test_calibration_states_of_another_model(source, out, tmp_path, capsys, name):
+    file = tmp_path / "states.safetensors"
+    checkpoints.safetensors.save_file(calibration_states() | {name: np.ones((5, HIDDEN), np.float32)}, file)
+    line = failure(capsys, "quantize", source, out, "--format=wint2", "--calibration", file)
+    assert f"{name} names no layer of this model, whose layers are 0-3" in line
+    assert not out.exists()
+
+
+def test_a_tensor_that_the_index_omits_is_copied(out, tmp_path):
+    source = save(tmp_path / "model", ernie_tensors() | {"ernie.layers.2.step": np.float32([7])})
+    listed = json.loads((source / checkpoints.INDEX).read_text())["weight_map"]
+    del listed["ernie.layers.2.step"]
+    checkpoints.edit_json(source / checkpoints.INDEX, weight_map=listed)
+    assert command("quantize", source, out, "--format=wint8") == 0
+    assert checkpoints.load(out)["ernie.layers.2.step"] == 7
 
 
 def test_later_rules_win(source, out):
@@ -215,6 +239,30 @@ def test_overwriting_must_be_asked_for(source, out, capsys):
     assert command("quantize", source, out, "--format=wint2", "--overwrite") == 0
     assert formats_in(out) == [["wint2", "wint2"]] * 3
     assert (out / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_overwriting_sets_aside_what_the_converter_did_not_write(source, out, capsys, sharded):
+    (save(out, sharded=sharded) / "tokenizer.json").write_text('{"mine": 1}')
+    before = contents(out)
+    (out / "replaced-1").write_text("mine")
+    assert command("quantize", source, out, "--format=wint8", "--overwrite") == 0
+    assert f"in the way to {out / 'replaced-2'}." in capsys.readouterr().out
+    assert contents(out / "replaced-2") == before
+    assert formats_in(out) == [["wint8", "wint8"]] * 3
+
+
+def test_overwriting_a_conversion_removes_it_and_nothing_else(source, out, tmp_path):
+    longer = save(tmp_path / "longer", ernie_tensors() | {"ernie.layers.4.norm.weight": np.ones(3, np.float32)})
+    assert command("quantize", longer, out, "--format=wint4") == 0
+    checkpoints.safetensors.save_file(calibration_states(), out / "model_states.safetensors")
+    (out / "model-backup.safetensors").write_bytes((out / "model-00003-of-00006.safetensors").read_bytes())
+    mine = {name: contents(out)[name] for name in ("model_states.safetensors", "model-backup.safetensors")}
+    options = ("--format=wint8", "--overwrite", "--calibration", out / "model_states.safetensors")
+    for folder in (out, out, tmp_path / "new"):
+        assert command("quantize", source, folder, *options) == 0
+    assert mine.items() <= contents(out).items()
+    assert set(contents(out)) == {*contents(tmp_path / "new"), *mine}
 
 
 def test_a_failed_overwrite_keeps_the_old_checkpoint(source, out, tmp_path, capsys):
@@ -295,6 +343,65 @@ def test_resuming_redoes_all_if_the_source_changed(out, tmp_path, encoded):
     run_out_of_space_at_layer_3(save(tmp_path / "model"), out)
     assert command("quantize", save(tmp_path / "model", ernie_tensors(seed=5)), out, "--format=wint2") == 0
     assert encoded == [1, 2, 1, 2, 3]
+
+
+def test_resuming_tells_sources_apart_by_their_contents(out, tmp_path):
+    first, second = save(tmp_path / "first"), save(tmp_path / "second", ernie_tensors(seed=5))
+    for path in (*first.iterdir(), *second.iterdir()):
+        os.utime(path, ns=(0, 0))
+    run_out_of_space_at_layer_3(first, out)
+    for folder in (out, tmp_path / "whole"):
+        assert command("quantize", second, folder, "--format=wint2", "--rule=3=keep") == 0
+    assert tensors_and_descriptions(out) == tensors_and_descriptions(tmp_path / "whole")
+
+
+def test_resuming_from_a_copy_of_the_source(source, out, tmp_path, encoded):
+    run_out_of_space_at_layer_3(source, out)
+    assert command("quantize", save(tmp_path / "copy"), out, "--format=wint2", "--rule=3=keep") == 0
+    assert encoded == [1, 2]
+
+
+def test_resuming_redoes_all_if_the_config_changed(out, tmp_path, encoded):
+    run_out_of_space_at_layer_3(save(tmp_path / "model"), out)
+    checkpoints.edit_json(tmp_path / "model/config.json", moe_k=3)
+    assert command("quantize", tmp_path / "model", out, "--format=wint2", "--rule=3=keep") == 0
+    assert encoded == [1, 2, 1, 2]
+
+
+def test_resuming_leaves_the_users_files(source, out):
+    run_out_of_space_at_layer_3(source, out)
+    names = ("model_lora.safetensors", "model-00001-of-00002.safetensors", ".unfinished/notes", ".unfinished/.notes")
+    for name in names:
+        (out / name).write_text("mine")
+    assert command("quantize", source, out, "--format=wint2", "--rule=3=keep") == 0
+    assert [(out / name).read_text() for name in names] == ["mine"] * len(names)
+    assert formats_in(out)[0] == ["wint2", "wint2"]
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "model-00002-of-00005.safetensors", checkpoints.INDEX, "tokenizer.json"]
+)
+def test_resuming_refuses_to_replace_a_users_file(source, out, capsys, name):
+    run_out_of_space_at_layer_3(source, out)
+    (out / name).write_text("mine")
+    before = contents(out)
+    assert f"{name}: is in the way" in failure(capsys, "quantize", source, out, "--format=wint2")
+    assert contents(out) == before
+
+
+def test_a_file_that_appears_during_the_run_is_not_replaced(source, out, capsys, monkeypatch):
+    from paddle_moe_ops.checkpoint import convert
+
+    encode_layer, mine = convert.encode_layer, out / "tokenizer.json"
+    monkeypatch.setattr(convert, "encode_layer", lambda *args: mine.write_text("mine") and encode_layer(*args))
+    assert command("quantize", source, out, "--format=wint8") == 1
+    assert "tokenizer.json: is in the way" in capsys.readouterr().err
+    assert mine.read_text() == "mine"
+
+
+def test_someone_elses_unfinished_folder(source, out, capsys):
+    save(out / ".unfinished")
+    assert "was not made by a conversion" in failure(capsys, "quantize", source, out, "--format=wint2", "--overwrite")
 
 
 def test_two_runs_cannot_share_a_destination(source, out, capsys):

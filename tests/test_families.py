@@ -79,11 +79,24 @@ def test_ernie_in_paddles_layout(device, saved, tmp_path, root):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_another_dtype_keeps_the_selection_bias_exact(saved, dtype):
-    original = pmo.nn.MoE.from_pretrained(saved / "deepseek_v3", 2).state_dict()
-    for key, tensor in pmo.nn.MoE.from_pretrained(saved / "deepseek_v3", 2, dtype=dtype).state_dict().items():
-        expected = rounded(to_numpy(original[key]), "float32" if key == "selection_bias" else dtype)
+@pytest.mark.parametrize("name, layer", [("deepseek_v3", 2), ("gpt_oss", 0)])
+def test_another_dtype_keeps_the_routing_exact(saved, name, layer, dtype):
+    original = pmo.nn.MoE.from_pretrained(saved / name, layer).state_dict()
+    for key, tensor in pmo.nn.MoE.from_pretrained(saved / name, layer, dtype=dtype).state_dict().items():
+        expected = rounded(to_numpy(original[key]), "float32" if key.startswith(("router.", "selection")) else dtype)
         assert to_numpy(tensor).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "float16"])
+def test_a_float32_router_over_bfloat16_experts_chooses_as_in_transformers(device, saved, tmp_path, dtype):
+    source = saved / "ernie4_5_moe-mixed"
+    expected = np.load(source / "routing.npz")
+    assert command("quantize", source, tmp_path, "--format=wint8") == 0
+    for folder in (source, tmp_path):
+        layer = pmo.nn.MoE.from_pretrained(folder, 1, dtype=dtype)
+        y, routing = layer(to_tensor(rounded(expected["x"], dtype or "bfloat16")), return_routing=True)
+        assert to_numpy(y).dtype.name == (dtype or "bfloat16")
+        np.testing.assert_array_equal(np.sort(to_numpy(routing.ids)), np.sort(expected["ids"]))
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *ENCODED, "mixtral-stacked", "granitemoe-stacked", "qwen2_moe-sharded"])

@@ -95,6 +95,17 @@ def as_fp8(name, tensor):
         return {name: values, f"{name}_scale_inv": scales}, decoded
 
 
+def save_mixed(folder):
+    """As ERNIE is published: bfloat16 but for the router. The tokens are exact in both 16-bit types."""
+    options = {"hidden_size": 64, "moe_intermediate_size": 64, "moe_num_experts": 64, "moe_k": 6}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("ernie4_5_moe", **COMMON | options)).bfloat16()
+    router = model.model.layers[1].mlp.gate.float()
+    router.weight.normal_(std=0.1)
+    model.save_pretrained(folder)
+    x = torch.randint(-127, 128, (1024, 64)) / 64
+    np.savez(folder / "routing.npz", x=x.numpy(), ids=router(x)[2].numpy())
+
+
 def tiny(root):
     root = Path(root)
     torch.manual_seed(0)
@@ -107,6 +118,7 @@ def tiny(root):
     save_encoded(root / "gpt_oss", root / "gpt_oss-mxfp4", as_mxfp4, {"quant_method": "mxfp4"})
     fp8 = {"quant_method": "fp8", "weight_block_size": [16, 32]}
     save_encoded(root / "deepseek_v3", root / "deepseek_v3-fp8", as_fp8, fp8)
+    save_mixed(root / "ernie4_5_moe-mixed")
 
 
 def greedy(name, count, *prompts):

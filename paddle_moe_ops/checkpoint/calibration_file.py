@@ -6,22 +6,25 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_moe_ops.checkpoint.matrices import float_type
+from paddle_moe_ops.checkpoint.matrices import finite_array, float_type
 from paddle_moe_ops.checkpoint.tensor_file import TensorFile
 
 
 class CalibrationFile:
-    def __init__(self, path: Path, layers: Iterable[int], hidden_size: int) -> None:
+    def __init__(self, path: Path, layers: Iterable[int], num_layers: int, hidden_size: int) -> None:
+        """`layers` are those that need states."""
         file = TensorFile(path)
+        known = {f"layers.{layer}" for layer in range(num_layers)}
+        for name in file.names:
+            if name.startswith("layers.") and name not in known:  # another model's file, or one that counts from 1
+                raise file.entry(name).fault(f"names no layer of this model, whose layers are 0-{num_layers - 1}")
         self._entries = {layer: file.entry(f"layers.{layer}") for layer in layers}
         self.digests: dict[int | None, str] = {}
         for layer, entry in self._entries.items():
             if len(entry.shape) != 2 or not entry.shape[0] or entry.shape[1] != hidden_size:
                 raise entry.fault(f"has shape {list(entry.shape)} but must be [tokens, {hidden_size}], with a token")
-            states = self.states(layer)
-            if not np.isfinite(states).all():
-                raise entry.fault("holds NaN or infinity")
-            self.digests[layer] = hashlib.sha256(states.view(np.uint8).data).hexdigest()
+            states = finite_array(entry)
+            self.digests[layer] = f"{states.dtype} {hashlib.sha256(states.view(np.uint8).data).hexdigest()}"
 
     def states(self, layer: int) -> np.ndarray:
         entry = self._entries[layer]

@@ -9,7 +9,7 @@ from typing import Any
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 
 CONFIG = "config.json"
-Keys = str | tuple[str, ...]  # a key, or its spellings in order of preference
+Keys = str | tuple[str, ...]  # a key, or its spellings, which must agree
 
 
 class Config:
@@ -17,6 +17,7 @@ class Config:
 
     def __init__(self, path: Path, values: dict[str, Any], parent: str = "") -> None:
         self.path, self.values, self._parent = path, values, parent
+        self.keys_read: set[str] = set()
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -29,6 +30,11 @@ class Config:
         if not isinstance(values, dict):
             raise CheckpointError(path, "must hold a JSON object")
         return cls(path, values)
+
+    def get(self, key: str) -> Any:
+        """Unchecked, and None if absent."""
+        self.keys_read.add(key)
+        return self.values.get(key)
 
     def integer(self, keys: Keys, default: int | None = None, lowest: int = 1) -> int:
         key, value = self._find(keys, default)
@@ -49,7 +55,8 @@ class Config:
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
-        _, value = self._find(key, default)
+        """Null is false, as it is to the model classes."""
+        _, value = self._find(key, default and key not in self.values)
         if value not in (True, False):
             raise self.fault(key, "true or false")
         return bool(value)
@@ -72,9 +79,12 @@ class Config:
 
     def _find(self, keys: Keys, default: object) -> tuple[str, Any]:
         keys = (keys,) if isinstance(keys, str) else keys
-        for key in keys:
-            if self.values.get(key) is not None:
-                return key, self.values[key]
+        if stated := [key for key in keys if self.get(key) is not None]:
+            first, value = stated[0], self.values[stated[0]]
+            for key in stated[1:]:
+                if self.values[key] != value:
+                    raise self.fault(key, f"the same as {first}, its other name")
+            return first, value
         if default is None:
             raise CheckpointError(self.path, f"{self._parent}{keys[0]} is missing")
         return keys[0], default

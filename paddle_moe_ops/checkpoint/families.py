@@ -1,11 +1,14 @@
-"""The model families: for each, how config.json describes its MoE layers and what it calls their tensors."""
+"""The model families: for each, how config.json describes its MoE layers and what it calls their tensors.
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+A key that changes a block's result in transformers or PaddleFormers is either read here or has a Limit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle_moe_ops.checkpoint.config import Config
+from paddle_moe_ops.checkpoint.limits import Limit, at_most, dropless, only
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -13,8 +16,17 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_tanh": "gelu_tanh",
     "relu": "relu",
 }
+_SCORINGS = ("softmax", "sigmoid")
+# What the blocks of PaddleFormers have in common.
+_PADDLEFORMERS = (
+    Limit("fuse_swiglu", "false unless hidden_act is silu", lambda on, moe: not on or moe["activation"] == "silu"),
+    only("gated_linear_unit", True),
+    only("moe_expert_capacity_factor", 0),
+    only("moe_router_force_load_balancing", False),
+)
 
 
 @dataclass(frozen=True)
@@ -23,27 +35,29 @@ class Family:
     namings: tuple[str, ...] = ("separate", "stacked")  # keys of NAMINGS; the tensors show which one is in use
     # Keys of config.json.
     experts: tuple[str, ...] = ("num_experts", "num_local_experts")
-    top_k: str = "num_experts_per_tok"
+    top_k: tuple[str, ...] = ("num_experts_per_tok",)
     width: str = "moe_intermediate_size"
     options: Callable[[Config], dict[str, Any]] = lambda config: {}  # further arguments of MoE
     has_experts: Callable[[Config, int], bool] = lambda config, layer: True
-    fixed: Mapping[str, object] = field(default_factory=dict)  # keys with only one supported value
+    limits: tuple[Limit, ...] = ()
     # Names within the block.
     shared: str = "shared_experts"
     selection_bias: tuple[str, ...] = ("gate.e_score_correction_bias",)  # whichever exists
+    # transformers saves one even where the config has none. It is then harmless while it is zero.
+    always_saves_selection_bias: bool = False
 
     def settings(self, config: Config) -> dict[str, Any]:
         """The arguments of MoE."""
-        for key, value in self.fixed.items():
-            if config.values.get(key) not in (None, value):
-                raise config.fault(key, f"{json.dumps(value)}, the only value that is supported for {self.name}")
-        return {
+        settings = {
             "hidden_size": config.integer("hidden_size"),
             "intermediate_size": config.integer(self.width),
             "num_experts": config.integer(self.experts),
             "top_k": config.integer(self.top_k),
             "activation": _ACTIVATIONS[config.text("hidden_act", "silu", _ACTIVATIONS)],
         } | self.options(config)
+        for limit in self.limits:
+            limit.check(config, settings, self.name)
+        return settings
 
 
 def _qwen_options(config: Config) -> dict[str, Any]:
@@ -66,9 +80,12 @@ def _shared_width(config: Config, count: str, default: int) -> dict[str, Any]:
 
 
 def _ernie_options(config: Config) -> dict[str, Any]:
-    return {"selection_bias": config.flag("moe_use_aux_free", True)} | _shared_width(
-        config, "moe_num_shared_experts", 0
-    )
+    return {
+        "scoring": config.text(("scoring_func", "moe_gate_act"), "softmax", _SCORINGS),
+        "renormalize": config.flag("moe_norm_gate_logits", True),
+        "selection_bias": config.flag("moe_use_aux_free", True),
+        **_shared_width(config, "moe_num_shared_experts", 0),
+    }
 
 
 def _ernie_has_experts(config: Config, layer: int) -> bool:
@@ -78,52 +95,95 @@ def _ernie_has_experts(config: Config, layer: int) -> bool:
     )
 
 
-def _grouped_sigmoid(name: str, groups: int, top_groups: int, scale: float, dense_layers: int) -> Family:
-    """The numbers are the family's defaults."""
-    return Family(
-        name,
-        experts=("n_routed_experts",),
-        options=lambda config: {
-            "scoring": "sigmoid",
-            "selection_bias": True,
+# For each topk_method: its scorings, the default first, and further arguments of MoE. A block that ignores the key
+# computes noaux_tc and saves a selection bias, for which the other two have no use, so it is never mistaken for them.
+_TOPK_METHODS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "noaux_tc": (("sigmoid",), {"selection_bias": True}),
+    "group_limited_greedy": (_SCORINGS, {"group_score": "max"}),
+    "greedy": (_SCORINGS, {"num_groups": 1, "top_groups": 1}),
+}
+
+
+def _grouped(
+    name: str, methods: tuple[str, ...], groups: int, top_groups: int, scale: float, dense_layers: int
+) -> Family:
+    """The numbers are the family's defaults in transformers."""
+
+    def options(config: Config) -> dict[str, Any]:
+        scorings, choice = _TOPK_METHODS[config.text("topk_method", "noaux_tc", methods)]
+        return {
+            "scoring": config.text("scoring_func", scorings[0], scorings),
             "renormalize": config.flag("norm_topk_prob", True),
             "num_groups": config.integer("n_group", groups),
             "top_groups": config.integer("topk_group", top_groups),
             "scale": config.number("routed_scaling_factor", scale),
             **_shared_width(config, "n_shared_experts", 1),
-        },
+        } | choice
+
+    return Family(
+        name,
+        experts=("n_routed_experts", "num_local_experts"),
+        options=options,
         has_experts=lambda config, layer: layer >= config.integer("first_k_dense_replace", dense_layers, 0),
-        fixed={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        limits=(*_PADDLEFORMERS, only("moe_layer_freq", 1), only("using_fake_gate", False)),
     )
 
 
-_QWEN3 = Family("Qwen3-MoE", options=_qwen_options, has_experts=_qwen_has_experts)
+_QWEN3 = Family(
+    "Qwen3-MoE",
+    options=_qwen_options,
+    has_experts=_qwen_has_experts,
+    limits=(
+        *_PADDLEFORMERS,
+        # Only some of PaddleFormers' blocks read these, so other values have no one meaning.
+        only("scoring_func", "softmax"),
+        only("topk_method", "greedy"),
+        only("routed_scaling_factor", 1.0),
+    ),
+)
 
 # By config.json's model_type. A softmax over the k best logits equals a renormalised softmax, which is MoE's default.
 FAMILIES = {
-    "mixtral": Family("Mixtral", ("mixtral", "stacked"), width="intermediate_size"),
+    "mixtral": Family(
+        "Mixtral",
+        ("mixtral", "stacked"),
+        width="intermediate_size",
+        limits=(only("router_jitter_noise", 0, training_only=True),),
+    ),
     "qwen2_moe": replace(_QWEN3, name="Qwen2-MoE", options=_qwen2_options, shared="shared_expert"),
     "qwen3_moe": _QWEN3,
     "olmoe": Family("OLMoE", width="intermediate_size", options=_qwen_options),
     "ernie4_5_moe": Family(
         "ERNIE-4.5",
         ("separate", "paddle", "stacked"),
-        experts=("moe_num_experts",),
-        top_k="moe_k",
+        experts=("moe_num_experts", "num_experts"),
+        top_k=("moe_k", "num_experts_per_tok"),
         options=_ernie_options,
         has_experts=_ernie_has_experts,
-        fixed={"use_bias": False, "moe_gate_act": "softmax"},
+        limits=(
+            *_PADDLEFORMERS,
+            only("use_bias", False),
+            only("moe_group_experts", False),
+            only("multimodel_experts", False),
+            only("moe_use_token_type_bias", False),
+            only("moe_dropout_prob", 0),  # PaddleFormers does not limit either dropout to training
+            only("moe_all_to_all_dropout", 0),
+            at_most("moe_norm_min", 1e-12),
+            dropless("moe_capacity", slice(1, None)),
+            dropless("moe_capacity", slice(1), training_only=True),
+        ),
         selection_bias=("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias"),
+        always_saves_selection_bias=True,
     ),
-    "deepseek_v3": _grouped_sigmoid("DeepSeek-V3", groups=8, top_groups=4, scale=2.5, dense_layers=3),
-    "glm4_moe": _grouped_sigmoid("GLM-4.5", groups=1, top_groups=1, scale=1.0, dense_layers=1),
+    "deepseek_v3": _grouped("DeepSeek-V3", tuple(_TOPK_METHODS), groups=8, top_groups=4, scale=2.5, dense_layers=3),
+    "glm4_moe": _grouped("GLM-4.5", ("noaux_tc",), groups=1, top_groups=1, scale=1.0, dense_layers=1),
     "granitemoe": Family("GraniteMoE", ("granite", "granite_stacked"), width="intermediate_size"),
     "gpt_oss": Family(
         "gpt-oss",
         ("gpt_oss",),
         width="intermediate_size",
         options=lambda config: {"activation": "swiglu_clamped", "router_bias": True, "expert_bias": True},
-        fixed={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+        limits=(only("swiglu_limit", 7.0), only("swiglu_alpha", 1.702)),
     ),
 }
 

@@ -30,7 +30,10 @@ def load_layer(
 ) -> _Layer:
     """On the current device; whole if there is no group."""
     dtype = stored.dtype if dtype is None else checked_dtype(dtype)
-    layer = kind(**stored.checkpoint.settings, weight_attr=_Unallocated(), dtype=dtype)
+    settings = dict(stored.checkpoint.settings)
+    if router_dtype := stored.router_dtype(dtype):  # left out unless needed: a subclass may not take it
+        settings["router_dtype"] = router_dtype
+    layer = kind(**settings, weight_attr=_Unallocated(), dtype=dtype)
     sharding = Sharding.of(layer, group, mode, tokens)
     share = Share(*sharding.share) if sharding else WHOLE
     for key, tensor in stored.read_rest(dtype, share).items():

@@ -33,6 +33,21 @@ def float_type(entry: Entry) -> np.dtype:
     return dtype
 
 
+def finite_array(entry: Entry) -> np.ndarray:
+    values = entry.array().view(float_type(entry))
+    if not np.isfinite(values).all():
+        raise entry.fault("holds NaN or infinity")
+    return values
+
+
+def copy_floats(target: np.ndarray, values: np.ndarray, entry: Entry) -> None:
+    """Round `values`, which come from `entry`, to the type of `target`."""
+    with np.errstate(over="ignore"):
+        target[...] = values
+    if target.dtype == np.float16 and values.dtype != np.float16 and np.isinf(target).any():
+        raise entry.fault("has a value that is too large for float16; load it as bfloat16 or float32")
+
+
 def find_matrices(
     shards: Shards, name: str, shape: tuple[int, ...], out_first: bool, fp8_block: tuple[int, ...]
 ) -> Matrices:

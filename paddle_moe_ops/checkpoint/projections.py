@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import Index, Matrices
+from paddle_moe_ops.checkpoint.matrices import Index, Matrices, copy_floats
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.quant import QuantizedWeight, host
 from paddle_moe_ops.quant.formats import Format, ScaledFormat
@@ -48,6 +48,7 @@ class FloatProjection:
         for target, expert in zip(values, selection.experts, strict=True):
             parts = [stored.read(index) for stored, index in self._parts[expert]]
             parts = [parts[0][:, 0::2], parts[0][:, 1::2]] if self._interleaved else parts
+            entries = [stored.entries[0] for stored, _ in self._parts[expert]] * (2 if self._interleaved else 1)
             width, filled = parts[0].shape[1], 0
             for run in selection.columns:
                 first = run.start
@@ -55,7 +56,7 @@ class FloatProjection:
                     part, offset = divmod(first, width)
                     count = min(_COPY_COLUMNS, run.stop - first, width - offset)
                     piece = parts[part][selection.rows.start : selection.rows.stop, offset : offset + count]
-                    target[:, filled : filled + count] = piece
+                    copy_floats(target[:, filled : filled + count], piece, entries[part])
                     first, filled = first + count, filled + count
         return tensor
 

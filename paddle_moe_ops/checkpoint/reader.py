@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from paddle_moe_ops.checkpoint.config import CONFIG, Config
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import find_family
+from paddle_moe_ops.checkpoint.limits import refuse_overrides
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.quantization import read_quantization
 from paddle_moe_ops.checkpoint.shards import Shards
@@ -36,6 +37,9 @@ class Checkpoint:
         self.moe_layers = [layer for layer in range(self.num_layers) if self.family.has_experts(self.config, layer)]
         if not self.moe_layers:
             raise CheckpointError(self.config.path, "describes no layer with experts")
+        refuse_overrides(self.config)
+        if not self.quantization.formats:  # a converted checkpoint repeats its source's keys
+            self.config.text("transformers_weights", self.shards.listing.name, [self.shards.listing.name])
         self.root = next((root for root in _ROOTS if any(n.startswith(f"{root}layers.") for n in names)), _ROOTS[0])
         self.naming = self.quantization.naming or self._naming_in_use(names)
 

@@ -19,10 +19,10 @@ class Shards:
         self._files: dict[str, TensorFile] = {}
         # The single file comes first, as in transformers, which leaves an old index behind when it saves one.
         if (source.folder / INDEX).exists() and not (source.folder / SINGLE_FILE).exists():
-            self._listing, self._file_names = source.folder / INDEX, _read_index(source)
+            self.listing, self._file_names = source.folder / INDEX, _read_index(source)
         else:
-            self._listing = source.path(SINGLE_FILE)
-            if not self._listing.exists():
+            self.listing = source.path(SINGLE_FILE)
+            if not self.listing.exists():
                 raise _no_weights(source.folder)
             self._file_names = dict.fromkeys(self._file(SINGLE_FILE).names, SINGLE_FILE)
 
@@ -32,7 +32,7 @@ class Shards:
 
     @property
     def nbytes(self) -> int:
-        return sum(self.entry(name).nbytes for name in self._file_names)
+        return sum(entry.nbytes for entry in self.entries())
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_names
@@ -40,10 +40,17 @@ class Shards:
     def files(self) -> list[TensorFile]:
         return [self._file(name) for name in sorted(set(self._file_names.values()))]
 
+    def entries(self, prefix: str = "") -> list[Entry]:
+        """The tensors whose names begin so, with any that their shards hold and the index omits."""
+        listed = {name: self.entry(name) for name in self._file_names if name.startswith(prefix)}
+        files = dict.fromkeys(entry.file for entry in listed.values())
+        omitted = {name: file for file in files for name in file.names if name.startswith(prefix) and name not in self}
+        return [*listed.values(), *(file.entry(name) for name, file in omitted.items())]
+
     def entry(self, name: str, *shapes: Sequence[int]) -> Entry:
         """If `shapes` are given, the tensor must have one of them."""
         if name not in self:
-            raise CheckpointError(self._listing, f"the tensor {name} is missing")
+            raise CheckpointError(self.listing, f"the tensor {name} is missing")
         entry = self._file(self._file_names[name]).entry(name)
         if shapes and entry.shape not in map(tuple, shapes):
             raise entry.fault(f"has shape {list(entry.shape)} but {CONFIG} implies {list(shapes[0])}")

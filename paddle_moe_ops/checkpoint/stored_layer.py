@@ -8,7 +8,7 @@ import paddle
 
 from paddle_moe_ops.checkpoint.config import CONFIG
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import Matrices, find_matrices, float_type
+from paddle_moe_ops.checkpoint.matrices import Matrices, copy_floats, find_matrices, finite_array, float_type
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.projections import FloatProjection, PackedProjection, Selection, packed_name
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
@@ -27,10 +27,11 @@ class Share(NamedTuple):
 
 
 WHOLE = Share()
+_COUNTER = ".expert_usage"  # PaddleFormers' count of each expert's tokens, which no result depends on
 
 
 class StoredLayer:
-    """Making one checks the name, type and shape of each of the layer's tensors."""
+    """Making one checks the name, type and shape of each of the layer's tensors, and that the block has no others."""
 
     def __init__(self, checkpoint: Checkpoint, number: int) -> None:
         number = checkpoint.require_moe_layer(number)
@@ -61,8 +62,7 @@ class StoredLayer:
         if settings.get("expert_bias"):
             self._vectors["b1"] = self._vector(f"{naming.w1[0]}_bias", (experts, 2 * width))
             self._vectors["b2"] = self._vector(f"{naming.w2}_bias", (experts, hidden))
-        if not shared:
-            self._refuse(f"{family.shared}.{naming.shared_w2}", "a shared expert")
+        self._refuse_unused()
 
     @property
     def encodings(self) -> tuple[str, ...]:
@@ -80,6 +80,13 @@ class StoredLayer:
         candidates = [self.checkpoint.quantization.dtype, *self.encodings, *stated, "bfloat16"]
         return next(str(dtype) for dtype in candidates if dtype in FLOATS)
 
+    def router_dtype(self, dtype: str) -> str | None:
+        """MoE's argument, for a layer of this dtype. Rounding the router would send tokens to other experts."""
+        stored = {self._matrices["router.weight"][0].encoding}
+        if bias := self._vectors.get("router.bias"):
+            stored.add(float_type(bias).name)
+        return None if stored == {self.dtype} and dtype in (self.dtype, "float32") else "float32"
+
     def packed_stem(self, weight: str) -> str:
         return f"{self._prefix}experts.{{e}}.{PROJECTIONS[weight]}"
 
@@ -96,11 +103,15 @@ class StoredLayer:
 
     def read_rest(self, dtype: str, share: Share = WHOLE) -> dict[str, paddle.Tensor]:
         """Every other tensor, by its key in the state_dict, on the current device. `share` cuts the experts'."""
-        arrays = {}
+        arrays, router = {}, self.router_dtype(dtype) or dtype
+        dtypes = {"router.weight": router, "router.bias": router, "selection_bias": "float32"}
         for key, (projection, rows, columns) in self._matrices.items():
-            arrays[key] = host.as_array(projection.read(Selection([0], range(rows), [range(columns)]), dtype))[0]
+            whole = Selection([0], range(rows), [range(columns)])
+            arrays[key] = host.as_array(projection.read(whole, dtypes.get(key, dtype)))[0]
         for key, entry in self._vectors.items():
             values = entry.array().view(float_type(entry))
+            if np.isnan(values).any():  # routing would only pass over its expert
+                raise entry.fault("holds NaN")
             if key == "b1" and self._naming.interleaved:
                 values = np.concatenate([values[:, 0::2], values[:, 1::2]], axis=1)
             if key in ("b1", "b2"):
@@ -108,11 +119,12 @@ class StoredLayer:
                 values = values[list(selection.experts)][:, np.concatenate(selection.columns)]
             else:
                 values = values.reshape(-1)
-            arrays[key] = values.astype(np.float32 if key == "selection_bias" else host.numpy_type(dtype))
+            arrays[key] = np.empty(values.shape, host.numpy_type(dtypes.get(key, dtype)))
+            copy_floats(arrays[key], values, entry)
         if self._smooth_scales:
             chosen, channels, _ = self._select("w2", share)
             entries = [self._smooth_scales[expert] for expert in chosen]
-            rows_of_experts = [entry.array().view(float_type(entry))[channels] for entry in entries]
+            rows_of_experts = [finite_array(entry)[channels] for entry in entries]
             arrays["smooth_scale"] = np.stack(rows_of_experts).astype(np.float32)
         return {key: host.as_tensor(array, paddle.get_device()) for key, array in arrays.items()}
 
@@ -162,10 +174,8 @@ class StoredLayer:
     def _find_smooth_scales(self, experts: int, width: int) -> list[Entry]:
         names = [packed_name(self.packed_stem("w2"), expert, "smooth_scale") for expert in range(experts)]
         shards = self.checkpoint.shards
-        if not any(name in shards for name in names):
+        if not (isinstance(FORMATS.get(self.encodings[1]), EightBitFormat) and any(name in shards for name in names)):
             return []
-        if not isinstance(FORMATS.get(self.encodings[1]), EightBitFormat):
-            raise shards.entry(names[0]).fault(f"belongs to w8a8 or fp8 weights, but they are {self.encodings[1]}")
         return [self._vector(name.removeprefix(self._prefix), (width,)) for name in names]
 
     def _dense(self, names: Sequence[str], rows: int, columns: int) -> tuple[FloatProjection, int, int]:
@@ -183,7 +193,19 @@ class StoredLayer:
         float_type(entry)
         return entry
 
-    def _refuse(self, name: str, what: str) -> None:
-        """Ignoring a part of the block would give wrong results without a word."""
-        if self._prefix + name in self.checkpoint.shards:
-            raise self.checkpoint.shards.entry(self._prefix + name).fault(f"belongs to {what}, but {CONFIG} has none")
+    def _refuse_unused(self) -> None:
+        """Ignoring a scale, a bias or an expert would give wrong results without a word."""
+        family = self.checkpoint.family
+        matrices = [*self.projections.values(), *(projection for projection, _, _ in self._matrices.values())]
+        used = {*self._vectors.values(), *self._smooth_scales, *(entry for part in matrices for entry in part.entries)}
+        for entry in self.checkpoint.shards.entries(self._prefix):
+            name = entry.name.removeprefix(self._prefix)
+            if entry in used or name.endswith(_COUNTER):
+                continue
+            if family.always_saves_selection_bias and name in family.selection_bias and not entry.array().any():
+                continue
+            if name.startswith(family.shared) and "shared.w1" not in self._matrices:
+                raise entry.fault(f"belongs to a shared expert, but {CONFIG} has none")
+            raise entry.fault(
+                f"is no part of the {family.name} block that {CONFIG} describes, and could change its result"
+            )

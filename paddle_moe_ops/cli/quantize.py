@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--k-order", choices=K_ORDERS, default="natural", help="wint2's row order (default: natural)")
     parser.add_argument(
-        "--overwrite", action="store_true", help="replace a checkpoint in DST once the new one is whole"
+        "--overwrite",
+        action="store_true",
+        help="replace a checkpoint in DST once the new one is whole; files that no conversion wrote are set aside",
     )
     add_device_argument(parser)
 
@@ -40,8 +42,9 @@ def run(options: argparse.Namespace) -> None:
     rules = [parse_rule(text) for text in options.rule]
     source, folder = Checkpoint(options.source), options.destination.expanduser()
     formats = plan_formats(source.moe_layers, options.format, rules)
+    calibration = options.calibration and options.calibration.expanduser()
     outcome = Conversion(
-        source, folder, formats, k_order=options.k_order, calibration=options.calibration, overwrite=options.overwrite
+        source, folder, formats, k_order=options.k_order, calibration=calibration, overwrite=options.overwrite
     ).run()
 
     result = Checkpoint(folder)
@@ -65,4 +68,6 @@ def run(options: argparse.Namespace) -> None:
     print(f"\nSizes are those of the routed experts. The error is that of their output, relative, on {tokens}.")
     if outcome.resumed:
         print(f"Resumed: {outcome.resumed} of {len(outcome.errors)} layers came from an earlier run.")
+    if outcome.set_aside:
+        print(f"Moved the files that were in the way to {outcome.set_aside}.")
     print(f"Wrote {folder}: {size(result.shards.nbytes)}, from {size(source.shards.nbytes)}.")
