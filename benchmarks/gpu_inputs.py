@@ -13,7 +13,7 @@ import torch
 import paddle_moe_ops as pmo
 from benchmarks.gpu_tools import to_paddle, to_torch
 from benchmarks.shapes import Shape
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.formats import FORMATS
 
 DISTINCT_QUANTIZED_EXPERTS = 2  # repeated through the layer: making each on the host would take minutes
 LEVEL_RMS = {"wint2": 160, "wint2.5": 11000, "wint2.75": 41, "wint4": 4.6, "wint8": 74, "w8a8": 74, "fp8": 50}

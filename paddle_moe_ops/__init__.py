@@ -2,6 +2,7 @@
 
 from paddle_moe_ops import _quiet_import, compat, distributed, nn  # noqa: F401
 from paddle_moe_ops._library import cpu_threads
+from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.integrations.paddleformers import patch
 from paddle_moe_ops.ops.combine import moe_combine
 from paddle_moe_ops.ops.dot_interaction import dot_interaction
@@ -11,7 +12,7 @@ from paddle_moe_ops.ops.index_fill import index_fill, index_fill_
 from paddle_moe_ops.ops.losses import load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.ops.sorting import moe_sorting
-from paddle_moe_ops.quant import QuantizedWeight, quantize
+from paddle_moe_ops.quant import quantize
 
 __all__ = [
     "QuantizedWeight",

@@ -5,13 +5,12 @@ import math
 import paddle
 
 from paddle_moe_ops._library import too_empty, traced_whole
+from paddle_moe_ops.formats import FORMATS, GROUP_ROWS
 from paddle_moe_ops.nn._parts import router_logits
 from paddle_moe_ops.ops._arguments import FLOATS, choice, dtype_name, flag, integer, require_tensors
 from paddle_moe_ops.ops.fused_moe import call_fused_moe
 from paddle_moe_ops.ops.route import MAX_TOP_K, route
 from paddle_moe_ops.ops.shuffle import shuffled
-from paddle_moe_ops.quant.formats import FORMATS, GROUP_ROWS
-from paddle_moe_ops.quant.layout import LAYOUT_VERSION
 
 __all__ = ["fused_moe"]
 
@@ -115,7 +114,7 @@ def _weight(
             f"{stem}_weight has shape {shape} and {stem}_scale has {columns} columns, but {quant_method} needs shape "
             f"[{experts}, rows, {width}], with rows a multiple of {GROUP_ROWS} and columns one of 4"
         )
-    op_attribute = [FORMATS[format].id, LAYOUT_VERSION, rows, columns]
+    op_attribute = list(FORMATS[format].layouts(rows, columns)[0].op_attribute)
     return shuffled(weight, scale, op_attribute), op_attribute
 
 

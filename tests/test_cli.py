@@ -9,7 +9,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import selfcheck
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.formats import FORMATS
 from tests.checkpoints import command, failure, save
 from tests.tensors import FLOATS, to_numpy, to_tensor
 

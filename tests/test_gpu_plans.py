@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
-from paddle_moe_ops.quant.formats import FORMATS
 from tests.gradient_problems import Problem, random_quantized
 from tests.hooks import DECODE, EXPAND, forced_plan
 from tests.moe_cases import QUANTIZED, Case, Weight

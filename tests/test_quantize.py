@@ -10,9 +10,9 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops.formats import FORMATS
+from paddle_moe_ops.formats.layout import CodeKind
 from paddle_moe_ops.quant import encoder
-from paddle_moe_ops.quant.formats import FORMATS
-from paddle_moe_ops.quant.layout import CodeKind, Layout
 from paddle_moe_ops.reference import wintx
 from tests.tensors import FLOATS, assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 
@@ -89,7 +89,7 @@ def test_no_other_word_is_nearer(format):
 @on_each_device
 def test_wint2_codes_are_integers_that_every_kernel_decodes_alike():
     weight = pmo.quantize(normal(2, 64, 50), "wint2")
-    layout = Layout(FORMATS["wint2"], 64, 50)
+    (layout,) = FORMATS["wint2"].layouts(64, 50)
     assert [layout.read_header(stored).code_kind for stored in to_numpy(weight.data)] == [CodeKind.INTEGER] * 2
     packed = weight.to_packed()
     assert packed["super_scale"].dtype == paddle.bfloat16

@@ -9,8 +9,8 @@ import pytest
 
 from paddle_moe_ops import QuantizedWeight, quantize
 from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.quant import encoder
-from paddle_moe_ops.quant.formats import FORMATS
 from paddle_moe_ops.quant.host import as_array
 from paddle_moe_ops.reference import scaled
 from tests.tensors import FLOATS, assert_same_bits, relative_error, rounded, to_tensor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS, Formats
 from paddle_moe_ops.checkpoint.reader import runs
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.formats import FORMATS
 
 KEEP = "keep"
 _WEIGHTS = {"up": "w1", "down": "w2"}

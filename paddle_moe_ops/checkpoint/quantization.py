@@ -6,8 +6,8 @@ from typing import Any
 
 from paddle_moe_ops.checkpoint.config import Config
 from paddle_moe_ops.checkpoint.namings import NAMINGS
+from paddle_moe_ops.formats import K_ORDERS
 from paddle_moe_ops.ops._arguments import FLOATS
-from paddle_moe_ops.quant.formats import K_ORDERS
 
 KEY = "quantization_config"
 METHOD = "paddle_moe_ops"

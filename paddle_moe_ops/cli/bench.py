@@ -10,11 +10,11 @@ from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.cli.timing import Experts, Weight, time_experts
+from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.ops._arguments import FLOATS, integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K
-from paddle_moe_ops.quant import QuantizedWeight, host, quantize
-from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS
+from paddle_moe_ops.quant import host, quantize
 
 PLAIN = "plain"
 

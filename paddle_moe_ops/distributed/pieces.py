@@ -6,10 +6,8 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops.distributed.sharding import Share
-from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS
-from paddle_moe_ops.quant.joining import join_columns, join_rows
-from paddle_moe_ops.quant.weight import assemble
+from paddle_moe_ops.formats import FORMATS, QuantizedWeight, assemble
+from paddle_moe_ops.quant import host
 
 Stack: TypeAlias = paddle.Tensor | np.ndarray | QuantizedWeight  # with a leading expert axis
 _Piece: TypeAlias = dict[str, np.ndarray]  # of one expert: its packed arrays, or its "values"
@@ -68,7 +66,7 @@ class Pieces:
         if not isinstance(stack, QuantizedWeight):
             values, axis = host.expert_array(stack, expert), 0 if self._name == "w2" else -1
             return [{"values": values.take(run, axis)} for run in runs]
-        packed, hidden = stack._layout.read(host.expert_array(stack.data, expert)), range(self._hidden)
+        packed, hidden = stack.packed_expert(expert), range(self._hidden)
         if len(runs[0]) == len(self._wanted.channels) and stack.shape[1:] == self.shape(self._wanted)[1:]:
             return [{name: array.copy() for name, array in packed.items()}]
         cut = FORMATS[stack.format].cut
@@ -87,7 +85,7 @@ class Pieces:
             return pieces[0]
         assert self._kind
         if format := FORMATS.get(self._kind[0]):
-            return (join_rows if self._name == "w2" else join_columns)(format, pieces)
+            return format.join_rows(pieces) if self._name == "w2" else format.join_columns(pieces)
         return {"values": np.concatenate([piece["values"] for piece in pieces], 0 if self._name == "w2" else -1)}
 
 

@@ -15,13 +15,14 @@ class StoredFormat:
     id: int  # stored in files and graphs: never reuse one
     key: str  # its name in C++
     name: str  # what users call it; rows that differ only in their scales share one
-    decoder: str  # the folder under kernels/formats that reads it, and refuses to build for a row that it cannot
+    decoder: str  # its module here and its folder under kernels/formats; each refuses a row that it cannot read
     words: int  # 32-bit words for a column's group
     # A record's tail holds these bits for each column.
     spare_bits: int = 0  # of the group, beyond its words
     scale_bits: int = 0  # for each `scale_rows` rows
     zero_point_bits: int = 0  # likewise
     scale_rows: int = GROUP_ROWS  # 16, 32 or 64
+    group_sizes: tuple[int, ...] = (0,)  # what its header may give as the rows that share a public scale
     column_floats: int = 1  # float32 values for a whole column, the first of which scales it
     levels: tuple[float, ...] = ()  # what each code stands for, unless that is an integer
     rotation: int = 0  # the length of the Hadamard transform along K that the weights have been through
@@ -43,11 +44,11 @@ STORED_FORMATS = (
     StoredFormat(2, "Wint2_5", "wint2.5", "wint2_5", words=5),
     StoredFormat(3, "Wint2_75", "wint2.75", "wint2_75", words=5, spare_bits=16),
     StoredFormat(4, "Wint4", "wint4", "integers", words=8),
-    StoredFormat(5, "Wint4Scales16", "wint4", "integers", words=8, scale_bits=16),
-    StoredFormat(6, "Wint4Scales32", "wint4", "integers", words=8, scale_bits=32),
+    StoredFormat(5, "Wint4Scales16", "wint4", "integers", words=8, scale_bits=16, group_sizes=(64, 128)),
+    StoredFormat(6, "Wint4Scales32", "wint4", "integers", words=8, scale_bits=32, group_sizes=(64, 128)),
     StoredFormat(7, "Wint8", "wint8", "integers", words=16),
-    StoredFormat(8, "Wint8Scales16", "wint8", "integers", words=16, scale_bits=16),
-    StoredFormat(9, "Wint8Scales32", "wint8", "integers", words=16, scale_bits=32),
+    StoredFormat(8, "Wint8Scales16", "wint8", "integers", words=16, scale_bits=16, group_sizes=(64, 128)),
+    StoredFormat(9, "Wint8Scales32", "wint8", "integers", words=16, scale_bits=32, group_sizes=(64, 128)),
     StoredFormat(10, "W8a8", "w8a8", "bytes", words=16, operand="i8"),
     StoredFormat(11, "Fp8", "fp8", "bytes", words=16, operand="fp8e4nv", min_arch=89),
 )

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._library import traced_whole
+from paddle_moe_ops.formats import FORMATS, QuantizedWeight
 from paddle_moe_ops.nn._base import ExactBufferLayer, Load, drop_graphs_holding, load_in_progress
 from paddle_moe_ops.nn._loading import (
     Array,
@@ -21,8 +22,7 @@ from paddle_moe_ops.nn._loading import (
 )
 from paddle_moe_ops.nn._parts import Router, create_matrix
 from paddle_moe_ops.ops._arguments import dtype_name
-from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS, EightBitFormat
+from paddle_moe_ops.quant import host
 from paddle_moe_ops.quant.metric import finite_floats
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class ExpertWeightsLayer(ExactBufferLayer):
         if value is None:
             return None
         host.require_array(value, "smooth_scale")
-        if not isinstance(FORMATS.get(w2_format or ""), EightBitFormat):
+        if not (w2_format and FORMATS[w2_format].quantizes_activations):
             raise ValueError("smooth_scale is given, so w2 must be quantised to w8a8 or fp8")
         experts, width, _ = self._shapes["w2"]
         if list(value.shape) not in ([experts, width], [experts, 1, width]):

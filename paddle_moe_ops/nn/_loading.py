@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.formats import FORMATS, QuantizedWeight
+from paddle_moe_ops.quant import host
 
 Array = paddle.Tensor | np.ndarray
 

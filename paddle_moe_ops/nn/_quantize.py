@@ -8,11 +8,11 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._library import call
+from paddle_moe_ops.formats import QuantizedWeight, find_format
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
-from paddle_moe_ops.quant import QuantizedWeight, host, quantize
+from paddle_moe_ops.quant import host, quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
-from paddle_moe_ops.quant.formats import EightBitFormat, find_format
 from paddle_moe_ops.quant.metric import Array, finite_floats, metric_of
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def quantize_experts(
             raise ValueError(f"{name} is already {weight.format}; quantise the original weights instead")
         found.check_shape(weight.shape, name)
         found.check_group_size(group_size)
-        orders[name] = found.check_k_order(k_order if found.has_code_map else "natural")
+        orders[name] = found.check_k_order(k_order if found.needs_k_order else "natural")
     if calibration is None:
         return {
             name: quantize(weights[name], format, group_size=group_size, k_order=orders[name])
@@ -53,7 +53,7 @@ def quantize_experts(
             require_finite(weight, name)
     sample = _sample(layer, calibration)
     results: dict[str, Any] = {}
-    if "w2" in formats and isinstance(find_format(formats["w2"]), EightBitFormat):
+    if "w2" in formats and find_format(formats["w2"]).quantizes_activations:
         results["smooth_scale"], factors = host.zeros(weights["w2"].shape[:2], np.dtype(np.float32))
 
     def w1_hessian(expert: int) -> np.ndarray:
@@ -109,7 +109,7 @@ def _sample(layer: "MoE", calibration: Array) -> Sample:
 
 
 def _activations(layer: "MoE", w1: _Weight, expert: int, tokens: np.ndarray) -> np.ndarray:
-    matrix = w1._decode(expert) if isinstance(w1, QuantizedWeight) else host.expert_array(w1, expert)
+    matrix = w1.dequantize_expert(expert) if isinstance(w1, QuantizedWeight) else host.expert_array(w1, expert)
     preactivation = tokens @ matrix.astype(np.float32, copy=False)
     if layer.b1 is not None:
         preactivation += host.expert_array(layer.b1, expert).astype(np.float32)

@@ -1,6 +1,12 @@
-"""Quantised expert weights: their formats, their stored layout and the encoders."""
+"""The encoders and calibration, on arrays."""
 
+import sys
+
+from paddle_moe_ops.formats.weight import QuantizedWeight
+from paddle_moe_ops.quant import _released
 from paddle_moe_ops.quant.encoder import quantize
-from paddle_moe_ops.quant.weight import QuantizedWeight
 
 __all__ = ["QuantizedWeight", "quantize"]
+
+for _name in _released.MODULES:
+    sys.modules[f"{__name__}.{_name}"] = globals()[_name] = _released

@@ -1,8 +1,12 @@
 """What a sample of a layer's inputs says about each expert: which errors matter, and how w2 can make up for w1's."""
 
+from typing import cast
+
 import numpy as np
 
-from paddle_moe_ops.reference.scaled import quantize_rows
+from paddle_moe_ops.formats.registry import find_format
+from paddle_moe_ops.formats.scaled import ScaledFormat
+from paddle_moe_ops.quant.rounding import rounded_rows
 
 SHARED_SHARE = 0.2  # of an average expert's routing weight, given to tokens drawn from all: rare experts lean on them
 LEAST_SHARED_TOKENS = 1024
@@ -20,20 +24,16 @@ def smoothing(activations: np.ndarray, importance: np.ndarray, matrix: np.ndarra
     Smoothing only moves error from the activations to the weights, which can cost more than it saves. So each strength
     is tried, and must lower both the total error and that of the typical token.
     """
+    levels = cast(ScaledFormat, find_format(format))
     logs, exact = _balancing_logs(activations, matrix), activations @ matrix
     sizes = np.square(exact, dtype=np.float64).sum(axis=1)
     shares = np.square(importance.ravel(), dtype=np.float64)
     candidates, errors = [np.exp(strength * logs).astype(np.float32) for strength in SMOOTHING_STRENGTHS], []
     for factors in candidates:
-        found = _rounded(activations * factors, format) @ _rounded(matrix.T / factors, format).T
+        found = rounded_rows(activations * factors, levels) @ rounded_rows(matrix.T / factors, levels).T
         squares = np.square(found - exact, dtype=np.float64).sum(axis=1)
         errors.append([shares @ squares, shares @ (squares / np.where(sizes > 0, sizes, np.inf))])
     return candidates[np.argmin((np.array(errors) / errors[0]).max(axis=1)) if all(errors[0]) else 0]
-
-
-def _rounded(rows: np.ndarray, format: str) -> np.ndarray:
-    levels, scales = quantize_rows(rows, format)
-    return levels.astype(np.float32) * scales
 
 
 def _balancing_logs(activations: np.ndarray, matrix: np.ndarray) -> np.ndarray:

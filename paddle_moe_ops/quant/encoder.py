@@ -1,20 +1,21 @@
-"""quantize: checks the weights, feeds them to the native encoder piece by piece, and packs what it finds."""
+"""quantize: checks the weights, feeds them to their format's encoder piece by piece, and packs what it finds."""
 
+import importlib
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 import paddle
 from tqdm import tqdm
 
 from paddle_moe_ops._library import call
-from paddle_moe_ops.quant import host, rounding
-from paddle_moe_ops.quant.formats import GROUP_ROWS, Format, ScaledFormat, as_floats, find_format, pack_local_scale
-from paddle_moe_ops.quant.joining import join_columns
-from paddle_moe_ops.quant.layout import Layout
+from paddle_moe_ops.formats.arrays import Packed, as_floats
+from paddle_moe_ops.formats.base import Format
+from paddle_moe_ops.formats.layout import ROW_AT
+from paddle_moe_ops.formats.registry import find_format
+from paddle_moe_ops.formats.table import GROUP_ROWS
+from paddle_moe_ops.formats.weight import QuantizedWeight, assemble
+from paddle_moe_ops.quant import host
 from paddle_moe_ops.quant.metric import Hessian, metric_of
-from paddle_moe_ops.quant.weight import QuantizedWeight, assemble
-from paddle_moe_ops.reference.wintx import POSITION_OF_PERMUTED_ROW
 
 # Python sees Ctrl-C only between pieces, and each piece is copied.
 PIECE_WEIGHTS = 2**23
@@ -47,7 +48,7 @@ def quantize(
     host.require_array(w, "w")
     found.check_shape(w.shape, "w")
     place = host.place_of(w)
-    if hessian is None and host.is_gpu(place) and not isinstance(found, ScaledFormat):
+    if hessian is None and host.is_gpu(place) and found.encodes_on_gpu:
         return QuantizedWeight(format, w.shape, _encode_on_gpu(w, found, k_order, place))
     require_finite(w, "w")
     row_at = row_order(w.shape[1], k_order)
@@ -92,7 +93,8 @@ def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, 
         as_floats(np.empty(0, host.numpy_type(w.dtype)), "w")
         return encode(host.contiguous(w.detach()), 0)
     array, step = as_floats(w, "w"), max(UPLOADED_WEIGHTS // w[0].size, 1)
-    data = paddle.empty([len(w), Layout(format, *w.shape[1:]).expert_bytes], "uint8")
+    (layout,) = format.layouts(*w.shape[1:])
+    data = paddle.empty([len(w), layout.expert_bytes], "uint8")
     with _progress_bar(format, w.shape) as bar:
         for first in range(0, len(w), step):
             piece = array[first : first + step]
@@ -103,8 +105,7 @@ def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, 
 
 def row_order(rows: int, k_order: str) -> np.ndarray:
     """The row that each position holds."""
-    groups = np.arange(rows).reshape(-1, GROUP_ROWS)
-    return (groups[:, np.argsort(POSITION_OF_PERMUTED_ROW)] if k_order == "permuted" else groups).ravel()
+    return np.arange(rows).reshape(-1, GROUP_ROWS)[:, ROW_AT[k_order]].ravel()
 
 
 def require_finite(w: paddle.Tensor | np.ndarray, name: str) -> None:
@@ -131,30 +132,14 @@ def _encode(
     k_order: str,
     group_size: int | None,
     report: Callable[[int], object],
-) -> dict[str, np.ndarray]:
-    """One expert's public arrays."""
+) -> Packed:
+    """One expert's public arrays. An encoder takes [K, n] weights, with the `metric` of kernels/quantize/quantize.h."""
+    encode = importlib.import_module(f"{__package__}.{format.encoder}").encode
     rows, columns = matrix.shape
     width = max(PIECE_WEIGHTS // rows // GROUP_ROWS, 1) * GROUP_ROWS
     pieces = []
     for first in range(0, columns, width):
-        piece = matrix[:, first : first + width]
-        if isinstance(format, ScaledFormat):
-            pieces.append(rounding.encode(piece, format, group_size, None if metric is None else host.as_array(metric)))
-        else:
-            pieces.append(
-                _encode_piece(piece if k_order == "natural" else piece[row_order(rows, k_order)], format, metric)
-            )
+        piece = matrix[slice(None) if k_order == "natural" else row_order(rows, k_order), first : first + width]
+        pieces.append(encode(piece, format, group_size, metric))
         report(piece.size)
-    return join_columns(format, pieces)
-
-
-def _encode_piece(piece: np.ndarray, format: Format, metric: paddle.Tensor | None) -> dict[str, np.ndarray]:
-    outputs = call("pmo_quantize", host.as_tensor(piece, paddle.CPUPlace()), metric, format.id, [])
-    words, group_scales, column_values = map(host.as_array, outputs)
-    packed = dict(zip(format.column_names, column_values, strict=False))
-    packed["super_scale"] = packed["super_scale"].astype(ml_dtypes.bfloat16)
-    if format.has_code_map:
-        packed["local_scale"] = pack_local_scale(group_scales)
-    else:
-        words[:, -1] |= group_scales
-    return packed | {"qweight": words.astype(format.qweight_type).reshape(-1, piece.shape[1])}
+    return format.join_columns(pieces)

@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 import paddle
 
+from paddle_moe_ops.formats.arrays import FLOAT_TYPES, require_finite
+from paddle_moe_ops.formats.table import GROUP_ROWS
 from paddle_moe_ops.quant import host
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS
 
 Array: TypeAlias = paddle.Tensor | np.ndarray
 Hessian: TypeAlias = Array | Callable[[int], Array]
@@ -39,9 +40,7 @@ def finite_floats(value: Array, name: str) -> np.ndarray:
     array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
     if array.dtype not in (*FLOAT_TYPES, np.float64):
         raise TypeError(f"{name} is {array.dtype} but must be float64, float32, float16 or bfloat16")
-    if not np.isfinite(array).all():
-        index = np.argwhere(~np.isfinite(array))[0].tolist()
-        raise ValueError(f"{name}{index} is {array[tuple(index)]} but must be finite")
+    require_finite(array, name)
     return array
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from paddle_moe_ops import QuantizedWeight
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.formats import FORMATS
 from tests.tensors import rounded
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3}

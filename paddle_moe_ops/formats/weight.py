@@ -1,17 +1,18 @@
 """QuantizedWeight: stacked expert matrices in the order that the kernels read."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
 from paddle_moe_ops._library import hidden_from_old_sot
+from paddle_moe_ops.formats.arrays import FLOAT_TYPES, Packed
+from paddle_moe_ops.formats.base import Format
+from paddle_moe_ops.formats.layout import Layout
+from paddle_moe_ops.formats.registry import find_format
 from paddle_moe_ops.quant import host
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, GROUP_ROWS, Format, ScaledFormat, find_format
-from paddle_moe_ops.quant.layout import LAYOUT_VERSION
-from paddle_moe_ops.quant.scaled_layouts import layout_for, layouts_of
 
 
 class QuantizedWeight:
@@ -25,7 +26,7 @@ class QuantizedWeight:
         self._format = find_format(format)
         self._format.check_shape(shape, "the weight")
         self._shape = [int(size) for size in shape]
-        layouts = layouts_of(self._format, self._shape[1], self._shape[2])
+        layouts = self._format.layouts(self._shape[1], self._shape[2])
         shapes = [[self._shape[0], layout.expert_bytes] for layout in layouts]
         if list(data.shape) not in shapes:
             wanted = " or ".join(map(str, shapes))
@@ -72,14 +73,12 @@ class QuantizedWeight:
     @property
     def group_size(self) -> int | None:
         """The rows that share a scale, or None if a whole column does. Read from the data, so it waits for a GPU."""
-        if not isinstance(self._format, ScaledFormat):
-            return GROUP_ROWS
-        return self._layout.read_header(host.expert_array(self.data, 0)).group_size or None
+        return self._format.group_size(self._layout.read_header(host.expert_array(self.data, 0)))
 
     @property
     def op_attribute(self) -> list[int]:
         """What an op must know about `data` before reading it: format, layout, K and N."""
-        return [self._layout.id, LAYOUT_VERSION, self._shape[1], self._shape[2]]
+        return list(self._layout.op_attribute)
 
     def check_headers(self, name: str = "the weight") -> None:
         """Raise ValueError unless every expert's bytes are of this format and shape, and agree. It waits for a GPU."""
@@ -101,12 +100,12 @@ class QuantizedWeight:
         """The keywords with which `from_packed` makes this weight again; the tensors are on this weight's device."""
         outputs: dict[str, tuple[paddle.Tensor, np.ndarray]] = {}
         for expert in range(self._shape[0]):
-            for name, array in self._layout.read(host.expert_array(self.data, expert)).items():
+            for name, array in self.packed_expert(expert).items():
                 if name not in outputs:
                     outputs[name] = host.zeros([self._shape[0], *array.shape], array.dtype)
                 outputs[name][1][expert] = array
         packed = {name: host.moved(tensor, self.data.place) for name, (tensor, _) in outputs.items()}
-        return packed | ({"k_order": self.k_order} if self._format.has_code_map else {})
+        return packed | ({"k_order": self.k_order} if self._format.needs_k_order else {})
 
     def dequantize(self, dtype: object = "float32") -> paddle.Tensor:
         """The [E, K, N] values: computed in float32, then rounded once to `dtype`."""
@@ -118,17 +117,25 @@ class QuantizedWeight:
             raise TypeError(f"dtype is {dtype!r} but must be float32, float16, bfloat16 or float64")
         tensor, values = host.zeros(self._shape, element)
         for expert in range(self._shape[0]):
-            values[expert] = self._decode(expert)
+            values[expert] = self.dequantize_expert(expert)
         return host.moved(tensor, self.data.place)
 
-    def _decode(self, expert: int) -> np.ndarray:
-        return self._layout.decode(host.expert_array(self.data, expert))
+    def packed_expert(self, expert: int) -> Packed:
+        """One expert's public arrays, in NumPy. Some may be views of `data`."""
+        return self._format.read(self._layout, host.expert_array(self.data, expert))
+
+    def dequantize_expert(self, expert: int) -> np.ndarray:
+        """One expert's float32 [K, N] values, in NumPy."""
+        return self._format.dequantize(self._layout, host.expert_array(self.data, expert))
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values: paddle.load does not rebuild a tensor that lies inside an object."""
         return {"format": self.format, "shape": self._shape, "data": host.as_array(self.data)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_format" in state:  # 0.1.0 pickled its attributes, and paddle.save made a tensor its name and array
+            data = state["data"][1] if isinstance(state["data"], tuple) else host.as_array(state["data"])
+            state = {"format": state["_format"].name, "shape": state["_shape"], "data": data}
         QuantizedWeight.__init__(self, state["format"], state["shape"], host.as_tensor(state["data"], host.place_of()))
         self.check_headers()
 
@@ -144,16 +151,12 @@ class QuantizedWeight:
 
 
 def assemble(
-    format: Format,
-    shape: Sequence[int],
-    k_order: str,
-    place: host.Place,
-    packed_expert: Callable[[int], Mapping[str, np.ndarray]],
+    format: Format, shape: Sequence[int], k_order: str, place: host.Place, packed_expert: Callable[[int], Packed]
 ) -> QuantizedWeight:
     """Build a weight from the public arrays of one expert at a time."""
     first = packed_expert(0)
-    layout = layout_for(format, shape[1], shape[2], first)
+    layout = Layout(format.form_for(first), shape[1], shape[2])
     data, stored = host.zeros([shape[0], layout.expert_bytes], np.dtype(np.uint8))
     for expert in range(shape[0]):
-        layout.write(stored[expert], packed_expert(expert) if expert else first, k_order, expert)
+        format.write(layout, stored[expert], packed_expert(expert) if expert else first, k_order, expert)
     return QuantizedWeight(format.name, shape, host.moved(data, place))

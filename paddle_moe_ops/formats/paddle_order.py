@@ -5,7 +5,7 @@ A *column row* is one column's levels, each plus 2^(bits-1), in the order of the
 
 import numpy as np
 
-from paddle_moe_ops.quant.formats import GROUP_ROWS
+from paddle_moe_ops.formats.table import GROUP_ROWS
 
 # For each 16 bytes of a column row, where Paddle keeps each one; for wint4, once its nibbles are paired as ours are.
 _PADDLE_BYTE = {

@@ -1,0 +1,79 @@
+"""What wint4, wint8, w8a8 and fp8 share: a weight is its level times `scale`, which is [E, N] or [E, groups, N]."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from paddle_moe_ops.formats.arrays import Packed, as_floats
+from paddle_moe_ops.formats.base import Format, Shapes
+from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
+
+
+class ScaledFormat(Format):
+    largest_level: int
+    encoder = "rounding"
+    column_names = ("scale",)
+
+    def __init__(self, forms: Sequence[StoredFormat]) -> None:
+        super().__init__(forms)
+        self.group_sizes = tuple(dict.fromkeys(size or None for form in forms for size in form.group_sizes))
+
+    @abstractmethod
+    def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        """Those that one expert's qweight may have; the first is the one that we give."""
+
+    @abstractmethod
+    def scale_type(self, weights: np.dtype) -> np.dtype:
+        """What the encoder rounds the scales to, before it divides the weights by them."""
+
+    @abstractmethod
+    def nearest_levels(self, ratios: np.ndarray) -> np.ndarray:
+        """In qweight's type, for float32 weights over their scales."""
+
+    @abstractmethod
+    def pack_levels(self, levels: np.ndarray) -> np.ndarray:
+        """qweight, from [K, N]."""
+
+    def packed_shapes(self, shape: Sequence[int], group_size: int | None = None) -> Shapes:
+        experts, rows, columns = shape
+        return {
+            "qweight": (experts, *self.qweight_shapes(rows, columns)[0]),
+            "scale": (experts, -(-rows // group_size), columns) if group_size else (experts, columns),
+        }
+
+    def accepted_shapes(self, rows: int, columns: int) -> dict[str, list[tuple[int, ...]]]:
+        return super().accepted_shapes(rows, columns) | {"qweight": [*self.qweight_shapes(rows, columns)]}
+
+    def typed(self, name: str, array: np.ndarray) -> np.ndarray:
+        if name == "scale":
+            return as_floats(array, name)
+        allowed = dict.fromkeys([self.qweight_type, "int8", "uint8"])
+        if array.dtype.name not in allowed:
+            raise TypeError(f"{name} is {array.dtype} but must be {' or '.join(allowed)} for {self.name}")
+        return array.view(self.qweight_type)
+
+    def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
+        qweight, scale = arrays["qweight"], arrays["scale"]
+        if scale.ndim not in (2, 3) or not scale.size:
+            raise ValueError(
+                f"scale has shape {list(scale.shape)} but must be [E, N] or [E, groups, N], none of them 0"
+            )
+        experts, columns = len(scale), scale.shape[-1]
+        rows = qweight.size // (experts * math.prod(self.qweight_shapes(GROUP_ROWS, columns)[0])) * GROUP_ROWS
+        allowed = [(experts, *shape) for shape in self.qweight_shapes(rows, columns)]
+        if not rows or qweight.shape not in allowed:
+            sizes = ", ".join("K" if size < 0 else str(size) for size in self.qweight_shapes(-1, columns)[0])
+            raise ValueError(
+                f"qweight has shape {list(qweight.shape)} but must be [{experts}, {sizes}] for {self.name}, with K a "
+                f"multiple of {GROUP_ROWS}, as scale has shape {list(scale.shape)}"
+            )
+        shapes = [self.packed_shapes((experts, rows, columns), size)["scale"] for size in self.group_sizes]
+        if scale.shape not in shapes and scale.shape != (experts, 1, columns):
+            raise ValueError(
+                f"scale has shape {list(scale.shape)} but must be {' or '.join(str(list(s)) for s in shapes)}, "
+                f"as qweight holds a {self.name} weight of shape {[experts, rows, columns]}"
+            )
+        scale = scale if scale.shape in shapes else scale[:, 0]
+        return (experts, rows, columns), {"qweight": qweight.reshape(allowed[0]), "scale": scale}
