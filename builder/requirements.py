@@ -10,8 +10,12 @@ from builder.toolchain import BuildError
 
 DEFAULT_PADDLE = "paddlepaddle==3.3.1"
 TRITON_VERSION = "3.6.0"
-# ml_dtypes 0.5 brought float8_e8m0fnu. Paddle imports setuptools, but does not always require it.
-_ALWAYS_TO_RUN = ["numpy", "ml_dtypes>=0.5", "tqdm", "setuptools"]
+_ALWAYS_TO_RUN = [
+    "numpy",
+    "ml_dtypes>=0.5",  # for float8_e8m0fnu
+    "tqdm>=4.58",  # for delay
+    "setuptools",  # Paddle imports it, but does not always require it
+]
 # Where uv, and pip when told to isolate with venv, keep a build's own interpreter.
 _SEALED_PREFIX = re.compile(r"/(builds-v\d+/|pip-build-env-)")
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import paddle
 import pytest
+from packaging.requirements import Requirement
 from paddle.utils.cpp_extension import CppExtension
 
 from builder import paddle_settings, requirements
 from builder.ninja_graph import ROOT
 from builder.toolchain import BuildError, find_cxx
 
-ALWAYS = ["numpy", "ml_dtypes>=0.5", "tqdm", "setuptools"]
+ALWAYS = ["numpy", "ml_dtypes>=0.5", "tqdm>=4.58", "setuptools"]
 NO_DRIVER = "raise ImportError('libcuda.so.1: cannot open shared object file')\n"
 
 
@@ -127,6 +128,16 @@ def test_a_paddle_that_lacks_what_we_use_is_refused(site, version):
 def test_other_paddles_are_accepted(site, version):
     install_stand_in(site, "paddlepaddle", version)
     assert find_paddle().version == version
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("ml_dtypes", "0.4.1"), ("tqdm", "4.57.0"), ("safetensors", "0.5.3"), ("huggingface_hub", "0.8.1")],
+)
+def test_a_dependency_that_lacks_what_we_use_is_not_accepted(name, version):
+    extra = re.search(r"(?m)^models = \[(.*)\]", (ROOT / "pyproject.toml").read_text())[1]
+    wanted = map(Requirement, [*requirements.to_run(None), *re.findall(r'"(.*?)"', extra)])
+    assert version not in {requirement.name: requirement.specifier for requirement in wanted}[name]
 
 
 def test_uv_is_told_to_build_without_isolation():
