@@ -1,11 +1,12 @@
 """Format: all that the rest of the package asks of a format, and what a format's module must supply."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from paddle_moe_ops.formats.arrays import Packed, side_by_side
+from paddle_moe_ops.formats.arrays import Packed, as_floats, side_by_side
 from paddle_moe_ops.formats.layout import Header, Layout
 from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
 
@@ -17,8 +18,9 @@ class Format:
 
     encoder: str  # the module of paddle_moe_ops.quant whose `encode` makes the packed arrays
     qweight_type: str
-    column_names: tuple[str, ...]  # the packed arrays that the row's column floats hold, in order
+    column_names: tuple[str, ...]  # the packed arrays that the row's column floats hold, the scale first
     group_sizes: tuple[int | None, ...]  # what quantize takes
+    qweight_column_axis = -1
     k_orders: tuple[str, ...] = ("natural",)
     encodes_on_gpu = False  # by the op pmo_quantize_on_gpu
     features: tuple[str, ...] = ()  # which of a row's scale_rows, zero_point_bits, levels and rotation it honours
@@ -28,10 +30,9 @@ class Format:
         self.forms, self.name, self.id = forms, forms[0].name, forms[0].id
         self.quantizes_activations = bool(forms[0].operand)
         self.needs_k_order = self.has_code_map = len(self.k_orders) > 1  # the second is its released name
-        for form in forms:
-            for feature in {"scale_rows", "zero_point_bits", "levels", "rotation"}.difference(self.features):
-                if getattr(form, feature) != getattr(StoredFormat, feature):
-                    raise ValueError(f"{form.key} sets {feature}, which the module {form.decoder} would ignore")
+        for form, feature in itertools.product(forms, ("scale_rows", "zero_point_bits", "levels", "rotation")):
+            if feature not in self.features and getattr(form, feature) != getattr(StoredFormat, feature):
+                raise ValueError(f"{form.key} sets {feature}, which the module {form.decoder} would ignore")
         if len({layout.expert_bytes for layout in self.layouts(GROUP_ROWS, 1)}) < len(forms):
             raise ValueError(f"the rows of {self.name} must differ in size: a graph has nothing else to tell them by")
 
@@ -72,9 +73,17 @@ class Format:
         """The shapes under which a checkpoint may hold each of one expert's arrays."""
         return {name: [shape[1:]] for name, shape in self.packed_shapes((1, rows, columns)).items()}
 
-    @abstractmethod
     def typed(self, name: str, array: np.ndarray) -> np.ndarray:
-        """One of the arrays, viewed as its documented type; TypeError if it cannot be."""
+        """One of the arrays, viewed as its documented type. Packed bits may come with either sign."""
+        if name == self.column_names[0]:
+            return as_floats(array, name)
+        size = 8 * np.dtype(self.qweight_type).itemsize
+        allowed = ["float32"] if name in self.column_names else [self.qweight_type, f"int{size}", f"uint{size}"]
+        if array.dtype.name not in allowed or not array.dtype.isnative:
+            raise TypeError(
+                f"{name} is {array.dtype} but must be {' or '.join(dict.fromkeys(allowed))} for {self.name}"
+            )
+        return array.view(allowed[0])
 
     @abstractmethod
     def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
@@ -121,7 +130,8 @@ class Format:
         return {name: side_by_side(array, columns) for name, array in {**packed, "qweight": kept}.items()}
 
     def join_columns(self, pieces: Sequence[Packed]) -> dict[str, np.ndarray]:
-        return {name: np.concatenate([piece[name] for piece in pieces], -1) for name in pieces[0]}
+        axes = dict.fromkeys(pieces[0], -1) | {"qweight": self.qweight_column_axis}
+        return {name: np.concatenate([piece[name] for piece in pieces], axis) for name, axis in axes.items()}
 
     def join_rows(self, pieces: Sequence[Packed]) -> dict[str, np.ndarray]:
         joined = {}

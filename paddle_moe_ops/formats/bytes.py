@@ -14,6 +14,8 @@ _TRANSPOSED_AT_ONCE = 64  # rows, so that a transposition stays in the cache
 
 
 class EightBitFormat(ScaledFormat):
+    scale_type = "float32"
+
     def __init__(self, forms: Sequence[StoredFormat]) -> None:
         super().__init__(forms)
         self.qweight_type, self.largest_level = _LEVELS[forms[0].operand]
@@ -22,15 +24,9 @@ class EightBitFormat(ScaledFormat):
     def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
         return [(rows, columns)]
 
-    def scale_type(self, weights: np.dtype) -> np.dtype:
-        return np.dtype(np.float32)
-
     def nearest_levels(self, ratios: np.ndarray) -> np.ndarray:
         ratios = ratios.clip(-self.largest_level, self.largest_level)
         return (np.rint(ratios) if self._integral else ratios).astype(self.qweight_type)
-
-    def pack_levels(self, levels: np.ndarray) -> np.ndarray:
-        return levels
 
     def write(self, layout: Layout, stored: np.ndarray, packed: Packed, k_order: str, expert: int) -> None:
         bits = packed["qweight"].view(np.uint8)

@@ -15,7 +15,7 @@ _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # adding 0.5 wo
 
 
 class WeightOnlyFormat(ScaledFormat):
-    qweight_type = "int8"
+    qweight_type, qweight_column_axis = "int8", 0
 
     def __init__(self, forms: Sequence[StoredFormat]) -> None:
         super().__init__(forms)
@@ -25,9 +25,6 @@ class WeightOnlyFormat(ScaledFormat):
     def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
         width = 2 * -(-columns * self.bits // 16)
         return [(width, rows), (rows, width)]  # Paddle's fused_moe and FastDeploy reshape the same bytes to the second
-
-    def scale_type(self, weights: np.dtype) -> np.dtype:
-        return weights
 
     def nearest_levels(self, ratios: np.ndarray) -> np.ndarray:
         ratios = ratios.clip(-self.largest_level, self.largest_level)
@@ -78,10 +75,6 @@ class WeightOnlyFormat(ScaledFormat):
             scale = _for_each_group(scale, blocks.shape[1])[groups][::step]
         kept = np.concatenate([blocks[self._in_units(run, together, "columns"), groups] for run in columns])
         return {"qweight": kept.reshape(-1, len(rows)), "scale": side_by_side(scale, columns)}
-
-    def join_columns(self, pieces: Sequence[Packed]) -> dict[str, np.ndarray]:
-        axes = {"qweight": 0, "scale": -1}
-        return {name: np.concatenate([piece[name] for piece in pieces], axis) for name, axis in axes.items()}
 
     def _stack_rows(self, name: str, pieces: Sequence[Packed]) -> np.ndarray:
         parts = [(piece[name], piece["qweight"].shape[1] // GROUP_ROWS) for piece in pieces]

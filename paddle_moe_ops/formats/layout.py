@@ -104,7 +104,8 @@ class Layout:
 
     def to_strips(self, array: np.ndarray) -> np.ndarray:
         """[strips, groups, n, 32] from [groups * n, N]."""
-        padded = array if self.columns == self.width else np.pad(array, ((0, 0), (0, self.width - self.columns)))
+        lacking = self.width - array.shape[1]
+        padded = np.pad(array, ((0, 0), (0, lacking))) if lacking else array
         return padded.reshape(self.groups, -1, self.strips, STRIP_COLUMNS).transpose(2, 0, 1, 3)
 
     def from_strips(self, strips: np.ndarray) -> np.ndarray:

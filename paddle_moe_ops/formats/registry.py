@@ -1,6 +1,5 @@
 """Puts each format together from its rows and the module that they name."""
 
-import importlib
 import importlib.util
 from collections.abc import Sequence
 

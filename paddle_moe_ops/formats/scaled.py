@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paddle_moe_ops.formats.arrays import Packed, as_floats
+from paddle_moe_ops.formats.arrays import Packed
 from paddle_moe_ops.formats.base import Format, Shapes
 from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
 
 
 class ScaledFormat(Format):
     largest_level: int
+    scale_type: str | None = None  # what the encoder rounds scales to before it divides by them; None for w's dtype
     encoder = "rounding"
     column_names = ("scale",)
 
@@ -25,16 +26,12 @@ class ScaledFormat(Format):
         """Those that one expert's qweight may have; the first is the one that we give."""
 
     @abstractmethod
-    def scale_type(self, weights: np.dtype) -> np.dtype:
-        """What the encoder rounds the scales to, before it divides the weights by them."""
-
-    @abstractmethod
     def nearest_levels(self, ratios: np.ndarray) -> np.ndarray:
         """In qweight's type, for float32 weights over their scales."""
 
-    @abstractmethod
     def pack_levels(self, levels: np.ndarray) -> np.ndarray:
         """qweight, from [K, N]."""
+        return levels
 
     def packed_shapes(self, shape: Sequence[int], group_size: int | None = None) -> Shapes:
         experts, rows, columns = shape
@@ -45,14 +42,6 @@ class ScaledFormat(Format):
 
     def accepted_shapes(self, rows: int, columns: int) -> dict[str, list[tuple[int, ...]]]:
         return super().accepted_shapes(rows, columns) | {"qweight": [*self.qweight_shapes(rows, columns)]}
-
-    def typed(self, name: str, array: np.ndarray) -> np.ndarray:
-        if name == "scale":
-            return as_floats(array, name)
-        allowed = dict.fromkeys([self.qweight_type, "int8", "uint8"])
-        if array.dtype.name not in allowed:
-            raise TypeError(f"{name} is {array.dtype} but must be {' or '.join(allowed)} for {self.name}")
-        return array.view(self.qweight_type)
 
     def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
         qweight, scale = arrays["qweight"], arrays["scale"]

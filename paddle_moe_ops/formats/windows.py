@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from paddle_moe_ops.formats.arrays import Packed, as_floats, require_finite
+from paddle_moe_ops.formats.arrays import Packed, require_finite
 from paddle_moe_ops.formats.base import Format, Shapes
 from paddle_moe_ops.formats.layout import ROW_AT, Header, Layout
 from paddle_moe_ops.formats.table import GROUP_ROWS
@@ -25,16 +25,6 @@ class WindowsFormat(Format):
         experts, rows, columns = shape
         shapes: Shapes = {"qweight": (experts, rows // GROUP_ROWS * self.qweight_rows, columns)}
         return shapes | dict.fromkeys(self.column_names, (experts, columns))
-
-    def typed(self, name: str, array: np.ndarray) -> np.ndarray:
-        if name == "super_scale":
-            return as_floats(array, name)
-        wanted = np.dtype("float32" if name in self.column_names else self.qweight_type)
-        # Checkpoints differ in the sign that they give to packed bits.
-        allowed = [wanted] if wanted.kind == "f" else [np.dtype(f"{kind}{wanted.itemsize}") for kind in "ui"]
-        if array.dtype not in allowed:
-            raise TypeError(f"{name} is {array.dtype} but must be {' or '.join(map(str, allowed))} for {self.name}")
-        return array.view(wanted)
 
     def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
         found = arrays["qweight"].shape
@@ -64,9 +54,9 @@ class WindowsFormat(Format):
             floats[:] = packed[name]
         codes = packed["qweight"].reshape(layout.groups, -1, layout.columns)
         in_words = 4 * layout.form.words // codes.itemsize
-        layout.write_words(stored, layout.to_strips(_fuse(codes[:, :in_words], 4)))
+        layout.write_words(stored, layout.to_strips(_fuse(codes[:, :in_words], 4, layout.width)))
         if spare_bytes := layout.form.spare_bits // 8:
-            spare = _fuse(codes[:, in_words:], spare_bytes)
+            spare = _fuse(codes[:, in_words:], spare_bytes, layout.width)
             layout.tails(stored, spare.dtype)[:] = layout.to_strips(spare)
 
     def read(self, layout: Layout, stored: np.ndarray) -> Packed:
@@ -108,14 +98,14 @@ class WindowsFormat(Format):
         return 0
 
 
-def _fuse(codes: np.ndarray, size: int) -> np.ndarray:
-    """[groups * n, N] integers of `size` bytes, each from neighbouring rows of [groups, rows, N]."""
+def _fuse(codes: np.ndarray, size: int, width: int) -> np.ndarray:
+    """[groups * n, width] integers of `size` bytes, each from neighbouring rows of [groups, rows, N]."""
     groups, rows, columns = codes.shape
     lanes = size // codes.itemsize
-    fused = np.empty((groups, rows // lanes, columns, lanes), codes.dtype)
+    fused = np.zeros((groups, rows // lanes, width, lanes), codes.dtype)
     for lane in range(lanes):  # several times as fast as one transposition
-        fused[..., lane] = codes[:, lane::lanes]
-    return fused.view(f"u{size}").reshape(-1, columns)
+        fused[..., :columns, lane] = codes[:, lane::lanes]
+    return fused.view(f"u{size}").reshape(-1, width)
 
 
 def _split(fused: np.ndarray, dtype: str, groups: int) -> np.ndarray:

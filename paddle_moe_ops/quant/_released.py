@@ -15,11 +15,4 @@ from paddle_moe_ops.formats.wint2 import code_kind, pack_local_scale, unpack_loc
 
 MODULES = ("formats", "joining", "layout", "paddle_order", "scaled_layouts", "weight")
 EightBitLayout = WeightOnlyLayout = Layout
-
-
-def join_columns(format: Format, pieces: list) -> dict:
-    return format.join_columns(pieces)
-
-
-def join_rows(format: Format, pieces: list) -> dict:
-    return format.join_rows(pieces)
+join_columns, join_rows = Format.join_columns, Format.join_rows

@@ -14,7 +14,7 @@ def encode(matrix: np.ndarray, format: ScaledFormat, group_size: int | None, met
     groups = matrix.astype(np.float32).reshape(-1, GROUP_ROWS, matrix.shape[1])
     groups_a_scale = group_size // GROUP_ROWS if group_size else len(groups)
     largest = np.maximum.reduceat(np.abs(groups).max(axis=1), range(0, len(groups), groups_a_scale))
-    scale = (largest / np.float32(format.largest_level)).astype(format.scale_type(matrix.dtype))
+    scale = (largest / np.float32(format.largest_level)).astype(format.scale_type or matrix.dtype)
     steps = scale.astype(np.float32).repeat(groups_a_scale, axis=0)
 
     levels = np.empty(groups.shape, format.qweight_type)
