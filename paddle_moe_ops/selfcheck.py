@@ -24,7 +24,6 @@ PLAIN = "plain"
 LIMITS = {"float32": 3e-5, "float16": 4.5e-3, "bfloat16": 3e-2}
 # These formats round activations, and one near the middle of two levels may rightly go to either.
 ROUNDING = {"w8a8": 2e-2, "fp8": 8e-2}
-FIRST_WITH_FP8 = (8, 9)
 
 Weight = np.ndarray | pmo.QuantizedWeight
 Results = dict[str, np.ndarray]
@@ -113,13 +112,13 @@ def check(format: str, dtype: str) -> bool:
 
 def main() -> int:
     device = paddle.get_device()
-    lacks_fp8 = host.is_gpu(device) and paddle.device.cuda.get_device_capability() < FIRST_WITH_FP8
+    capability = paddle.device.cuda.get_device_capability() if host.is_gpu(device) else None
     print(f"The worst relative error on {device}, forward and backward, by number of tokens:\n")
     print(f"{'weights':<10}{'dtype':<10}{'limit':>7}" + "".join(f"{tokens:>9}" for tokens in TOKEN_COUNTS))
     passed = []
     for format in (PLAIN, *FORMATS):
-        if format == "fp8" and lacks_fp8:
-            print(f"{format:<10}not run: it needs sm_89 or newer")
+        if capability and format != PLAIN and capability < divmod(FORMATS[format].min_arch, 10):
+            print(f"{format:<10}not run: it needs sm_{FORMATS[format].min_arch} or newer")
         else:
             passed += [check(format, dtype) for dtype in LIMITS]
     print(f"\n{sum(passed)} of {len(passed)} cases passed.")

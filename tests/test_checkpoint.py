@@ -11,8 +11,8 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import reference
-from paddle_moe_ops.quant import formats, host
+from paddle_moe_ops import formats, reference
+from paddle_moe_ops.quant import host
 from tests import checkpoints
 from tests.checkpoints import ERNIE, EXPERTS, HIDDEN, INDEX, WIDTH, ernie_tensors, save, stacked
 from tests.moe_cases import FORMATS

@@ -24,7 +24,7 @@ from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.source import INDEX
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.checkpoint.tensor_file import Entry, TensorFile
-from paddle_moe_ops.quant.formats import FORMATS
+from paddle_moe_ops.formats import FORMATS
 
 
 class Outcome(NamedTuple):

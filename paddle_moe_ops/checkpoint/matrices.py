@@ -8,7 +8,7 @@ import numpy as np
 
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.tensor_file import Entry
-from paddle_moe_ops.quant.formats import FLOAT_TYPES, as_floats
+from paddle_moe_ops.formats import FLOAT_TYPES, as_floats
 
 Index = tuple[int, ...]  # into the leading axes
 

@@ -9,8 +9,8 @@ import paddle
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.matrices import Index, Matrices, copy_floats
 from paddle_moe_ops.checkpoint.shards import Shards
-from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import Format, ScaledFormat
+from paddle_moe_ops.formats import Format, QuantizedWeight
+from paddle_moe_ops.quant import host
 
 # FastDeploy's suffix for each of a format's arrays. Any other array keeps its own name.
 _SUFFIXES = {
@@ -66,9 +66,7 @@ class PackedProjection:
 
     def __init__(self, shards: Shards, stem: str, format: Format, shape: Sequence[int]) -> None:
         self._format, self._shape, self.encoding = format, shape, format.name
-        allowed = {array: [array_shape[1:]] for array, array_shape in format.packed_shapes(shape).items()}
-        if isinstance(format, ScaledFormat):
-            allowed["qweight"] = [*format.qweight_shapes(*shape[1:])]
+        allowed = format.accepted_shapes(*shape[1:])
         self._experts = [
             {array: shards.entry(packed_name(stem, expert, array), *shapes) for array, shapes in allowed.items()}
             for expert in range(shape[0])

@@ -14,9 +14,9 @@ from paddle_moe_ops.checkpoint.projections import FloatProjection, PackedProject
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.tensor_file import Entry
+from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight, find_format
 from paddle_moe_ops.ops._arguments import FLOATS, choice
-from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS, EightBitFormat, find_format
+from paddle_moe_ops.quant import host
 
 
 class Share(NamedTuple):
@@ -142,7 +142,7 @@ class StoredLayer:
 
     def _k_order(self, projection: PackedProjection, asked: str | None) -> str | None:
         config, stated = self.checkpoint.config, self.checkpoint.quantization.k_order
-        if not FORMATS[projection.encoding].has_code_map:
+        if not FORMATS[projection.encoding].needs_k_order:
             return None
         if stated and asked not in (None, stated):
             raise CheckpointError(config.path, f"states the row order {stated!r}, but k_order is {asked!r}")
@@ -173,8 +173,8 @@ class StoredLayer:
 
     def _find_smooth_scales(self, experts: int, width: int) -> list[Entry]:
         names = [packed_name(self.packed_stem("w2"), expert, "smooth_scale") for expert in range(experts)]
-        shards = self.checkpoint.shards
-        if not (isinstance(FORMATS.get(self.encodings[1]), EightBitFormat) and any(name in shards for name in names)):
+        shards, format = self.checkpoint.shards, FORMATS.get(self.encodings[1])
+        if not (format and format.quantizes_activations and any(name in shards for name in names)):
             return []
         return [self._vector(name.removeprefix(self._prefix), (width,)) for name in names]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.tables import print_table, size
-from paddle_moe_ops.quant.formats import FORMATS, K_ORDERS
+from paddle_moe_ops.formats import FORMATS, K_ORDERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

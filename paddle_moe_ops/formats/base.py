@@ -28,7 +28,7 @@ class Format:
     def __init__(self, forms: Sequence[StoredFormat]) -> None:
         """`forms` are the table's rows of one name."""
         self.forms, self.name, self.id = forms, forms[0].name, forms[0].id
-        self.quantizes_activations = bool(forms[0].operand)
+        self.quantizes_activations, self.min_arch = bool(forms[0].operand), forms[0].min_arch
         self.needs_k_order = self.has_code_map = len(self.k_orders) > 1  # the second is its released name
         for form, feature in itertools.product(forms, ("scale_rows", "zero_point_bits", "levels", "rotation")):
             if feature not in self.features and getattr(form, feature) != getattr(StoredFormat, feature):
