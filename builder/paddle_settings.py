@@ -15,7 +15,7 @@ from pathlib import Path
 from builder.toolchain import BuildError, python_headers
 
 PADDLE_2 = "2.6.2"
-OLDEST_PADDLE_3 = (3, 1)  # 3.0 has no paddle.jit.marker
+OLDEST_PADDLE_3 = (3, 2)  # 3.0 has no paddle.jit.marker, and 3.1's to_static loses keyword-only defaults
 _LOCATE = "from importlib.util import find_spec; print(getattr(find_spec('paddle'), 'origin', None) or '')"
 # Under include/, as paddle.utils.cpp_extension lists them. Older versions lack the last two.
 _HEADERS = [".", "third_party", "paddle/phi/api/include/compat", "paddle/phi/api/include/compat/torch/csrc/api/include"]

@@ -117,14 +117,14 @@ def test_the_real_paddle_with_its_cuda_test_forced_true(tmp_path, monkeypatch, l
     assert requirements.to_build(found, sys.prefix) == ["triton==3.6.0"]
 
 
-@pytest.mark.parametrize("version", ["2.5.2", "2.6.1", "3.0.0b2", "3.0.0"])
+@pytest.mark.parametrize("version", ["2.5.2", "2.6.1", "3.0.0b2", "3.0.0", "3.1.0"])
 def test_a_paddle_that_lacks_what_we_use_is_refused(site, version):
     install_stand_in(site, "paddlepaddle", version)
     with pytest.raises(BuildError, match=re.escape(f"Paddle {version} is not supported; install Paddle 3.")):
         find_paddle()
 
 
-@pytest.mark.parametrize("version", ["2.6.2", "3.1.0", "3.10.0.dev20270101", "0.0.0"])
+@pytest.mark.parametrize("version", ["2.6.2", "3.2.0", "3.10.0.dev20270101", "0.0.0"])
 def test_other_paddles_are_accepted(site, version):
     install_stand_in(site, "paddlepaddle", version)
     assert find_paddle().version == version
