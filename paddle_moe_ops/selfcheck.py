@@ -95,15 +95,16 @@ def errors_of(weights: dict[str, Weight], format: str, dtype: str, tokens: int) 
 
 def check(format: str, dtype: str) -> bool:
     """Print one line, piece by piece, so that after a crash it shows how far the case got."""
-    limit, wrong = LIMITS[dtype] + ROUNDING.get(format, 0), {}
+    limit = LIMITS[dtype] + ROUNDING.get(format, 0)
+    wrong: set[str] = set()
     print(f"{format:<10}{dtype:<10}{limit:>7.1e}", end="", flush=True)
     try:
         weights = random_weights(format)
         for tokens in TOKEN_COUNTS:
             errors = errors_of(weights, format, dtype, tokens)
-            wrong |= {name: error for name, error in errors.items() if error > limit}
+            wrong |= {name for name, error in errors.items() if error > limit}
             print(f"{max(errors.values()):>9.1e}", end="", flush=True)
-        failure = ", ".join(wrong)
+        failure = ", ".join(sorted(wrong))
     except Exception as error:  # the other cases may still work
         failure = " ".join(f"{type(error).__name__}: {error}".split())
     print(f"  FAILED: {failure}" if failure else "  ok", flush=True)
