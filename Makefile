@@ -22,8 +22,8 @@ test: lint
 # PaddleFormers pins an old NumPy and much else, so it stays out of the environment. 0.4.1 borrows 1.2.0's dependencies.
 FORMERS := $(VENV)/paddleformers
 test-paddleformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
-test-paddleformers: $(VENV)/tools $(FORMERS)/installed
-	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_ernie.py
+test-paddleformers: $(VENV)/tools $(FORMERS)/with-trainer
+	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_ernie.py tests/test_patch_training.py
 	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_qwen3.py
 
 # At -O3 and with every check, the unrolled products take ten times as long to compile.
@@ -75,8 +75,9 @@ $(VENV)/tools: $(VENV)/paddle $(BUILD_INPUTS)
 	$(PIP) --editable '.[dev]'
 	@touch $(VENV)/built $@
 
-$(FORMERS)/installed: $(VENV)/paddle
+# Trainer does not import with newer pyarrow and datasets.
+$(FORMERS)/with-trainer: $(VENV)/paddle
 	rm -rf $(FORMERS)
-	$(PIP) --no-compile --no-warn-conflicts --target $(FORMERS)/1.2.0 paddleformers==1.2.0
+	$(PIP) --no-compile --no-warn-conflicts --target $(FORMERS)/1.2.0 paddleformers==1.2.0 'pyarrow==20.*' 'datasets==3.6.*'
 	$(PIP) --no-compile --no-deps --target $(FORMERS)/0.4.1 paddleformers==0.4.1
 	@touch $@

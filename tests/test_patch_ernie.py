@@ -105,21 +105,58 @@ def test_the_example_in_the_docs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"moe_dropout_prob": 0.1}, {"moe_group_experts": True}, {"moe_all_to_all_dropout": 0.1}], ids=str
+    "option",
+    [
+        {"moe_dropout_prob": 0.1},
+        {"moe_group_experts": True},
+        {"moe_all_to_all_dropout": 0.1},
+        {"moe_norm_min": 0.5},
+        {"moe_capacity": [64, 2, 64]},
+    ],
+    ids=str,
 )
 def test_options_that_we_do_not_compute_are_refused(option):
     with pytest.raises(ValueError, match=rf"cannot patch model.layers.1.mlp .*\({next(iter(option))}\)"):
         pmo.patch(ernie(**option))
 
 
+DAMAGE = {
+    "it has an output_postprocess": lambda b: setattr(b, "output_postprocess", paddle.tanh),
+    "its gate has a forward of its own": lambda b: setattr(b.gate, "forward", lambda x: x),
+    "a forward hook on its gate would no longer run": lambda b: b.gate.register_forward_post_hook(print),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_attributes_that_we_do_not_compute_are_refused(message):
+    model = ernie(num_hidden_layers=3, moe_layer_end_index=2)
+    DAMAGE[message](model.model.layers[2].mlp)
+    before = [id(layer) for layer in model.sublayers()]
+    with pytest.raises(ValueError, match=f"cannot patch model.layers.2.mlp .*: {message}"):
+        pmo.patch(model)
+    assert [id(layer) for layer in model.sublayers()] == before
+
+
+def test_a_float32_router_over_bfloat16_experts_chooses_in_float32():
+    block = ernie(moe_num_shared_experts=0).model.layers[1].mlp
+    block.experts.to(dtype="bfloat16")
+    state, x = state_of(block), to_tensor(np.tile(X, (8, 1, 1))).astype("bfloat16")
+    pmo.patch(block)
+    assert_same_state(block, state)
+    y, _, _, logits = block(x)
+    assert (y.dtype, block.gate.weight.dtype) == (paddle.bfloat16, paddle.float32)
+    expected = to_numpy(x).astype(np.float64).reshape(-1, 64) @ state["gate.weight"]
+    assert relative_error(to_numpy(logits), expected) < 1e-6
+
+
 class Experts(MoeExperts):
     pass
 
 
-def holder(activation="silu", kind=Experts):
+def holder(activation="silu", kind=Experts, seed=0):
     config = SimpleNamespace(num_experts=5, moe_intermediate_size=24, hidden_size=64, hidden_act=activation)
     layer = paddle.nn.LayerDict({"gate": paddle.nn.Linear(64, 5), "experts": kind(config)})
-    return seeded(layer)
+    return seeded(layer, seed)
 
 
 def run_holder(layer):
@@ -154,6 +191,16 @@ def test_patched_experts_train_under_to_static(full_graph):
     assert_all_close(step(layer, lambda _: static(x)), step(Routed(), lambda original: original(x)), 1e-5)
 
 
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_patched_block_trains_under_to_static(full_graph):
+    options = {"moe_use_aux_free": False, "moe_num_experts": 4}
+    block, eager = (ernie(**options).model.layers[1].mlp for _ in range(2))
+    for each in (block, eager):
+        pmo.patch(each)
+    static, x = paddle.jit.to_static(block, full_graph=full_graph), to_tensor(X)
+    assert_all_close(step(block, lambda _: static(x)[0]), step(eager, lambda _: eager(x)[0]), 1e-5)
+
+
 def test_a_subclass_with_its_own_forward_is_refused():
     class Doubled(MoeExperts):
         def forward(self, *arguments):
@@ -163,12 +210,16 @@ def test_a_subclass_with_its_own_forward_is_refused():
         pmo.patch(holder(kind=Doubled))
 
 
-def test_gpt_oss():
+def gpt_oss(seed=0):
     sizes = {"num_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 24, "hidden_size": 64}
     config = SimpleNamespace(**sizes, hidden_act="silu", sequence_parallel=False)
-    layer, original = seeded(GptOssMLP(config), 1), seeded(GptOssMLP(config))
+    return seeded(GptOssMLP(config), seed)
+
+
+def test_gpt_oss():
+    layer, original = gpt_oss(1), gpt_oss()
     assert pmo.patch(layer) == {"experts": "GptOssExperts"}
-    assert_same_state(layer, state_of(seeded(GptOssMLP(config), 1)))
+    assert_same_state(layer, state_of(gpt_oss(1)))
     layer.set_state_dict(original.state_dict())
     actual, expected = (step(mlp, lambda mlp: mlp(to_tensor(4 * X))[0]) for mlp in (layer, original))
     assert_all_close(actual, expected, 1e-5)

@@ -13,7 +13,13 @@ from tests.patch_cases import SIZES, assert_same_state, logits_of, require_paddl
 from tests.tensors import relative_error, to_numpy
 
 require_paddleformers("0.4.1")
-from paddleformers.transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM  # noqa: E402
+from paddleformers.peft import LoRAConfig, LoRAModel  # noqa: E402
+from paddleformers.transformers import (  # noqa: E402
+    Ernie4_5_MoeConfig,
+    Ernie4_5_MoeForCausalLM,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+)
 
 
 def qwen3(seed=0, **options):
@@ -102,6 +108,38 @@ def test_frozen_experts_stay_frozen():
         assert ".experts.0." not in name or change.any() == ("layers.1" in name)
 
 
+def test_lora_freezes_the_experts():
+    model = patched()
+    LoRAModel(model, LoRAConfig(target_modules=[".*q_proj"], r=4)).mark_only_lora_as_trainable()
+    assert {name.rpartition(".")[2] for name, change in step(model).items() if change.any()} == {"y", "lora_B"}
+
+
+def test_the_experts_keep_their_learning_rate():
+    model, original = qwen3(), qwen3()
+    for weight in [*model.parameters(), *original.parameters()]:
+        weight.optimize_attr = {"learning_rate": 0.25}
+    pmo.patch(model)
+    assert_all_close(step(model), step(original), 1e-4)
+
+
+def test_a_flex_checkpoint_loads_into_separate_gate_and_up_projections(tmp_path):
+    source, model = qwen3(1), patched()
+    paddle.distributed.save_state_dict(source.sharded_state_dict(), str(tmp_path))
+    paddle.distributed.load_state_dict(model.sharded_state_dict(), str(tmp_path))
+    assert_same_state(model, state_of(source))
+
+
+def test_ernies_older_names_for_its_scoring_and_losses():
+    options = {"moe_gate_act": "sigmoid", "moe_aux_loss_lambda": 0, "moe_z_loss_lambda": 0.5, "moe_use_aux_free": False}
+    options |= {"moe_orthogonal_loss_lambda": 0, "moe_norm_gate_logits": False, "moe_group": "dummy"}
+    model = seeded(Ernie4_5_MoeForCausalLM(Ernie4_5_MoeConfig(**SIZES, moe_num_experts=4, moe_k=2, **options)))
+    block = model.model.layers[1].mlp
+    pmo.patch(model)
+    _, weights, loss, logits = block(paddle.linspace(-1, 1, 3 * 64).reshape([3, 64]))
+    assert relative_error(to_numpy(weights), to_numpy(block.gate.act(logits).topk(2)[0])) < 1e-6
+    assert float(loss[0]) == pytest.approx(0.5 * float(block.gate._cal_z_loss(logits)), 1e-5)
+
+
 class Adapter(paddle.nn.Linear):
     pass
 
@@ -111,6 +149,13 @@ DAMAGE = {
     "only some of its experts' weights are frozen": lambda b: setattr(b.experts[1].up_proj.weight, "trainable", False),
     "its activation is Tanh but must be": lambda b: setattr(b.experts[0], "act_fn", paddle.nn.Tanh()),
     "its experts also hold 2.norm.bias": lambda b: setattr(b.experts[2], "norm", paddle.nn.LayerNorm(4)),
+    "its experts differ in activation": lambda b: setattr(b.experts[4], "act_fn", paddle.nn.ReLU()),
+    "its experts share weights": lambda b: setattr(b.experts[4].up_proj, "weight", b.experts[0].up_proj.weight),
+    "its experts' weights differ in need_clip": lambda b: setattr(b.experts[4].up_proj.weight, "need_clip", False),
+    "its experts are float64 but must be": lambda b: b.to(dtype="float64"),
+    "experts.2 has a forward of its own": lambda b: setattr(b.experts[2], "forward", lambda x: x),
+    "a forward hook on its experts would no longer run": lambda b: b.experts[2].register_forward_pre_hook(print),
+    "it takes 999 experts for a token": lambda b: setattr(b, "top_k", 999),
     "it uses sequence parallelism": lambda b: setattr(b, "sequence_parallel", True),
     "it has a forward of its own": lambda b: setattr(b, "forward", lambda x: x),
 }

@@ -6,7 +6,9 @@ from functools import partial
 import paddle
 from paddle.incubate.nn import FusedLinear
 
-from paddle_moe_ops.integrations.stacked_experts import Source, StackedExperts, halves
+from paddle_moe_ops.integrations.stacked_experts import OPTIMIZER_SETTINGS, StackedExperts, as_parameter
+from paddle_moe_ops.integrations.state_entries import Source, halves
+from paddle_moe_ops.ops._arguments import FLOATS, dtype_name
 
 Builder = Callable[[], StackedExperts]
 
@@ -28,9 +30,10 @@ def forward_owner(layer: paddle.nn.Layer) -> str | None:
 
 def read_moe_experts(experts: paddle.nn.Layer) -> Builder:
     """MoeExperts, which is already stacked."""
-    stacks = {"w1": experts.gate_up_proj, "w2": experts.down_proj}
+    originals = {"w1": experts.gate_up_proj, "w2": experts.down_proj}
     sources = {"gate_up_proj": Source("w1"), "down_proj": Source("w2")}
-    _require_only(experts, list(sources))
+    _require_plain(experts, list(sources))
+    stacks = {name: as_parameter(original, original) for name, original in originals.items()}
     return partial(StackedExperts, stacks, sources, _activation(experts.act_fn), dense_weights=False)
 
 
@@ -42,14 +45,14 @@ def read_gpt_oss_experts(experts: paddle.nn.Layer) -> Builder:
         "gate_up_proj_bias": Source("w1_bias", interleaved=True),
         "down_proj_bias": Source("w2_bias"),
     }
-    _require_only(experts, list(sources))
+    _require_plain(experts, list(sources))
 
     def build() -> StackedExperts:
         stacks = {}
         for key, source in sources.items():
             original = getattr(experts, key)
-            stacks[source.parameter] = halves(original.detach()) if source.interleaved else original.detach()
-            stacks[source.parameter].stop_gradient = original.stop_gradient
+            stack = halves(original.detach()) if source.interleaved else original
+            stacks[source.parameter] = as_parameter(stack, original)
         return StackedExperts(stacks, sources, "swiglu_clamped", dense_weights=True)
 
     return build
@@ -59,8 +62,12 @@ def read_mlp_list(experts: Sequence[paddle.nn.Layer]) -> Builder:
     """A list of PaddleFormers' MLP, with the gate and up projections fused or apart."""
     require(all(mlp is not None for mlp in experts), "some of its experts are on other ranks")
     first, sources = experts[0], {}
-    require(not getattr(first, "moe_dropout_prob", 0), "its experts use dropout (moe_dropout_prob)")
-    activation = "silu" if first.fuse_swiglu else _activation(first.act_fn)
+    for number, mlp in enumerate(experts):
+        require(forward_owner(mlp) in ("MLP", "Ernie4_5_MoeMLP"), f"experts.{number} has a forward of its own")
+        require(not getattr(mlp, "moe_dropout_prob", 0), "its experts use dropout (moe_dropout_prob)")
+    activation, *others = {"silu" if mlp.fuse_swiglu else _activation(mlp.act_fn) for mlp in experts}
+    require(not others, "its experts differ in activation")
+    require(len({(mlp.intermediate_size, mlp.fuse_up_gate) for mlp in experts}) == 1, "its experts differ in shape")
     width = first.intermediate_size
     projections = {"gate_proj": ("w1", slice(0, width)), "up_proj": ("w1", slice(width, None))}
     if first.fuse_up_gate:
@@ -75,14 +82,20 @@ def read_mlp_list(experts: Sequence[paddle.nn.Layer]) -> Builder:
                 type(linear) in (paddle.nn.Linear, FusedLinear) and not getattr(linear, "transpose_weight", False),
                 f"experts.{number}.{name} is a {type(linear).__name__} but must be a plain Linear",
             )
+            require("forward" not in vars(linear), f"experts.{number}.{name} has a forward of its own")
             for key, parameter in (("weight", stack), ("bias", f"{stack}_bias")):
                 if getattr(linear, key) is not None:
                     sources[f"{number}.{name}.{key}"] = Source(parameter, (number, ..., columns))
                     parts.setdefault(parameter, []).append(getattr(linear, key))
-    _require_only(experts, list(sources))
+    _require_plain(experts, list(sources))
     for tensors in parts.values():
         require(len({tensor.stop_gradient for tensor in tensors}) == 1, "only some of its experts' weights are frozen")
-        require(len({tensor.dtype for tensor in tensors}) == 1, "its experts differ in dtype")
+        require(len({id(tensor) for tensor in tensors}) == len(tensors), "its experts share weights")
+        for name in OPTIMIZER_SETTINGS:
+            same = all(getattr(tensor, name) == getattr(tensors[0], name) for tensor in tensors)
+            require(same, f"its experts' weights differ in {name}")
+    for stack in ("w1", "w2"):
+        require(len(parts.get(f"{stack}_bias", [])) in (0, len(parts[stack])), "only some of its experts have biases")
 
     def build() -> StackedExperts:
         stacks = {name: _stack(tensors, len(experts)) for name, tensors in parts.items()}
@@ -96,13 +109,22 @@ def _stack(tensors: list[paddle.Tensor], experts: int) -> paddle.Tensor:
     run = len(tensors) // experts
     with paddle.no_grad():
         stack = paddle.stack([paddle.concat(tensors[start : start + run], -1) for start in range(0, len(tensors), run)])
-    stack.stop_gradient = tensors[0].stop_gradient
-    return stack
+    return as_parameter(stack, tensors[0])
 
 
-def _require_only(experts: paddle.nn.Layer, keys: list[str]) -> None:
-    others = sorted(set(experts.state_dict()) - set(keys))
+def _require_plain(experts: paddle.nn.Layer, keys: list[str]) -> None:
+    state = experts.state_dict()
+    others = sorted(set(state) - set(keys))
     require(not others, f"its experts also hold {', '.join(others[:3])}, which would be lost")
+    dtype, *others = {dtype_name(tensor) for tensor in state.values()}
+    require(not others, "its experts differ in dtype")
+    require(dtype in FLOATS, f"its experts are {dtype} but must be float32, float16 or bfloat16")
+    require_no_hooks(experts, "its experts")
+
+
+def require_no_hooks(layer: paddle.nn.Layer, name: str) -> None:
+    hooked = any(part._forward_pre_hooks or part._forward_post_hooks for part in layer.sublayers(include_self=True))
+    require(not hooked, f"a forward hook on {name} would no longer run")
 
 
 def _activation(function: paddle.nn.Layer) -> str:

@@ -2,51 +2,32 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from paddle_moe_ops.nn._base import load_in_progress
+from paddle_moe_ops._library import eager_under_sot
+from paddle_moe_ops.integrations.state_entries import Entry, Parts, Source
+from paddle_moe_ops.integrations.trainer import check_running_trainer, in_trainers_flex_checkpoint
 from paddle_moe_ops.ops.fused_moe import fused_moe
 
-
-@dataclass(frozen=True)
-class Source:
-    """Where a tensor of the original state_dict lies in a stacked parameter."""
-
-    parameter: str
-    index: tuple[Any, ...] = (...,)
-    interleaved: bool = False  # gate and up columns alternate in the original
-
-    def read(self, stacked: paddle.Tensor) -> paddle.Tensor:
-        """A view, or else a copy on the host: experts are most of a model, so the device may not hold two sets."""
-        part = stacked.detach()[self.index]
-        if self.interleaved:
-            return paddle.stack(part.chunk(2, -1), -1).flatten(-2).cpu()
-        return part if part.is_contiguous() else part.contiguous().cpu()  # safetensors would ignore the strides
-
-    def write(self, stacked: paddle.Tensor, original: paddle.Tensor) -> None:
-        with paddle.no_grad():
-            stacked[self.index] = halves(original) if self.interleaved else original
+# What an optimiser reads from a parameter, besides its gradient.
+OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
 
 
-def halves(interleaved: paddle.Tensor) -> paddle.Tensor:
-    return paddle.concat([interleaved[..., ::2], interleaved[..., 1::2]], -1)
+def as_parameter(stack: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
+    settings = {name: getattr(like, name) for name in OPTIMIZER_SETTINGS}
+    parameter = EagerParamBase.from_tensor(stack.detach(), **settings)
+    parameter.stop_gradient = like.stop_gradient
+    return parameter
 
 
-class _Destination:
-    """Stands for one original tensor in set_state_dict, which might replace a view's memory rather than fill it."""
+class StackedProjection(paddle.nn.Layer):
+    """Keeps a Linear's name, so that LoRAModel refuses to adapt it where it would otherwise silently find nothing."""
 
-    def __init__(self, name: str, stacked: paddle.Tensor, source: Source) -> None:
-        self.name, self.stacked, self.source = name, stacked, source
-        self.shape = stacked.detach()[source.index].shape
-
-    def set_value(self, value: Any) -> None:
-        original = paddle.empty(self.shape, self.stacked.dtype)
-        original.set_value(value)  # for its checks and conversions
-        self.source.write(self.stacked, original.to(self.stacked.place))
+    def __str__(self) -> str:  # LoRAModel's error quotes this
+        return "pmo.patch has stacked the routed experts, so leave them out of target_modules: a stacked projection "
 
 
 class StackedExperts(paddle.nn.Layer):
@@ -59,21 +40,60 @@ class StackedExperts(paddle.nn.Layer):
         super().__init__()
         self.sources, self.activation, self.dense_weights = dict(sources), activation, dense_weights
         self.w1_bias = self.w2_bias = None
+        self.parts: dict[str, Parts] = {}  # of the parameters that are not one original tensor
         for name, stack in stacks.items():
-            name_of_tensor = paddle.utils.unique_name.generate(f"{self.full_name()}.{name}")
-            trainable = not stack.stop_gradient
-            setattr(self, name, EagerParamBase.from_tensor(stack.detach(), name=name_of_tensor, trainable=trainable))
-            getattr(self, name).stop_gradient = not trainable
+            stack.name = paddle.utils.unique_name.generate(f"{self.full_name()}.{name}")
+            setattr(self, name, stack)
+            if own := {key: source for key, source in sources.items() if source.parameter == name and not source.whole}:
+                self.parts[name] = Parts(own)
+        for number, projection, _ in (key.split(".") for key in sources if key.endswith(".weight")):
+            if not hasattr(self, number):
+                self.add_sublayer(number, paddle.nn.Layer())
+            getattr(self, number).add_sublayer(projection, StackedProjection())
+
+    def __repr__(self) -> str:
+        return f"StackedExperts(w1={self.w1.shape}, w2={self.w2.shape}, activation={self.activation})"
 
     def forward(
         self, hidden_states: paddle.Tensor, router_indices: paddle.Tensor, routing_weights: paddle.Tensor
     ) -> paddle.Tensor:
+        if self.parts:
+            self._settle()
         if self.dense_weights:
             routing_weights = routing_weights.astype("float32").take_along_axis(router_indices.detach(), -1, False)
         tokens = hidden_states.reshape([-1, hidden_states.shape[-1]])
         biases = {"b1": self.w1_bias, "b2": self.w2_bias}
         y = fused_moe(tokens, self.w1, self.w2, routing_weights, router_indices, activation=self.activation, **biases)
         return y.reshape(hidden_states.shape)
+
+    @eager_under_sot
+    def _settle(self) -> None:
+        """Take in what was done through state_dict(), and refuse training that would go wrong."""
+        for parts in self.parts.values():
+            parts.write_back()
+        if not (self.training and paddle.is_grad_enabled()):
+            return
+        for name, parts in self.parts.items():
+            for key, frozen in parts.requested.items():
+                if frozen != getattr(self, name).stop_gradient:
+                    raise ValueError(
+                        f"experts.{key} is {'frozen' if frozen else 'trainable'} but other parts of experts.{name} are "
+                        "not; pmo.patch has made them one parameter, so freeze all of them or none"
+                    )
+        if self._trained_stacks():
+            check_running_trainer()
+
+    def _trained_stacks(self) -> dict[str, paddle.Tensor]:
+        return {name: getattr(self, name) for name in self.parts if not getattr(self, name).stop_gradient}
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """Trainer also gets the trained stacks, since it files optimiser state under a tensor of the same shape."""
+        tensors = self.state_dict()
+        for name, stack in (self._trained_stacks() if in_trainers_flex_checkpoint() else {}).items():
+            for key in self.parts[name].sources:
+                tensors[key].name = f"{stack.name}.{key}"
+            tensors[name] = stack
+        return dict(paddle.distributed.build_sharded_state_dict(tensors, prefix=structured_name_prefix))
 
     # A parent layer calls this, never a child's state_dict or set_state_dict.
     def _state_dict_impl(
@@ -82,16 +102,16 @@ class StackedExperts(paddle.nn.Layer):
         include_sublayers: bool = True,
         structured_name_prefix: str = "",
         include_non_persistable_buffer: bool = False,
-        *arguments: Any,
-        **keywords: Any,
+        use_hook: bool = True,
+        keep_vars: bool = True,
     ) -> Any:
+        for parts in self.parts.values():
+            parts.write_back()
         if include_non_persistable_buffer:  # to_static, which needs the parameters themselves
-            return super()._state_dict_impl(
-                destination, include_sublayers, structured_name_prefix, True, *arguments, **keywords
-            )
+            return super()._state_dict_impl(destination, False, structured_name_prefix, True, use_hook)
         destination = OrderedDict() if destination is None else destination
-        loading = load_in_progress() is not None
         for key, source in self.sources.items():
-            name, stacked = structured_name_prefix + key, getattr(self, source.parameter)
-            destination[name] = _Destination(name, stacked, source) if loading else source.read(stacked)
+            stacked = getattr(self, source.parameter)
+            tensor = stacked if source.whole else Entry(stacked, self.parts[source.parameter], key)
+            destination[structured_name_prefix + key] = tensor if keep_vars else tensor.detach()
         return destination
