@@ -30,7 +30,7 @@ def _path(path: object) -> str:
 
 def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaBuild | None, folder: Path) -> list[str]:
     common = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON", f"-DPMO_PADDLE_MAJOR={paddle.version.split('.')[0]}"]
-    common += ["-I.", f"-I{folder}"]
+    common += ["-I.", f"-I{folder}", "-Ikernels/symbolic_shapes"]  # the last for its stand-in for glog
     host = ["-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wno-psabi"]
     includes = [*paddle.include_dirs, *(cuda.toolkit.include_dirs if cuda else [])]
     system = [word for include in includes for word in ("-isystem", include)]

@@ -42,6 +42,8 @@ def _load(folder: Path) -> Path:
         extension_utils.load_op_meta_info_and_register_op(str(library))
     except (RuntimeError, OSError) as error:
         raise ImportError(f"paddle_moe_ops cannot load {library} into Paddle {tag}; {_REBUILD}.") from error
+    if not PADDLE_2:
+        ctypes.CDLL(str(library)).pmo_attach_symbolic_shapes()
     return library
 
 
@@ -188,6 +190,13 @@ def wanted_gradients(*inputs: paddle.Tensor | None) -> int:
     for tensor in reversed(inputs):
         bits = 2 * bits + (tensor is not None and not tensor.stop_gradient)
     return bits
+
+
+def export_options(x: paddle.Tensor) -> list[int]:
+    """The options of an op whose result has x's dtype: see RequireExportedDtype in kernels/common/op_checks.h."""
+    if paddle.in_dynamic_mode() or x.dtype not in (paddle.float16, paddle.bfloat16) or not _exporting():
+        return []
+    return [16]
 
 
 def _exporting() -> bool:

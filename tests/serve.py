@@ -13,12 +13,12 @@ import paddle_moe_ops  # noqa: F401  (registers the ops)
 from tests.tensors import to_numpy, to_tensor
 
 
-def create_predictor(folder, device, empty=False):
+def create_predictor(folder, device, empty=False, precision=paddle.inference.PrecisionType.Float32):
     (program,) = [*folder.glob("model.json"), *folder.glob("model.pdmodel")]
     config = paddle.inference.Config(str(program), str(folder / "model.pdiparams"))
     config.disable_glog_info()
     if device == "gpu":
-        config.enable_use_gpu(100, 0)
+        config.enable_use_gpu(100, 0, precision)
     elif empty or paddle.is_compiled_with_cuda():
         config.disable_mkldnn()  # oneDNN refuses an empty batch in any model; the CPU build tests the rest
     return paddle.inference.create_predictor(config)

@@ -27,7 +27,7 @@ CombineInputs Checked(const Tensor& x, const Tensor& weights, const Tensor& inde
 
 std::vector<Tensor> Forward(const Tensor& x, const Tensor& weights, const Tensor& index, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    RequireUnused(!options.empty(), "options of moe_combine");
+    RequireExportedDtype(x, options, "moe_combine");
     const CombineInputs in = Checked(x, weights, index);
     const Tensor out = NewOutput({in.tokens, in.width}, x.dtype(), (Present(weights) ? weights : x).place());
     if (Present(out)) PMO_ON_DEVICE_OF(out, Combine(in, Data(out), DeviceOf(out, "x")));

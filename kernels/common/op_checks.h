@@ -57,4 +57,14 @@ inline void RequireUnused(bool used, const char* name) {
   Require(!used, "this graph uses ", name, ", which needs a newer version of paddle_moe_ops");
 }
 
+// Options of {16} say that x was exported in 16 bits. A predictor at half precision casts a custom op's inputs to
+// float32, but goes on taking its result for the 16 bits that the graph states.
+inline void RequireExportedDtype(const Tensor& x, const Options& options, const char* op) {
+  if (options.empty()) return;
+  RequireUnused(options != Options{16}, (std::string("options of ") + op).c_str());
+  Require(x.dtype() != paddle::DataType::FLOAT32, "x is float32 but ", op,
+          " was exported in 16 bits. The predictor's Half and Bfloat16 precisions cause this; leave its precision at "
+          "Float32, under which the model runs in the dtypes that it was exported with");
+}
+
 }  // namespace pmo

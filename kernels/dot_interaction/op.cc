@@ -30,7 +30,7 @@ Features Checked(const Tensor& x, const Tensor& bottom, bool has_bottom) {
 std::vector<Tensor> Forward(const Tensor& x, const OptionalTensor& optional_bottom, bool has_bottom,
                             const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    RequireUnused(!options.empty(), "options of dot_interaction");
+    RequireExportedDtype(x, options, "dot_interaction");
     const Tensor bottom = OrAbsent(optional_bottom);
     const Features in = Checked(x, bottom, has_bottom);
     const Tensor out = NewOutput({in.batch, in.Outputs()}, x.dtype(), x.place());

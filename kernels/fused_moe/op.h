@@ -22,7 +22,7 @@ std::vector<Tensor> Forward(const Tensor& x, const Tensor& w1, const Tensor& w2,
                             const WeightFormat& w1_format, const WeightFormat& w2_format, int out_dtype,
                             int wanted_gradients, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    RequireUnused(!options.empty(), "options of fused_moe");
+    RequireExportedDtype(x, options, "fused_moe");
     const Tensor bias1 = OrAbsent(b1), bias2 = OrAbsent(b2);
     MoeInputs in = CheckedMoeInputs(x, {w1, w1_format}, {w2, w2_format}, topk_weights, topk_ids, bias1, bias2,
                                     activation, {OrAbsent(x_scale), OrAbsent(smooth_scale), out_dtype});

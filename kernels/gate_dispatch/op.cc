@@ -48,7 +48,7 @@ std::vector<Type> InferDtype(const Type& x, const Type&, const paddle::optional<
 std::vector<Tensor> Forward(const Tensor& x, const Tensor& scores, const OptionalTensor& optional_bias, int k,
                             int capacity, bool use_pad, const Options& options) {
   return Guarded([&] {
-    RequireUnused(!options.empty(), "options of moe_gate_dispatch");
+    RequireExportedDtype(x, options, "moe_gate_dispatch");
     const Tensor bias = OrAbsent(optional_bias);
     Check(x, scores, bias, k, capacity, use_pad);
     const std::vector<Shape> shapes = InferShape(x.shape(), scores.shape(), {}, k, capacity, use_pad);

@@ -66,7 +66,7 @@ void Fill(const Tensor& x, const Tensor& index, int axis, const Tensor& value, c
 std::vector<Tensor> Forward(const Tensor& x, const Tensor& index, const OptionalTensor& value, int axis,
                             const Bits& bits, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    RequireUnused(!options.empty(), "options of index_fill");
+    RequireExportedDtype(x, options, "index_fill");
     const Tensor out = NewOutputLike(x);
     Fill(x, index, axis, OrAbsent(value), bits, out);
     return {out};

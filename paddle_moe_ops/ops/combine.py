@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe_ops._library import call, traced_whole
+from paddle_moe_ops._library import call, export_options, traced_whole
 from paddle_moe_ops.ops._arguments import constant, require_tensors
 
 
@@ -21,4 +21,4 @@ def moe_combine(
         name: ignored.
     """
     require_tensors(x=x, combine_weights=combine_weights, scatter_index=scatter_index)
-    return call("pmo_moe_combine", x, combine_weights, constant(scatter_index), [])[0]
+    return call("pmo_moe_combine", x, combine_weights, constant(scatter_index), export_options(x))[0]

@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe_ops._library import absent, call, traced_whole
+from paddle_moe_ops._library import absent, call, export_options, traced_whole
 from paddle_moe_ops.ops._arguments import require_tensors
 
 
@@ -19,6 +19,6 @@ def dot_interaction(x: paddle.Tensor, bottom_mlp: paddle.Tensor | None = None) -
     """
     require_tensors(x=x)
     if bottom_mlp is None:
-        return call("pmo_dot_interaction", x, absent(x), False, [])[0]
+        return call("pmo_dot_interaction", x, absent(x), False, export_options(x))[0]
     require_tensors(bottom_mlp=bottom_mlp)
-    return call("pmo_dot_interaction", x, bottom_mlp, True, [])[0]
+    return call("pmo_dot_interaction", x, bottom_mlp, True, export_options(x))[0]

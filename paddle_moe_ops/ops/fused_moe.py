@@ -9,6 +9,7 @@ from paddle_moe_ops._library import (
     absent,
     call,
     call_directly,
+    export_options,
     traced_whole,
     wanted_gradients,
 )
@@ -153,7 +154,7 @@ def call_fused_moe(
     optional = slice(5, None if paddle.in_dynamic_mode() else 7)  # a graph omits those that get no gradient
     inputs[optional] = [absent(like) if tensor is None else tensor for tensor in inputs[optional]]
     formats = _constants(w1_format), _constants(w2_format)
-    return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, [])[0]
+    return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, export_options(x))[0]
 
 
 def _constants(values: list[int]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import paddle
 
-from paddle_moe_ops._library import call, traced_whole
+from paddle_moe_ops._library import call, export_options, traced_whole
 from paddle_moe_ops.ops._arguments import constant, flag, integer, require_tensors
 from paddle_moe_ops.ops.route import MAX_TOP_K
 
@@ -50,7 +50,7 @@ def moe_gate_dispatch(
         integer("k", k, 1, MAX_TOP_K),
         integer("capacity", capacity),
         flag("use_pad", use_pad),
-        [],
+        export_options(x),
     )
     for tensor in integers:
         tensor.stop_gradient = True

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES, absent, call, eager_under_sot, traced_whole
+from paddle_moe_ops._library import TENSOR_TYPES, absent, call, eager_under_sot, export_options, traced_whole
 from paddle_moe_ops.ops._arguments import constant, dtype_name, integer, require_tensors
 from paddle_moe_ops.ops._py_layer import apply_guarded
 
@@ -68,8 +68,8 @@ def _checked(x: paddle.Tensor, index: Any, axis: Any, value: Any) -> tuple[Any, 
         raise ValueError("x has shape [] but must have an axis")
     axis = integer("axis", axis, -rank, rank - 1)
     if isinstance(value, TENSOR_TYPES):
-        return constant(index), _cast(value, x.dtype), axis, [], []
-    return constant(index), absent(x), axis, _bits(value, dtype), []
+        return constant(index), _cast(value, x.dtype), axis, [], export_options(x)
+    return constant(index), absent(x), axis, _bits(value, dtype), export_options(x)
 
 
 @traced_whole
