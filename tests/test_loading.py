@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+from functools import partial
 
 import numpy as np
 import paddle
@@ -206,13 +207,13 @@ def test_a_traced_model_runs_and_exports_its_new_weights(tmp_path, change, full_
     check(parent, x, paddle.jit.load(str(tmp_path / "model")))
 
 
+def run_layer(layer, x):
+    return layer(x)
+
+
 def test_a_traced_function_follows_its_layer_and_others_keep_their_graphs():
     parent, other, x = Parent(), paddle.jit.to_static(Parent(1), full_graph=True), tokens(9)
-
-    @paddle.jit.to_static(full_graph=True)
-    def run(x):
-        return parent(x)
-
+    run = partial(paddle.jit.to_static(run_layer, full_graph=True), parent)
     check(parent, x, run)
     check(other, x)
     parent.moe.quantize("wint4")

@@ -194,7 +194,8 @@ class ExpertWeightsLayer(ExactBufferLayer):
         if load.skips_other_shapes:
             given = {name: value for name, value in given.items() if self._has_room_for(name, value, own[name])}
         if "w2" in given:
-            tensors.pop(prefix + "smooth_scale", None)
+            for collected in (tensors, destination or {}):  # which are two in Paddle 2
+                collected.pop(prefix + "smooth_scale", None)
         for name, write in self._checked_writes(given, own, prefix).items():
             tensors[prefix + name] = StandIn(keys[name], list(given[name].shape), write)
         self._check_other_layers(load)

@@ -11,6 +11,8 @@ from typing import Any
 
 import paddle
 
+from paddle_moe_ops._library import PADDLE_2
+
 
 class HiddenRouting(Sequence[paddle.Tensor]):
     """Reads like the Routing that it holds, but is no tuple."""
@@ -55,7 +57,8 @@ def _visible_results(function: Callable[..., Any], *arguments: Any, **keywords: 
     if not isinstance(results, tuple | list):
         return results
     return tuple(
-        result
+        # Paddle 2 cannot start a backward pass from two tensors of which one, such as the logits, leads to the other.
+        result.clone() if PADDLE_2 and paddle.is_tensor(result) and not result.stop_gradient else result
         for result in results
         if paddle.is_tensor(result) or (type(result) in (tuple, list) and any(map(paddle.is_tensor, result)))
     )
