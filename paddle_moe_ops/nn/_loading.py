@@ -5,7 +5,7 @@ collected, and hands Paddle a stand-in for each tensor. No layer has changed bef
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import paddle
@@ -13,7 +13,7 @@ import paddle
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
 from paddle_moe_ops.quant import host
 
-Array = paddle.Tensor | np.ndarray
+Array: TypeAlias = paddle.Tensor | np.ndarray
 
 
 class StandIn(NamedTuple):

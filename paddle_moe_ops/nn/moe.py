@@ -7,10 +7,10 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._library import eager_under_sot
-from paddle_moe_ops.nn._expert_weights import ExpertWeightsLayer
 from paddle_moe_ops.nn._parts import Router, SharedExpert
 from paddle_moe_ops.nn._quantize import quantize_experts
 from paddle_moe_ops.nn._recompute import HiddenRouting, prepare_recompute
+from paddle_moe_ops.nn._state import LoadingLayer
 from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, float_name, integer
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
 from paddle_moe_ops.ops.losses import check_logits, count_pairs
@@ -32,7 +32,7 @@ def _routing(*fields: paddle.Tensor) -> Routing:
     return cast(Routing, HiddenRouting(routing)) if prepare_recompute() else routing
 
 
-class MoE(ExpertWeightsLayer):
+class MoE(LoadingLayer):
     """A router, its experts and optionally a shared expert: [..., hidden_size] to [..., hidden_size].
 
     Args:
