@@ -74,11 +74,6 @@ def eager_under_sot(function: _Function) -> _Function:
     return paddle.jit.not_to_static(shielded)
 
 
-def hidden_from_old_sot(function: _Function) -> _Function:
-    """For plain Python that Paddle 3's SOT can trace but Paddle 2's fails on, such as a constructor."""
-    return eager_under_sot(function) if PADDLE_2 else function
-
-
 def _with_gradient_slot(value: Any) -> paddle.Tensor:
     if not value.stop_gradient:
         return value

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import hidden_from_old_sot
+from paddle_moe_ops._library import eager_under_sot
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, Packed
 from paddle_moe_ops.formats.base import Format
 from paddle_moe_ops.formats.layout import Layout
@@ -21,7 +21,7 @@ class QuantizedWeight:
     The constructor wraps the `data` of an earlier weight. It does not read it, so it also takes static-graph values.
     """
 
-    @hidden_from_old_sot
+    @eager_under_sot  # the tracer cannot follow the table's dataclass
     def __init__(self, format: str, shape: Sequence[int], data: paddle.Tensor) -> None:
         self._format = find_format(format)
         self._format.check_shape(shape, "the weight")
