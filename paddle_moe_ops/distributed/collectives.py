@@ -33,9 +33,24 @@ def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group:
     """Send each rank its run of rows, and return those that arrive, by rank. The lists hold the runs' lengths."""
     if group.backend == "GLOO":
         return gloo.all_to_all(rows, sent, received, group)
-    result = paddle.empty([sum(received), *rows.shape[1:]], rows.dtype)
-    dist.alltoall_single(out_tensor=result, in_tensor=rows, in_split_sizes=sent, out_split_sizes=received, group=group)
-    return result
+    # Paddle's NCCL group refuses an empty tensor, and in 2.6 slices out empty runs too. So these carry a row of zeros.
+    outgoing, incoming = ([max(length, 1) for length in lengths] for lengths in (sent, received))
+    result = paddle.empty([sum(incoming), *rows.shape[1:]], rows.dtype)
+    dist.alltoall_single(
+        out_tensor=result, in_tensor=_padded(rows, sent), in_split_sizes=outgoing, out_split_sizes=incoming, group=group
+    )
+    if all(received):
+        return result
+    runs = [run for run, length in zip(result.split(incoming), received, strict=True) if length]
+    return paddle.concat(runs) if runs else paddle.empty([0, *rows.shape[1:]], rows.dtype)
+
+
+def _padded(rows: paddle.Tensor, lengths: list[int]) -> paddle.Tensor:
+    if all(lengths):
+        return rows
+    runs = iter(rows.split([*filter(None, lengths)]) if any(lengths) else ())
+    zeros = paddle.zeros([1, *rows.shape[1:]], rows.dtype)
+    return paddle.concat([next(runs) if length else zeros for length in lengths])
 
 
 def _view(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -1,5 +1,6 @@
 """How a layer is spread over a group, and how its routed experts then run."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -10,7 +11,8 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe_ops._library import eager_under_sot, too_empty, wanted_gradients
-from paddle_moe_ops.distributed.collectives import Group, all_reduce, apply_linear
+from paddle_moe_ops.distributed import paddle_hooks, shards
+from paddle_moe_ops.distributed.collectives import Group, Map, all_reduce, apply_linear
 from paddle_moe_ops.distributed.exchange import Exchange, plan_for_all, plan_for_owners
 from paddle_moe_ops.ops._amp import auto_cast, no_auto_cast
 from paddle_moe_ops.ops._arguments import choice
@@ -45,13 +47,15 @@ class Share(NamedTuple):
 class Sharding:  # not a dataclass, whose methods SOT cannot call
     def __init__(self, group: Group, mode: str, tokens: str, share: Share) -> None:
         self.group, self.mode, self.tokens, self.share = group, mode, tokens, share
+        self.parameters: list[paddle.Tensor] = []  # the layer's shards
+        self.average: Map | None = None  # their gradients' hook, once they are prepared for training
 
     @classmethod
     def of(cls, layer: "MoE", group: Group | None, mode: str, tokens: str) -> "Sharding | None":
         """None for no group, or one of one rank. Every rank reaches the same verdict on bad arguments."""
         choice("mode", mode, MODES)
         choice("tokens", tokens, TOKENS)
-        group = _checked_group(group)
+        group = None if group is None else checked_group(group)
         if group is None:
             return None
         whole, rank, ranks = Share.whole(layer), group.rank, group.nranks
@@ -64,7 +68,14 @@ class Sharding:  # not a dataclass, whose methods SOT cannot call
         )
 
     def __deepcopy__(self, memo: Any) -> "Sharding":
-        return self  # a group cannot be copied
+        """A group cannot be copied, and Paddle copies a parameter without its marks and hooks."""
+        twin = copy.copy(self)
+        twin._keep(copy.deepcopy(self.parameters, memo))
+        return twin
+
+    def differs_within(self, group: Group | None) -> bool:
+        """Whether this group, or all ranks for None, has a rank with another share."""
+        return group is None or len({*group.ranks} & {*self.group.ranks}) > 1
 
     @property
     def cut_names(self) -> tuple[str, ...]:
@@ -91,27 +102,45 @@ class Sharding:  # not a dataclass, whose methods SOT cannot call
             mask = np.isin(np.arange(layer.num_experts), self.share.experts).astype(np.int32)
             layer.register_buffer("expert_mask", host.as_tensor(mask, place), persistable=False)
         layer._sharding = self
+        paddle_hooks.install()
         self.mark(layer)
 
     def mark(self, layer: paddle.nn.Layer) -> None:
-        """Set the attributes by which DataParallel and fleet know not to broadcast or average a parameter."""
-        for name, tensor in layer.named_parameters(include_sublayers=False):
-            if name in self.cut_names:
-                tensor.no_sync = tensor.is_distributed = True
-                tensor.expert = self.mode == "expert"
+        """Take the layer's cut parameters, which may be new ones, for shards."""
+        named = layer.named_parameters(include_sublayers=False)
+        self._keep([parameter for name, parameter in named if name in self.cut_names])
+
+    def average_with(self, average: Map) -> None:
+        """Pass the gradients of the shards, and of any that replace them, through this."""
+        self.average = average
+        for parameter in self.parameters:
+            _add_hook(parameter, average)
+
+    def _keep(self, parameters: list[paddle.Tensor]) -> None:
+        self.parameters = parameters
+        for parameter in parameters:
+            if self.average and shards.sharding_of(parameter) is not self:
+                _add_hook(parameter, self.average)
+            shards.mark(parameter, self)
 
     def run(self, layer: "MoE", x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
         return _run(self, layer, x, weights, ids)
 
 
-def _checked_group(group: Group | None) -> Group | None:
-    if group is None:
-        return None
+def checked_group(group: Group, name: str = "group") -> Group | None:
+    """None for a group of one rank."""
     if not isinstance(group, dist.collective.Group):
-        raise TypeError(f"group is a {type(group).__name__} but must be a group of paddle.distributed, or None")
+        raise TypeError(f"{name} is a {type(group).__name__} but must be a group of paddle.distributed, or None")
     if dist.get_rank() not in group.ranks:
-        raise ValueError(f"group has the ranks {group.ranks} but must include this one, {dist.get_rank()}")
+        raise ValueError(f"{name} has the ranks {group.ranks} but must include this one, {dist.get_rank()}")
     return group if len(group.ranks) > 1 else None
+
+
+def _add_hook(parameter: paddle.Tensor, hook: Map) -> None:
+    """Paddle refuses a hook on a frozen parameter, but it may be thawed later."""
+    frozen, parameter.stop_gradient = parameter.stop_gradient, False
+    parameter.register_hook(hook)
+    parameter.stop_gradient = frozen
 
 
 @eager_under_sot

@@ -10,6 +10,7 @@ import paddle.distributed as dist
 from paddle_moe_ops.distributed.collectives import Group
 from paddle_moe_ops.distributed.pieces import Pieces, Stack
 from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
+from paddle_moe_ops.distributed.state_checks import Agreement, require_loadable
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn._loading import stored_weight
 from paddle_moe_ops.quant import QuantizedWeight, host
@@ -54,6 +55,8 @@ def shard(layer: MoE, group: Group | None, mode: str = "expert", tokens: str = "
 def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, Any]]) -> tuple[list[str], list[str]]:
     """Like `model.set_state_dict`, for state saved at any degree and in either mode. Nothing is communicated.
 
+    If anything is refused, the model is unchanged.
+
     Args:
         model: an MoE layer or any parent; sharded or whole.
         state_dicts: one of a whole model, or one from each rank of a group. They are read one at a time, so a generator
@@ -64,9 +67,10 @@ def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, A
     """
     if isinstance(state_dicts, Mapping):
         raise TypeError("state_dicts is one state_dict but must be a list of them, or another iterable")
-    layers = _layers_by_prefix(model)
+    layers, shardings = _layers_by_prefix(model), shardings_in(model)
     state: dict[str, Any] = {}
     collected: dict[tuple[str, str], Pieces] = {}
+    agreement = Agreement()
     for source in state_dicts:
         if not isinstance(source, Mapping):
             raise TypeError(f"state_dicts holds a {type(source).__name__} but must hold dictionaries")
@@ -75,22 +79,31 @@ def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, A
             held = _held_share(layer, rest.pop(f"{prefix}shard_bounds", None))
             for name in (name for name in CUT_NAMES if prefix + name in rest):
                 if (prefix, name) not in collected:
-                    wanted = layer._sharding.share if layer._sharding else Share.whole(layer)
+                    wanted = shardings[prefix].share if prefix in shardings else Share.whole(layer)
                     collected[prefix, name] = Pieces(name, wanted, layer.hidden_size, layer.gated)
                 pieces = collected[prefix, name]
                 stack = _stack(prefix + name, rest.pop(prefix + name), pieces.shape(held))
-                if layer._sharding and isinstance(stack, QuantizedWeight):
-                    layer._sharding.check_formats(layer, [stack.format])
+                if prefix in shardings and isinstance(stack, QuantizedWeight):
+                    shardings[prefix].check_formats(layer, [stack.format])
                 pieces.add(stack, held)
+                agreement.add_share(prefix + name, stack, held)
+            for key in (prefix + name for name in layer.state_dict() if prefix + name in rest):
+                agreement.add_whole(key, rest[key])
         state = rest | state
         del source, rest  # before the next is read
     if not state and not collected:
         raise ValueError("state_dicts is empty but must hold a state_dict")
-    for (prefix, name), pieces in collected.items():
-        stack = pieces.result(paddle.CPUPlace())
-        state[prefix + name] = stack.data if isinstance(stack, QuantizedWeight) else stack
-    state |= {f"{prefix}shard_bounds": layer.shard_bounds for prefix, layer in layers.items() if layer._sharding}
+    state |= {prefix + name: pieces.result(paddle.CPUPlace()) for (prefix, name), pieces in collected.items()}
+    require_loadable(model, layers, state)
+    agreement.warn()
+    state = {key: value.data if isinstance(value, QuantizedWeight) else value for key, value in state.items()}
+    state |= {f"{prefix}shard_bounds": layers[prefix].shard_bounds for prefix in shardings}
     return model.set_state_dict(state)
+
+
+def shardings_in(model: paddle.nn.Layer) -> dict[str, Sharding]:
+    """Those of the sharded layers, by the prefix of their keys."""
+    return {prefix: sharding for prefix, layer in _layers_by_prefix(model).items() if (sharding := layer._sharding)}
 
 
 def _layers_by_prefix(model: paddle.nn.Layer) -> dict[str, MoE]:
@@ -108,8 +121,9 @@ def _held_share(layer: MoE, bounds: Any) -> Share:
     whole = Share.whole(layer)
     if bounds is None:
         return whole
+    host.require_array(bounds, "shard_bounds")
     values = host.as_array(bounds).ravel().tolist()
-    if len(values) == 4:
+    if len(values) == 4 and all(isinstance(value, int) for value in values):
         share = Share(range(*values[:2]), range(*values[2:]))
         if all(0 <= part.start < part.stop <= full.stop for part, full in zip(share, whole, strict=True)):
             return share

@@ -1,4 +1,4 @@
-"""Sharded layers in real processes on loopback. One launch runs all the cases of worker.py."""
+"""Sharded layers in real processes on loopback. One launch runs all the cases of the *_on_ranks.py files."""
 
 import json
 from pathlib import Path

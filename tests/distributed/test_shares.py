@@ -155,7 +155,7 @@ def test_parameters_keep_their_identity_and_lose_their_old_gradients():
 
 @pytest.mark.parametrize(("mode", "own"), [("expert", {"b2"}), ("tensor", set())])
 def test_only_the_shards_are_marked(mode, own):
-    layer = shard(Model().moe, group(0, 2), mode)
+    layer = copy.deepcopy(shard(Model().moe, group(0, 2), mode))
     layer.to(dtype="float16")
     for attribute in ("no_sync", "is_distributed"):
         marked = {name for name, tensor in layer.state_dict().items() if getattr(tensor, attribute, False)}
@@ -199,6 +199,20 @@ def test_a_refusal_leaves_the_layer_whole(arguments, error, message):
     assert_same_bits(to_numpy(model(to_tensor(tokens(4)))), before)
 
 
+def test_one_process_needs_no_preparing():
+    model, clip = Model(), pmo.distributed.clip_grad_norm_
+    assert pmo.distributed.prepare_training(model) is model
+    model(to_tensor(tokens(4))).sum().backward()
+    assert float(clip(model.parameters(), 0.5)) > 0.5
+    assert [float(clip(model.parameters(), 9)) for _ in range(2)] == pytest.approx([0.5, 0.5])
+    with pytest.raises(ValueError, match=r"max_norm is -1\.0"):
+        clip(model.parameters(), -1)
+    with pytest.raises(TypeError, match="model is a list"):
+        pmo.distributed.prepare_training(model.parameters())
+    with pytest.raises(TypeError, match="copies is a list"):
+        pmo.distributed.prepare_training(model, [0, 1])
+
+
 def test_only_a_whole_moe_layer_is_sharded():
     with pytest.raises(TypeError, match="layer is a Model"):
         shard(Model(), group(0, 2))
@@ -231,11 +245,58 @@ def test_bad_state_dicts_change_nothing():
         ([halves[0], states("tensor", 2, format="wint2")[1]], ValueError, "w1 is .*float32.* and .*wint2"),
         ([Model(64).state_dict()], ValueError, r"w1 has shape \[7, 64, 128\] but must have shape \[7, 64, 256\]"),
         (states("expert", 2, experts=9), ValueError, r"shard_bounds is \[4, 9, 0, 128\]"),
+        ([*halves, states("tensor", 2, seed=2)[1]], ValueError, "two versions of expert 0 in moe.w1"),
+        ([*halves, states("tensor", 4)[3]], ValueError, "two versions of expert 0 in moe.w1"),
+        ([halves[0] | {"moe.shard_bounds": [0, 7, 0, 64]}], TypeError, "shard_bounds is a list"),
+        ([halves[0] | {"moe.shard_bounds": np.float32([0, 7, 0, 64])}], ValueError, r"shard_bounds is \[0.0"),
         ([states("tensor", 2, format="wint2", seed=seed)[seed] for seed in (0, 1)], ValueError, "not cut from one"),
     ]:
         with pytest.raises(error, match=message):
             set_state_dicts(model, state_dicts)
         assert_holds_its_part(model, before, "expert", 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error", "message"),
+    [
+        ("2.weight", np.zeros((3, 3), np.float32), ValueError, r"2.weight has shape \[3, 3\]"),
+        ("2.bias", np.zeros(2), TypeError, "2.bias is float64 but must be float32"),
+        ("2.bias", "text", TypeError, "2.bias is a str"),
+        ("1.moe.router.weight", np.zeros((HIDDEN, 8), np.float32), ValueError, "1.moe.router.weight has shape"),
+        ("1.moe.b1", np.zeros((EXPERTS, 128), np.float16), TypeError, "1.moe.b1 is float16"),
+        ("1.moe.w1", np.zeros((EXPERTS, HIDDEN, 128), np.float16), TypeError, "1.moe.w1 is float16"),
+        ("1.moe.w2", np.zeros((EXPERTS, 64, HIDDEN), np.float32), ValueError, "1.moe.smooth_scale is given"),
+        ("1.moe.smooth_scale", np.full((EXPERTS, 64), np.nan, np.float32), ValueError, "1.moe.smooth_scale"),
+    ],
+)
+def test_a_fault_late_in_the_state_changes_nothing_before_it(key, value, error, message):
+    def stack(format, seed):
+        return paddle.nn.Sequential(Model(64, format, seed), Model(64, format, seed), paddle.nn.Linear(HIDDEN, 2))
+
+    model = stack(None, 1)
+    for block in (model[0], model[1]):
+        shard(block.moe, group(1, 2))
+    before = arrays(model)
+    with pytest.raises(error, match=message):
+        set_state_dicts(model, [{**stack("w8a8", 0).state_dict(), key: value}])
+    assert arrays(model).keys() == before.keys()
+    for name, array in arrays(model).items():
+        assert_same_bits(array, before[name])
+
+
+def test_every_rank_refuses_a_stale_file_of_other_experts():
+    saved = [model.state_dict() for model in (*shards(Model(), "expert", 2), shards(Model(seed=2), "expert", 4)[3])]
+    for model in shards(Model(seed=1), "expert", 2):
+        with pytest.raises(ValueError, match=r"two versions of expert 5 in moe\.w1"):
+            set_state_dicts(model, saved)
+
+
+def test_ranks_that_drifted_apart_load_with_a_warning():
+    saved, merged = shards(Model(), "expert", 2), Model(seed=1)
+    saved[1].moe.router.weight.set_value(merged.moe.router.weight * 2)
+    with pytest.warns(UserWarning, match=r"differ in moe\.router\.weight;"):
+        set_state_dicts(merged, [model.state_dict() for model in saved])
+    assert_holds_its_part(merged, values(Model()), "expert", 0, 1)
 
 
 def test_split_tokens_cannot_be_exported(tmp_path):

@@ -1,0 +1,78 @@
+"""What `set_state_dicts` checks before it changes anything."""
+
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_moe_ops.distributed.pieces import Stack
+from paddle_moe_ops.distributed.sharding import Share
+from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.quant import QuantizedWeight, host
+from paddle_moe_ops.quant.formats import FORMATS, EightBitFormat
+from paddle_moe_ops.quant.metric import finite_floats
+
+
+class Agreement:
+    """Compares state_dicts where they overlap, by checksums, and whichever part of them this rank wants."""
+
+    def __init__(self) -> None:
+        self._experts: dict[tuple[str, int], dict[range, int]] = defaultdict(dict)  # a checksum for a run of channels
+        self._whole: dict[str, set[int]] = defaultdict(set)
+
+    def add_share(self, key: str, stack: Stack, held: Share) -> None:
+        data = stack.data if isinstance(stack, QuantizedWeight) else stack
+        for index, expert in enumerate(held.experts):
+            runs, checksum = self._experts[key, expert], _checksum(host.expert_array(data, index))
+            runs.setdefault(held.channels, checksum)
+            overlapping = [run for run in runs if run.start < held.channels.stop and held.channels.start < run.stop]
+            if len(overlapping) > 1 or runs[held.channels] != checksum:
+                raise ValueError(
+                    f"the state_dicts hold two versions of expert {expert} in {key}; give those of one group, from "
+                    "one checkpoint"
+                )
+
+    def add_whole(self, key: str, value: Any) -> None:
+        host.require_array(value, key)
+        self._whole[key].add(_checksum(host.as_array(value)))
+
+    def warn(self) -> None:
+        """No refusal, since ranks may have drifted apart in training, and their checkpoint must still open."""
+        if keys := [key for key, checksums in self._whole.items() if len(checksums) > 1]:
+            warnings.warn(f"the state_dicts differ in {', '.join(keys)}; those of the first are loaded", stacklevel=3)
+
+
+def require_loadable(model: paddle.nn.Layer, layers: Mapping[str, MoE], state: Mapping[str, Any]) -> None:
+    """Paddle would skip a tensor of another shape, and stop half-way at one of another dtype."""
+    forms = {key: (list(tensor.shape), _dtype(tensor)) for key, tensor in model.state_dict().items()}
+    for prefix, layer in layers.items():
+        weights = dict(zip(("w1", "w2"), layer.expert_weights(), strict=True))
+        for name, weight in weights.items():
+            weights[name] = state.get(prefix + name, weight)
+            forms[prefix + name] = list(weight.shape), layer.dtype
+        if (key := f"{prefix}smooth_scale") in state:
+            if not isinstance(FORMATS.get(getattr(weights["w2"], "format", "")), EightBitFormat):
+                raise ValueError(f"{key} is given, so {prefix}w2 must be quantised to w8a8 or fp8")
+            forms[key] = list(finite_floats(state[key], key).shape), "float32"
+    for key, (shape, dtype) in forms.items():
+        value = state.get(key)
+        if value is None or isinstance(value, QuantizedWeight):  # checked as it was read
+            continue
+        host.require_array(value, key)
+        if list(value.shape) != shape:
+            raise ValueError(f"{key} has shape {list(value.shape)} but must have shape {shape}")
+        if _dtype(value) != dtype:
+            raise TypeError(f"{key} is {_dtype(value)} but must be {dtype}, as in the model")
+
+
+def _dtype(value: paddle.Tensor | np.ndarray) -> str:
+    name = str(value.dtype).rpartition(".")[2].lower()
+    return "bfloat16" if name == "uint16" else name  # as Paddle hands it to NumPy
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
