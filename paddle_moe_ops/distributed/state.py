@@ -10,7 +10,7 @@ import paddle.distributed as dist
 from paddle_moe_ops.distributed.collectives import Group
 from paddle_moe_ops.distributed.pieces import Pieces, Stack
 from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
-from paddle_moe_ops.distributed.state_checks import Agreement, require_loadable
+from paddle_moe_ops.distributed.state_checks import Agreement, require_others_fit
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn._loading import stored_weight
 from paddle_moe_ops.quant import QuantizedWeight, host
@@ -93,10 +93,11 @@ def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, A
         del source, rest  # before the next is read
     if not state and not collected:
         raise ValueError("state_dicts is empty but must hold a state_dict")
-    state |= {prefix + name: pieces.result(paddle.CPUPlace()) for (prefix, name), pieces in collected.items()}
-    require_loadable(model, layers, state)
+    for (prefix, name), pieces in collected.items():
+        stack = pieces.result(paddle.CPUPlace())
+        state[prefix + name] = stack.data if isinstance(stack, QuantizedWeight) else stack
+    require_others_fit(model, layers, state)
     agreement.warn()
-    state = {key: value.data if isinstance(value, QuantizedWeight) else value for key, value in state.items()}
     state |= {f"{prefix}shard_bounds": layers[prefix].shard_bounds for prefix in shardings}
     return model.set_state_dict(state)
 

@@ -13,8 +13,6 @@ from paddle_moe_ops.distributed.pieces import Stack
 from paddle_moe_ops.distributed.sharding import Share
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import FORMATS, EightBitFormat
-from paddle_moe_ops.quant.metric import finite_floats
 
 
 class Agreement:
@@ -46,27 +44,18 @@ class Agreement:
             warnings.warn(f"the state_dicts differ in {', '.join(keys)}; those of the first are loaded", stacklevel=3)
 
 
-def require_loadable(model: paddle.nn.Layer, layers: Mapping[str, MoE], state: Mapping[str, Any]) -> None:
-    """Paddle would skip a tensor of another shape, and stop half-way at one of another dtype."""
-    forms = {key: (list(tensor.shape), _dtype(tensor)) for key, tensor in model.state_dict().items()}
-    for prefix, layer in layers.items():
-        weights = dict(zip(("w1", "w2"), layer.expert_weights(), strict=True))
-        for name, weight in weights.items():
-            weights[name] = state.get(prefix + name, weight)
-            forms[prefix + name] = list(weight.shape), layer.dtype
-        if (key := f"{prefix}smooth_scale") in state:
-            if not isinstance(FORMATS.get(getattr(weights["w2"], "format", "")), EightBitFormat):
-                raise ValueError(f"{key} is given, so {prefix}w2 must be quantised to w8a8 or fp8")
-            forms[key] = list(finite_floats(state[key], key).shape), "float32"
-    for key, (shape, dtype) in forms.items():
-        value = state.get(key)
-        if value is None or isinstance(value, QuantizedWeight):  # checked as it was read
+def require_others_fit(model: paddle.nn.Layer, layers: Mapping[str, MoE], state: Mapping[str, Any]) -> None:
+    """MoE layers check their own tensors. Of the others, Paddle skips one of another shape, and stops at a dtype."""
+    checked = {prefix + name for prefix, layer in layers.items() for name in layer.state_dict()}
+    for key, tensor in model.state_dict().items():
+        if key in checked or key not in state:
             continue
+        value = state[key]
         host.require_array(value, key)
-        if list(value.shape) != shape:
-            raise ValueError(f"{key} has shape {list(value.shape)} but must have shape {shape}")
-        if _dtype(value) != dtype:
-            raise TypeError(f"{key} is {_dtype(value)} but must be {dtype}, as in the model")
+        if list(value.shape) != tensor.shape:
+            raise ValueError(f"{key} has shape {list(value.shape)} but must have shape {tensor.shape}")
+        if _dtype(value) != _dtype(tensor):
+            raise TypeError(f"{key} is {_dtype(value)} but must be {_dtype(tensor)}, as in the model")
 
 
 def _dtype(value: paddle.Tensor | np.ndarray) -> str:

@@ -262,11 +262,11 @@ def test_bad_state_dicts_change_nothing():
         ("2.weight", np.zeros((3, 3), np.float32), ValueError, r"2.weight has shape \[3, 3\]"),
         ("2.bias", np.zeros(2), TypeError, "2.bias is float64 but must be float32"),
         ("2.bias", "text", TypeError, "2.bias is a str"),
-        ("1.moe.router.weight", np.zeros((HIDDEN, 8), np.float32), ValueError, "1.moe.router.weight has shape"),
-        ("1.moe.b1", np.zeros((EXPERTS, 128), np.float16), TypeError, "1.moe.b1 is float16"),
-        ("1.moe.w1", np.zeros((EXPERTS, HIDDEN, 128), np.float16), TypeError, "1.moe.w1 is float16"),
-        ("1.moe.w2", np.zeros((EXPERTS, 64, HIDDEN), np.float32), ValueError, "1.moe.smooth_scale is given"),
-        ("1.moe.smooth_scale", np.full((EXPERTS, 64), np.nan, np.float32), ValueError, "1.moe.smooth_scale"),
+        ("1.moe.router.weight", np.zeros((HIDDEN, 8), np.float32), ValueError, "1.moe.router.weight .*has shape"),
+        ("1.moe.b1", np.zeros((EXPERTS, 128), np.float16), TypeError, "1.moe.b1 .*is float16"),
+        ("1.moe.w1", np.zeros((EXPERTS, HIDDEN, 128), np.float16), TypeError, "1.moe.w1 .*is float16"),
+        ("1.moe.w2", np.zeros((EXPERTS, 64, HIDDEN), np.float32), ValueError, "smooth_scale is given"),
+        ("1.moe.smooth_scale", np.full((EXPERTS, 64), np.nan, np.float32), ValueError, "smooth_scale"),
     ],
 )
 def test_a_fault_late_in_the_state_changes_nothing_before_it(key, value, error, message):
@@ -282,6 +282,12 @@ def test_a_fault_late_in_the_state_changes_nothing_before_it(key, value, error, 
     assert arrays(model).keys() == before.keys()
     for name, array in arrays(model).items():
         assert_same_bits(array, before[name])
+
+
+def test_a_16_bit_router_loads_into_a_float32_one():
+    saved, model = shards(Model(dtype="bfloat16"), "expert", 2), Model(seed=1, dtype="bfloat16", router_dtype="float32")
+    set_state_dicts(model, [part.state_dict() for part in saved])
+    assert_same_bits(to_numpy(model.moe.router.weight), to_numpy(saved[0].moe.router.weight).astype(np.float32))
 
 
 def test_every_rank_refuses_a_stale_file_of_other_experts():
