@@ -1,7 +1,7 @@
 """Writes the ninja file. Sources under kernels/ are found by name:
 
 *.cc         always
-*.simd.cc    once per instruction set, in the namespace PMO_ISA (see kernels/common/isa.h)
+*.simd.cc    once per instruction set, in the namespace PMO_ISA (see kernels/common/cpu/isa.h)
 gpu*.cc *.cu only with CUDA
 *_kernel.py  Triton kernels, only with CUDA; each becomes a header and a source (see kernels/codegen)
 """

@@ -224,7 +224,7 @@ def cpu_instructions() -> str:
     number: int = ctypes.CDLL(str(_LIBRARY)).pmo_best_isa()
     if number < 0:
         raise ValueError("PADDLE_MOE_OPS_ISA must be portable, avx2 or avx512")
-    return ("portable", "AVX2", "AVX-512")[number]  # in the order of Isa in kernels/common/isa.h
+    return ("portable", "AVX2", "AVX-512")[number]  # in the order of Isa in kernels/common/cpu/isa.h
 
 
 def record_all_reduce(tensor: paddle.Tensor, group_id: int) -> paddle.Tensor:

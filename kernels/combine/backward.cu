@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/combine/combine.h"
-#include "kernels/common/pack.cuh"
+#include "kernels/common/gpu/pack.cuh"
 
 namespace pmo::gpu {
 namespace {

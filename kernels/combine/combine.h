@@ -1,8 +1,8 @@
 // Each token's weighted sum of expert rows, and its gradient.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
 
 namespace pmo {
 

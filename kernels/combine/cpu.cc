@@ -1,5 +1,5 @@
 #include "kernels/combine/rows.h"
-#include "kernels/common/ranges.h"
+#include "kernels/common/base/ranges.h"
 
 namespace pmo::cpu {
 namespace {

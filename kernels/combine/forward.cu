@@ -1,5 +1,5 @@
 #include "kernels/combine/combine.h"
-#include "kernels/common/pack.cuh"
+#include "kernels/common/gpu/pack.cuh"
 
 namespace pmo::gpu {
 namespace {

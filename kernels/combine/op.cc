@@ -1,6 +1,6 @@
 // The op pmo_moe_combine.
 #include "kernels/combine/combine.h"
-#include "kernels/common/op_gradients.h"
+#include "kernels/common/paddle/gradients.h"
 
 namespace pmo {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/combine/combine.h"
-#include "kernels/common/isa.h"
+#include "kernels/common/cpu/isa.h"
 
 namespace pmo {
 

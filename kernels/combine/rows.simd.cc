@@ -1,6 +1,6 @@
 #include "kernels/combine/rows.h"
 
-#include "kernels/common/simd_doubles.h"
+#include "kernels/common/cpu/simd_doubles.h"
 
 namespace pmo::PMO_ISA {
 namespace {

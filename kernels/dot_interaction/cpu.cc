@@ -1,4 +1,4 @@
-#include "kernels/common/ranges.h"
+#include "kernels/common/base/ranges.h"
 #include "kernels/dot_interaction/samples.h"
 
 namespace pmo::cpu {

@@ -1,8 +1,8 @@
 // DLRM's feature interaction: row 0 of each sample X, then the strict lower triangle of X Xᵀ, row by row.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
 
 namespace pmo {
 

@@ -1,5 +1,5 @@
 // The op pmo_dot_interaction.
-#include "kernels/common/op_gradients.h"
+#include "kernels/common/paddle/gradients.h"
 #include "kernels/dot_interaction/dot_interaction.h"
 
 namespace pmo {

@@ -1,7 +1,7 @@
 // The vector loops of the CPU kernels. Each serves the samples in [begin, end).
 #pragma once
 
-#include "kernels/common/isa.h"
+#include "kernels/common/cpu/isa.h"
 #include "kernels/dot_interaction/dot_interaction.h"
 
 namespace pmo {

@@ -1,6 +1,6 @@
 #include "kernels/dot_interaction/samples.h"
 
-#include "kernels/common/simd_doubles.h"
+#include "kernels/common/cpu/simd_doubles.h"
 
 namespace pmo::PMO_ISA {
 namespace {

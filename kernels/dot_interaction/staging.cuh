@@ -2,7 +2,7 @@
 // unit that the alignment allows, so the arithmetic need not care about alignment or edges.
 #pragma once
 
-#include "kernels/common/pack.cuh"
+#include "kernels/common/gpu/pack.cuh"
 #include "kernels/dot_interaction/tiles.cuh"
 
 namespace pmo::gpu {

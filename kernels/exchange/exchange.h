@@ -1,8 +1,8 @@
 // Which tokens go to which ranks. A token is sent to a rank once, however many of its experts live there.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/routing/ids.h"
+#include "kernels/common/base/device.h"
+#include "kernels/pairs/ids.h"
 
 namespace pmo {
 

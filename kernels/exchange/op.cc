@@ -1,7 +1,7 @@
 // The op pmo_plan_exchange. It is never stored in a graph: the host reads its counts.
-#include "kernels/common/op_checks.h"
+#include "kernels/common/paddle/checks.h"
 #include "kernels/exchange/exchange.h"
-#include "kernels/routing/route.h"
+#include "kernels/route/route.h"
 
 namespace pmo {
 namespace {

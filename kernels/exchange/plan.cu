@@ -1,9 +1,9 @@
 // Sorts the pairs by destination, as fused_moe sorts them by expert.
 #include <algorithm>
 
-#include "kernels/common/gpu.h"
+#include "kernels/common/gpu/runtime.h"
 #include "kernels/exchange/exchange.h"
-#include "kernels/routing/sort.h"
+#include "kernels/pairs/sort.h"
 
 namespace pmo::gpu {
 namespace {

@@ -10,16 +10,16 @@
 // The second product's v is the activation rounded to `dtype`, times smooth_scale. Gradients pass straight through q.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
-#include "kernels/common/quantized_layout.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
+#include "kernels/formats/layout.h"
 
 namespace pmo {
 
 // Stored in graphs: never renumber. kSwigluClamped is always gated.
 enum class Activation : int { kSilu = 0, kGelu = 1, kGeluTanh = 2, kRelu = 3, kSwigluClamped = 4 };
 
-// One [rows, columns] matrix per expert: row-major in the tokens' dtype, or laid out as quantized_layout.h says.
+// One [rows, columns] matrix per expert: row-major in the tokens' dtype, or laid out as formats/layout.h says.
 struct ExpertWeights {
   const void* data;
   Format format;

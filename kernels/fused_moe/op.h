@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/fused_moe/fused_moe_grad.h"
-#include "kernels/fused_moe/op_inputs.h"
+#include "kernels/fused_moe/op/inputs.h"
 
 namespace pmo::fused_moe_op {
 

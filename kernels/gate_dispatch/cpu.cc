@@ -1,7 +1,7 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/common/ranges.h"
+#include "kernels/common/base/ranges.h"
 #include "kernels/gate_dispatch/gate_dispatch.h"
 
 namespace pmo::cpu {

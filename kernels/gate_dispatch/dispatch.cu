@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "kernels/common/pack.cuh"
+#include "kernels/common/gpu/pack.cuh"
 #include "kernels/gate_dispatch/gate_dispatch.h"
-#include "kernels/routing/sort.h"
+#include "kernels/pairs/sort.h"
 
 namespace pmo::gpu {
 namespace {

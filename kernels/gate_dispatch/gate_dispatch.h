@@ -1,9 +1,9 @@
 // Choosing each token's experts and copying it into their queues, which have a capacity.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
-#include "kernels/routing/route.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
+#include "kernels/route/route.h"
 
 namespace pmo {
 

@@ -1,6 +1,6 @@
 // The op pmo_moe_gate_dispatch.
 #include "kernels/combine/combine.h"
-#include "kernels/common/op_gradients.h"
+#include "kernels/common/paddle/gradients.h"
 #include "kernels/gate_dispatch/gate_dispatch.h"
 
 namespace pmo {

@@ -1,7 +1,7 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/common/ranges.h"
+#include "kernels/common/base/ranges.h"
 #include "kernels/index_fill/index_fill.h"
 
 namespace pmo::cpu {

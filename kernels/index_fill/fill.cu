@@ -1,4 +1,4 @@
-#include "kernels/common/pack.cuh"
+#include "kernels/common/gpu/pack.cuh"
 #include "kernels/index_fill/cursor.cuh"
 #include "kernels/index_fill/index_fill.h"
 

@@ -1,8 +1,8 @@
 // Setting whole slices of a tensor to one value, and the gradient of that value.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
 
 namespace pmo {
 

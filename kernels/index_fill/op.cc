@@ -2,7 +2,7 @@
 // The value is either the attribute value_bits, the bytes of one element, or else (with no bits) the input Value.
 #include <algorithm>
 
-#include "kernels/common/op_gradients.h"
+#include "kernels/common/paddle/gradients.h"
 #include "kernels/index_fill/index_fill.h"
 
 namespace pmo {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/common/pack.cuh"
+#include "kernels/common/gpu/pack.cuh"
 #include "kernels/index_fill/cursor.cuh"
 #include "kernels/index_fill/index_fill.h"
 

@@ -4,7 +4,7 @@
 // A search is made with each lane's choice among the format's kMaps maps from words to codes.
 #pragma once
 
-#include "kernels/common/quantized_layout.h"
+#include "kernels/formats/layout.h"
 #include "kernels/quantize/lanes.h"
 
 namespace pmo::PMO_ISA {

@@ -1,4 +1,4 @@
-#include "kernels/common/threads.h"
+#include "kernels/common/cpu/threads.h"
 #include "kernels/quantize/quantize.h"
 
 namespace pmo::cpu {

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "kernels/common/gpu.h"
+#include "kernels/common/gpu/runtime.h"
 #include "kernels/quantize/byte_search.cuh"
 #include "kernels/quantize/group.h"
 #include "kernels/quantize/quantize.h"

@@ -1,5 +1,5 @@
 // The op pmo_quantize_on_gpu: whole experts, into the stored layout. It runs eagerly and is never exported.
-#include "kernels/common/op_checks.h"
+#include "kernels/common/paddle/checks.h"
 #include "kernels/quantize/quantize.h"
 
 namespace pmo {

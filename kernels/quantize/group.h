@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "kernels/common/quantized_layout.h"
+#include "kernels/formats/layout.h"
 #include "kernels/quantize/lanes.h"
 
 namespace pmo::PMO_ISA {

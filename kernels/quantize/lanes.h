@@ -32,7 +32,7 @@ PMO_LANES Floats Max(Floats a, Floats b) { return fmaxf(a, b); }
 
 }  // namespace pmo::gpu
 #else
-#include "kernels/common/simd.h"
+#include "kernels/common/cpu/simd.h"
 
 #define PMO_LANES inline
 #define PMO_LANES_INLINE PMO_INLINE

@@ -1,5 +1,5 @@
 // The op pmo_quantize: a piece of one expert, on the CPU. It runs eagerly and is never part of an exported graph.
-#include "kernels/common/op_checks.h"
+#include "kernels/common/paddle/checks.h"
 #include "kernels/quantize/quantize.h"
 
 namespace pmo {

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
-#include "kernels/common/isa.h"
-#include "kernels/common/quantized_layout.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
+#include "kernels/common/cpu/isa.h"
+#include "kernels/formats/layout.h"
 
 namespace pmo {
 
@@ -32,7 +32,7 @@ struct StackedQuantizeArgs {
   bool permuted;  // wint2's k_order
   int64_t experts, rows, columns;
   const void* weights;  // [E, K, N]
-  uint8_t* stored;      // [E, expert_bytes], as quantized_layout.h says
+  uint8_t* stored;      // [E, expert_bytes], as formats/layout.h says
   int32_t* not_finite;  // [E]: 1 where an expert has such a weight, and so meaningless bytes
 };
 

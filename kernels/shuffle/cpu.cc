@@ -1,4 +1,4 @@
-#include "kernels/common/threads.h"
+#include "kernels/common/cpu/threads.h"
 #include "kernels/shuffle/shuffle.h"
 
 namespace pmo::cpu {

@@ -1,6 +1,6 @@
 // The op pmo_shuffle. Given an Earlier result, which only eager calls do, it refreshes and returns that tensor.
-#include "kernels/common/op_checks.h"
-#include "kernels/routing/route.h"
+#include "kernels/common/paddle/checks.h"
+#include "kernels/route/route.h"
 #include "kernels/shuffle/shuffle.h"
 
 namespace pmo {

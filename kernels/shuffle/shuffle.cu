@@ -2,7 +2,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "kernels/common/gpu.h"
+#include "kernels/common/gpu/runtime.h"
 #include "kernels/shuffle/shuffle.h"
 
 namespace pmo::gpu {

@@ -5,9 +5,9 @@
 // an earlier result is refreshed: each strip is written again only if its scales or its first word have changed.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
-#include "kernels/common/quantized_layout.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
+#include "kernels/formats/layout.h"
 
 namespace pmo {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/routing/ids.h"
+#include "kernels/pairs/ids.h"
 #include "kernels/sorting/sorting.h"
 
 namespace pmo::cpu {

@@ -1,7 +1,7 @@
 // The op pmo_moe_sorting.
 #include <algorithm>
 
-#include "kernels/routing/op_filter.h"
+#include "kernels/pairs/op_filter.h"
 #include "kernels/sorting/sorting.h"
 
 namespace pmo {

@@ -1,6 +1,6 @@
 // A block of moe_sorting is a tile of fused_moe's sort, so each entry finds its pair through its tile.
-#include "kernels/common/gpu.h"
-#include "kernels/routing/sort.h"
+#include "kernels/common/gpu/runtime.h"
+#include "kernels/pairs/sort.h"
 #include "kernels/sorting/sorting.h"
 
 namespace pmo::gpu {

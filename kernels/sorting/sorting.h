@@ -1,8 +1,8 @@
 // CK-tile's moe_sorting: each expert's pairs by rising token, padded to whole blocks.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
+#include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
 
 namespace pmo {
 

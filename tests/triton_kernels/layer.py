@@ -1,10 +1,10 @@
-"""The launches of kernels/fused_moe/gpu.cc, in the interpreter. Every buffer starts as NaN."""
+"""The launches of kernels/fused_moe/gpu/forward.cc, in the interpreter. Every buffer starts as NaN."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from kernels.fused_moe import (
+from kernels.fused_moe.triton import (
     activate_kernel,
     combine_kernel,
     decode_product_kernel,

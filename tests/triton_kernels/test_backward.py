@@ -1,15 +1,15 @@
-"""The launches of kernels/fused_moe/gpu_grad.cc, in the interpreter."""
+"""The launches of kernels/fused_moe/gpu/backward.cc, in the interpreter."""
 
 import numpy as np
 import pytest
 
-from kernels.fused_moe import (
+from kernels.fused_moe.triton import (
     activate_grad_kernel,
     bias_grad_kernel,
     spread_kernel,
     weight_grad_kernel,
 )
-from kernels.fused_moe.hopper import routing_grad_kernel
+from kernels.fused_moe.triton.hopper import routing_grad_kernel
 from paddle_moe_ops import reference
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from tests.tensors import relative_error

@@ -1,7 +1,7 @@
 // A wave's rows as the left operand of a forward product: floats, or levels and scales for 8-bit weights.
 #pragma once
 
-#include "kernels/fused_moe/cpu/eight_bit.h"
+#include "kernels/fused_moe/cpu/gemm/eight_bit.h"
 #include "kernels/fused_moe/cpu/waves.h"
 
 namespace pmo::cpu {

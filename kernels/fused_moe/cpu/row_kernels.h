@@ -1,7 +1,7 @@
 // The work between the products, one row at a time. Each Rows argument stands for its first row.
 #pragma once
 
-#include "kernels/fused_moe/cpu/product.h"
+#include "kernels/fused_moe/cpu/gemm/product.h"
 #include "kernels/fused_moe/fused_moe.h"
 
 namespace pmo::cpu {

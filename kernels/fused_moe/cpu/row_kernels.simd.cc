@@ -1,6 +1,6 @@
 #include "kernels/fused_moe/cpu/row_kernels.h"
 
-#include "kernels/fused_moe/cpu/activation.h"
+#include "kernels/activations/functions.h"
 
 namespace pmo::PMO_ISA {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/common/huge_pages.h"
-#include "kernels/common/threads.h"
+#include "kernels/common/cpu/huge_pages.h"
+#include "kernels/common/cpu/threads.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 #include "kernels/fused_moe/cpu/shares.h"
 

@@ -5,9 +5,9 @@
 #include <functional>
 #include <vector>
 
-#include "kernels/fused_moe/cpu/product.h"
+#include "kernels/fused_moe/cpu/gemm/product.h"
 #include "kernels/fused_moe/fused_moe.h"
-#include "kernels/routing/ids.h"
+#include "kernels/pairs/ids.h"
 
 namespace pmo::cpu {
 

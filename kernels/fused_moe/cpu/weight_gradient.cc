@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/common/huge_pages.h"
-#include "kernels/common/threads.h"
+#include "kernels/common/cpu/huge_pages.h"
+#include "kernels/common/cpu/threads.h"
 
 namespace pmo::cpu {
 namespace {

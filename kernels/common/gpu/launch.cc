@@ -1,0 +1,171 @@
+#include "kernels/common/gpu/launch.h"
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "kernels/common/gpu/runtime.h"
+#include "kernels/common/gpu/driver.h"
+
+namespace pmo::gpu {
+namespace {
+
+using Pointers = ParameterValues::Pointers;
+
+bool Overlaps(const Device& device) { return PropertiesOf(device).arch >= 90; }
+
+void LaunchNow(const KernelLaunch& launch, ParameterValues& parameters, const Device& device) {
+  CUlaunchAttribute overlap{};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const auto& [name, function, grid, block, shared_bytes] = launch;
+  const auto stream = static_cast<CUstream>(device.stream);
+  const CUlaunchConfig config{grid.x,  grid.y,       grid.z, block.x,  block.y,
+                              block.z, shared_bytes, stream, &overlap, Overlaps(device)};
+  Pointers pointers;
+  CheckDriver(
+      PMO_DRIVER(cuLaunchKernelEx)(&config, static_cast<CUfunction>(function), parameters.List(pointers), nullptr),
+      "launching", name);
+}
+
+// Launches that are held back.
+struct Chain {
+  static constexpr int kMaxLength = 8;  // a chunk of the layer has up to that many, unless it expands its weights
+
+  int length = 0;
+  KernelLaunch launches[kMaxLength];
+  ParameterValues parameters[kMaxLength];
+};
+
+thread_local Chain* open_chain = nullptr;
+
+#if CUDA_VERSION >= 12030  // from which a graph's kernels can overlap
+
+// A graph of certain kernels. Each run gives them new grids and parameters, which leaves earlier runs as they were.
+class ChainGraph {
+ public:
+  ~ChainGraph() { Destroy(); }
+
+  // False if the driver could not make the graph, as when memory is full.
+  bool Run(Chain& chain, const Device& device) {
+    const std::lock_guard lock(running_);
+    if (!ready_ && !Make(chain, Overlaps(device))) return false;
+    for (int place = 0; place < chain.length; ++place) {
+      Pointers pointers;
+      const CUDA_KERNEL_NODE_PARAMS node = Node(chain, place, pointers);
+      CheckDriver(PMO_DRIVER(cuGraphExecKernelNodeSetParams)(ready_, nodes_[place], &node), "launching",
+                  chain.launches[place].name);
+    }
+    CheckDriver(PMO_DRIVER(cuGraphLaunch)(ready_, static_cast<CUstream>(device.stream)), "launching", "a graph");
+    return true;
+  }
+
+ private:
+  static CUDA_KERNEL_NODE_PARAMS Node(Chain& chain, int place, Pointers& pointers) {
+    const auto& [name, function, grid, block, shared_bytes] = chain.launches[place];
+    return {static_cast<CUfunction>(function),     grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+            chain.parameters[place].List(pointers)};
+  }
+
+  // Not by capturing a stream, during which no other thread could synchronise the device.
+  bool Make(Chain& chain, bool overlap) {
+    CUgraphEdgeData edge{};
+    if (overlap) {
+      edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+      edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    }
+    CUresult failure = PMO_DRIVER(cuGraphCreate)(&graph_, 0);
+    for (int place = 0; place < chain.length && !failure; ++place) {
+      Pointers pointers;
+      const CUDA_KERNEL_NODE_PARAMS node = Node(chain, place, pointers);
+      CUgraphNode* const added = nodes_ + place;
+      failure = PMO_DRIVER(cuGraphAddKernelNode)(added, graph_, nullptr, 0, &node);
+      if (!failure && place > 0) failure = PMO_DRIVER(cuGraphAddDependencies_v2)(graph_, added - 1, added, &edge, 1);
+    }
+    if (!failure) failure = PMO_DRIVER(cuGraphInstantiateWithFlags)(&ready_, graph_, 0);
+    if (failure) Destroy();
+    return !failure;
+  }
+
+  void Destroy() {
+    if (ready_) PMO_DRIVER(cuGraphExecDestroy)(std::exchange(ready_, nullptr));  // it lasts until its runs end
+    if (graph_) PMO_DRIVER(cuGraphDestroy)(std::exchange(graph_, nullptr));
+  }
+
+  std::mutex running_;
+  CUgraph graph_ = nullptr;
+  CUgraphExec ready_ = nullptr;
+  CUgraphNode nodes_[Chain::kMaxLength];
+};
+
+// Each stream has its own graphs, since the runs of one graph wait for each other.
+std::shared_ptr<ChainGraph> GraphFor(const Chain& chain, void* stream) {
+  constexpr size_t kMaxGraphs = 256;  // a model needs a dozen, but streams may come and go
+  std::array<void*, 1 + Chain::kMaxLength> key{stream};
+  for (int place = 0; place < chain.length; ++place) key[1 + place] = chain.launches[place].function;
+  static std::mutex finding;
+  static auto& graphs = *new std::map<decltype(key), std::shared_ptr<ChainGraph>>;  // the driver may be gone at exit
+  const std::lock_guard lock(finding);
+  if (const auto found = graphs.find(key); found != graphs.end()) return found->second;
+  if (graphs.size() == kMaxGraphs) graphs.clear();
+  return graphs[key] = std::make_shared<ChainGraph>();
+}
+
+bool RunAsGraph(Chain& chain, const Device& device) {
+  CUstreamCaptureStatus status;
+  if (chain.length < 2 || PMO_DRIVER(cuStreamIsCapturing)(static_cast<CUstream>(device.stream), &status)) return false;
+  return status == CU_STREAM_CAPTURE_STATUS_NONE && GraphFor(chain, device.stream)->Run(chain, device);
+}
+
+#else
+
+bool RunAsGraph(Chain&, const Device&) { return false; }
+
+#endif
+
+void Flush(Chain& chain, const Device& device) {
+  if (!RunAsGraph(chain, device)) {
+    for (int place = 0; place < chain.length; ++place) {
+      LaunchNow(chain.launches[place], chain.parameters[place], device);
+    }
+  }
+  chain.length = 0;
+}
+
+}  // namespace
+
+ParameterValues& ParameterValues::operator=(const ParameterValues& other) {
+  count_ = other.count_, used_ = other.used_;
+  std::memcpy(offsets_, other.offsets_, count_ * sizeof(*offsets_));
+  std::memcpy(bytes_, other.bytes_, used_);
+  return *this;
+}
+
+void** ParameterValues::List(Pointers& pointers) {
+  for (int place = 0; place < count_; ++place) pointers[place] = bytes_ + offsets_[place];
+  return pointers.data();
+}
+
+void ParameterValues::ThrowFull() { throw std::logic_error("a kernel has more parameters than ParameterValues holds"); }
+
+void Submit(const KernelLaunch& launch, ParameterValues& parameters, const Device& device) {
+  if (launch.grid.x == 0 || launch.grid.y == 0 || launch.grid.z == 0) return;
+  if (!open_chain) return LaunchNow(launch, parameters, device);
+  Chain& chain = *open_chain;
+  if (chain.length == Chain::kMaxLength) Flush(chain, device);
+  chain.launches[chain.length] = launch;
+  chain.parameters[chain.length++] = parameters;
+}
+
+void LaunchTogether(const Device& device, const std::function<void()>& body) {
+  Chain chain;
+  open_chain = &chain;
+  const struct Closing {
+    ~Closing() { open_chain = nullptr; }
+  } even_if_it_throws;
+  body();
+  Flush(chain, device);
+}
+
+}  // namespace pmo::gpu

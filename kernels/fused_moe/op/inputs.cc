@@ -1,0 +1,212 @@
+#include "kernels/fused_moe/op/inputs.h"
+
+#include <cstring>
+#include <limits>
+
+#include "kernels/pairs/op_filter.h"
+
+namespace pmo {
+namespace {
+
+constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
+
+// The dtype of the result, and the argument that sets it.
+struct LayerType {
+  paddle::DataType dtype;
+  const char* source;
+};
+
+void RequireLayerType(const Tensor& tensor, const char* name, LayerType type) {
+  Require(tensor.dtype() == type.dtype, name, " is ", tensor.dtype(), " but must be ", type.dtype, ", like ",
+          type.source);
+}
+
+bool HoldsBytes(const Tensor& x) {
+  return x.dtype() == paddle::DataType::INT8 || x.dtype() == paddle::DataType::UINT8 || IsFloat8E4m3(x.dtype());
+}
+
+DType CheckedFloatType(const Tensor& x, const EightBitArguments& eight_bit) {
+  const int out_dtype = eight_bit.out_dtype;
+  RequireUnused(out_dtype < 0 || out_dtype > 1 + static_cast<int>(DType::kBFloat16), "an out_dtype");
+  if (Present(eight_bit.x_scale) || (HoldsBytes(x) && out_dtype && !Present(x))) {
+    Require(out_dtype, "out_dtype is None but must be float32, float16 or bfloat16, since x_scale is given");
+    return static_cast<DType>(out_dtype - 1);
+  }
+  Require(!HoldsBytes(x), "x is ", x.dtype(), " but must be float32, float16 or bfloat16, unless x_scale is given");
+  const DType dtype = Float32Or16(x, "x");
+  Require(ResultType(x.dtype(), out_dtype) == x.dtype(), "out_dtype is ", ResultType(x.dtype(), out_dtype),
+          " but must be ", x.dtype(), ", like x, unless x_scale is given");
+  return dtype;
+}
+
+const float* CheckedScales(const Tensor& scales, const char* name, const Shape& shape, const Shape& with_unit_axis,
+                           const Tensor& x) {
+  Require(scales.dtype() == paddle::DataType::FLOAT32, name, " is ", scales.dtype(),
+          " but must be float32, float16 or bfloat16");
+  const Shape found = scales.shape();
+  Require(found == shape || found == with_unit_axis, name, " has shape ", Printed{found}, " but must have shape ",
+          Printed{shape}, " or ", Printed{with_unit_axis});
+  if (Present(x)) RequireSamePlace(scales, name, x, "x");
+  return Data<float>(scales);
+}
+
+const float* CheckedTokenScales(const Tensor& scales, const Tensor& x, const ExpertWeights& w1) {
+  if (!Present(scales) && !HoldsBytes(x)) return nullptr;
+  Require(w1.eight_bit(), "x_scale is given, so w1 must be quantised to w8a8 or fp8");
+  const bool fp8 = w1.format == Format::kFp8;
+  Require(HoldsBytes(x) && (x.dtype() == paddle::DataType::INT8) != fp8, "x is ", x.dtype(), " but must be ",
+          fp8 ? "float8_e4m3fn, or its bits as uint8," : "int8,", " since x_scale is given and w1 is ",
+          fp8 ? "fp8" : "w8a8");
+  if (!Present(scales)) return nullptr;  // no tokens
+  const Shape shape = x.shape();
+  return CheckedScales(scales, "x_scale", {shape.begin(), shape.end() - 1}, WithLastAxis(shape, 1), x);
+}
+
+const float* CheckedSmoothScale(const Tensor& scales, const Tensor& x, const MoeInputs& in) {
+  if (!Present(scales)) return nullptr;
+  Require(in.w2.eight_bit(), "smooth_scale is given, so w2 must be quantised to w8a8 or fp8");
+  return CheckedScales(scales, "smooth_scale", {in.experts, in.intermediate()}, {in.experts, 1, in.intermediate()}, x);
+}
+
+ExpertWeights PlainWeights(const Tensor& tensor, const char* name, LayerType type) {
+  const Shape shape = tensor.shape();
+  Require(shape.size() == 3 && Present(tensor), name, " has shape ", Printed{shape},
+          " but must have shape [experts, rows, columns], none of them 0");
+  RequireLayerType(tensor, name, type);
+  return {Data(tensor), Format::kPlain, shape[1], shape[2]};
+}
+
+// Only on the CPU: reading a GPU's memory would make the op wait for the device.
+void CheckHeader(const ExpertWeights& weights, const char* name) {
+  QuantizedHeader header;
+  std::memcpy(&header, weights.data, sizeof(header));
+  Require(header.layout == kLayoutVersion && header.format == weights.format && header.rows == weights.rows &&
+              header.columns == weights.columns,
+          name, " holds bytes that were not packed for its format and shape; make it with quantize or from_packed");
+}
+
+ExpertWeights QuantizedWeights(const Tensor& tensor, const std::vector<int64_t>& attribute, const char* name) {
+  RequireUnused(attribute.size() != 4 || attribute[0] < static_cast<int>(Format::kWint2) ||
+                    attribute[0] > static_cast<int>(Format::kFp8),
+                "a weight format");
+  Require(attribute[1] == kLayoutVersion, name, " is packed in layout ", attribute[1],
+          " but this version reads layout ", kLayoutVersion, "; export the model again with this version");
+  const int64_t rows = attribute[2], columns = attribute[3];
+  Require(rows > 0 && rows <= kInt32Max && rows % kGroupRows == 0 && columns > 0 && columns <= kInt32Max, name, " has ",
+          rows, " rows and ", columns, " columns but must have columns, and a multiple of ", kGroupRows, " rows");
+  Require(tensor.dtype() == paddle::DataType::UINT8, name, " is quantised and its data is ", tensor.dtype(),
+          " but must be uint8");
+  const ExpertWeights weights{Data(tensor), static_cast<Format>(attribute[0]), rows, columns};
+  const Shape shape = tensor.shape();
+  const int64_t bytes = weights.layout().expert_bytes;
+  Require(shape.size() == 2 && shape[0] > 0 && shape[1] == bytes, name, " is quantised and its data has shape ",
+          Printed{shape}, " but must have shape [experts, ", bytes, "]");
+  if (tensor.is_cpu()) CheckHeader(weights, name);
+  return weights;
+}
+
+ExpertWeights CheckedWeights(WeightArgument weight, const char* name, LayerType type) {
+  return weight.format.empty() ? PlainWeights(weight.tensor, name, type)
+                               : QuantizedWeights(weight.tensor, weight.format, name);
+}
+
+void CheckWidths(const MoeInputs& in, int64_t hidden) {
+  Require(in.w1.rows == hidden, "w1 has ", in.w1.rows, " rows but must have ", hidden,
+          ", the width of x: its shape is [experts, hidden, intermediate or twice that]");
+  Require(in.w2.columns == hidden, "w2 has ", in.w2.columns, " columns but must have ", hidden,
+          ", the width of x: its shape is [experts, intermediate, hidden]");
+  Require(in.w1.columns == in.w2.rows || in.w1.columns == 2 * in.w2.rows, "w1 has ", in.w1.columns,
+          " columns but must have ", 2 * in.w2.rows, " (gated) or ", in.w2.rows, ", since w2 has ", in.w2.rows,
+          " rows");
+  Require(in.gated() || in.activation != Activation::kSwigluClamped, "w1 has ", in.w1.columns,
+          " columns but must have ", 2 * in.w2.rows, ", since swiglu_clamped is gated");
+}
+
+// Returns top_k.
+int CheckRouting(const Tensor& topk_weights, const Tensor& topk_ids, const Shape& x_shape) {
+  Require(topk_ids.dtype() == paddle::DataType::INT32 || topk_ids.dtype() == paddle::DataType::INT64, "topk_ids is ",
+          topk_ids.dtype(), " but must be int32 or int64");
+  Require(topk_weights.dtype() == paddle::DataType::FLOAT32, "topk_weights is ", topk_weights.dtype(),
+          " but must be float32, float16 or bfloat16");
+  const Shape shape = topk_ids.shape();
+  Require(!shape.empty() && shape == WithLastAxis(x_shape, shape.back()), "topk_ids has shape ", Printed{shape},
+          " but must have the leading axes of x, which has shape ", Printed{x_shape});
+  RequireShape(topk_weights, "topk_weights", shape, "like topk_ids");
+  Require(shape.back() >= 1 && shape.back() <= kMaxTopK, "topk_ids has ", shape.back(),
+          " experts for each token but must have 1 to ", kMaxTopK);
+  Require(topk_ids.numel() <= kInt32Max, "topk_ids has ", topk_ids.numel(), " elements but must have under 2^31");
+  return shape.back();
+}
+
+const void* CheckedBias(const Tensor& bias, const char* name, const Shape& shape, LayerType type) {
+  if (!Present(bias)) return nullptr;
+  RequireLayerType(bias, name, type);
+  RequireShape(bias, name, shape, "one value for each expert and column");
+  return Data(bias);
+}
+
+}  // namespace
+
+paddle::DataType ResultType(paddle::DataType x, int out_dtype) {
+  const paddle::DataType types[] = {x, paddle::DataType::FLOAT32, paddle::DataType::FLOAT16,
+                                    paddle::DataType::BFLOAT16};
+  return out_dtype >= 0 && out_dtype < 4 ? types[out_dtype] : x;
+}
+
+MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2, const Tensor& topk_weights,
+                           const Tensor& topk_ids, const Tensor& b1, const Tensor& b2, int activation,
+                           const EightBitArguments& eight_bit) {
+  RequireUnused(activation < 0 || activation > static_cast<int>(Activation::kSwigluClamped), "an activation");
+  const Shape x_shape = x.shape();
+  Require(!x_shape.empty(), "x has shape [] but must have shape [..., hidden]");
+
+  MoeInputs in{};
+  in.dtype = CheckedFloatType(x, eight_bit);
+  const LayerType type{ResultType(x.dtype(), eight_bit.out_dtype), eight_bit.out_dtype ? "out_dtype" : "x"};
+  in.x = Data(x);
+  in.activation = static_cast<Activation>(activation);
+  in.w1 = CheckedWeights(w1, "w1", type);
+  in.w2 = CheckedWeights(w2, "w2", type);
+  CheckWidths(in, x_shape.back());
+  in.tokens = x.numel() / in.hidden();
+
+  const int64_t experts = w1.tensor.shape()[0];
+  Require(experts <= kMaxExperts, "w1 has ", experts, " experts but must have at most ", kMaxExperts);
+  Require(w2.tensor.shape()[0] == experts, "w2 has ", w2.tensor.shape()[0], " experts but must have ", experts,
+          ", like w1");
+  in.experts = in.all_experts = experts;
+  in.b1 = CheckedBias(b1, "b1", {experts, in.w1.columns}, type);
+  in.b2 = CheckedBias(b2, "b2", {experts, in.hidden()}, type);
+  in.x_scale = CheckedTokenScales(eight_bit.x_scale, x, in.w1);
+  in.smooth_scale = CheckedSmoothScale(eight_bit.smooth_scale, x, in);
+
+  in.top_k = CheckRouting(topk_weights, topk_ids, x_shape);
+  in.topk_weights = Data<float>(topk_weights);
+  in.topk_ids = Data(topk_ids);
+  in.wide_ids = topk_ids.dtype() == paddle::DataType::INT64;
+
+  if (in.tokens == 0) return in;
+  RequireSamePlace(w1.tensor, "w1", x, "x");
+  RequireSamePlace(w2.tensor, "w2", x, "x");
+  RequireSamePlace(topk_weights, "topk_weights", x, "x");
+  RequireSamePlace(topk_ids, "topk_ids", x, "x");
+  RequireSamePlace(b1, "b1", x, "x");
+  RequireSamePlace(b2, "b2", x, "x");
+  return in;
+}
+
+MoeInputs Filtered(MoeInputs in, const Tensor& expert_mask, const Tensor& num_tokens, const Tensor& x,
+                   const Device& device) {
+  const PairFilter filter = CheckedFilter(expert_mask, num_tokens, in.experts, x, "x");
+  if (filter.keeps_all() || in.tokens == 0) return in;
+  const int pairs = in.pairs();
+  const LocalIdsArgs args{
+      in.topk_ids, in.wide_ids, pairs, in.top_k, in.experts, filter, device.Scratch<int32_t>(pairs)};
+  PMO_ON_DEVICE_OF(x, LocalIds(args, device));
+  in.topk_ids = args.local_ids;
+  in.wide_ids = false;
+  in.all_experts = filter.all_experts;
+  return in;
+}
+
+}  // namespace pmo

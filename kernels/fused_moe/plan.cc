@@ -1,0 +1,185 @@
+#include "kernels/fused_moe/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+#include "kernels/common/base/errors.h"
+
+namespace pmo::gpu {
+namespace {
+
+constexpr int kMaxSplits = 4;  // MAX_SPLITS in activate_kernel.py
+constexpr int kColumns = 128;  // of one program with few rows
+// An expert's mean rows, beyond which one expansion through memory costs less than unpacking for each tile.
+constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
+constexpr double kMostRowsInSmallTiles = 42;     // decoding a tile of 32 rows and a short one beats a tile of 64
+constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
+constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
+constexpr int64_t kPrefetchedBytes = 12 << 10;
+constexpr int kFirstArchWithFp8 = 89;
+
+struct {
+  int decode, tile_rows, splits[2], chunk_tokens;
+} forced;
+
+bool IsAligned(const MoeInputs& in, const void* y_grad = nullptr) {
+  const void* smooth_scale = in.smooth_scale;
+  for (const void* pointer : {y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2, smooth_scale}) {
+    if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
+  }
+  return in.hidden() % 8 == 0 && in.intermediate() % 8 == 0;
+}
+
+double MeanRows(const MoeInputs& in, int64_t tokens) { return static_cast<double>(tokens) * in.top_k / in.all_experts; }
+
+int SmallestFit(std::initializer_list<int> sizes, double rows) {
+  for (const int size : sizes) {
+    if (rows <= size) return size;
+  }
+  return std::max(sizes);
+}
+
+// The tiles of grouped.py and decode_product_kernel.py.
+int BlockFor(const MoeInputs& in, const Plan& plan, const ExpertWeights& w, double rows) {
+  const bool float32 = in.dtype == DType::kFloat32;
+  if (plan.Decodes(w)) return plan.hopper && rows > kMostRowsInSmallTiles ? 128 : SmallestFit({8, 32}, rows);
+  if (!plan.aligned || (float32 && plan.Quantizes(w))) return 32;
+  if (plan.Quantizes(w)) return SmallestFit({16, 128}, rows);
+  return float32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 32, 64, 128}, rows);
+}
+
+// Under even routing an expert's count is near Poisson; a tile should hold most experts whole.
+int TileRows(const MoeInputs& in, const Plan& plan) {
+  const double mean = MeanRows(in, plan.chunk_tokens);
+  // Spare rows cost decoding the most, and 16-bit products next to nothing.
+  const double usual = mean + std::sqrt(mean) * (plan.decode ? 0.5 : plan.Quantizes(in.w1) ? 1 : 2);
+  const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, usual);
+  return std::min(BlockFor(in, plan, in.w1, rows), BlockFor(in, plan, in.w2, rows));
+}
+
+// Splitting K fills the GPU, and spreads a single wave of programs more evenly.
+int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
+  const double load = tiles * CeilDiv(w.columns, kColumns) / gpu.multiprocessors;
+  int splits = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
+  // A small second wave would run on a half-empty GPU. Shorter programs cut that time, most of all if they were long.
+  const int64_t steps = CeilDiv(w.rows, kStepRows);
+  const double waves = load * splits / (IsWint8(w.format) ? 3 : IsWint4(w.format) ? 5 : 6);
+  if (splits > 1 && waves > 1 && waves < (steps < 32 ? 1.15 : 1.5)) splits = kMaxSplits;
+  return CeilDiv(steps, CeilDiv(steps, std::min(wanted ? wanted : splits, kMaxSplits)));  // so that none is empty
+}
+
+int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
+  // An upper bound of the workspace, with the sort's share.
+  const int64_t rows = in.hidden() + in.intermediate();
+  const int64_t staged = RoundUp(in.hidden(), kStepRows) + RoundUp(in.intermediate(), kStepRows);
+  const int64_t decoded_bytes =
+      (plan.hopper ? 2 : 4) * (in.w1.columns + in.hidden()) + 2 * (staged + in.intermediate());
+  const int64_t plain_bytes = (SizeOf(in.dtype) + (in.w1.eight_bit() || in.w2.eight_bit())) * rows;
+  const int64_t pair_bytes = 32 + (plan.decode ? decoded_bytes : plain_bytes);
+  const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
+  return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
+}
+
+bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan) {
+  // The kernels index staged rows in 32 bits. Only a batch that is trained on, and so never cut, can have too many.
+  const int64_t staged = in.pairs() * RoundUp(std::max(in.hidden(), in.intermediate()), kStepRows);
+  if (!plan.aligned || in.dtype == DType::kFloat32 || (out.preactivation && staged > INT32_MAX)) return false;
+  if (forced.decode) return forced.decode > 0;
+  return MeanRows(in, in.tokens) <= (plan.hopper ? kMostRowsToDecodeOnHopper : kMostRowsToDecode);
+}
+
+// The fewer the rows, the more threads share each.
+Staging StagingFor(const MoeInputs& in, int product, int64_t rows, const Plan& plan, const Properties& gpu) {
+  const ExpertWeights& w = product ? in.w2 : in.w1;
+  if (!plan.Decodes(w) || !plan.hopper) return {false, 2};
+  const double steps = static_cast<double>(w.rows) / kStepRows;
+  if (rows <= gpu.multiprocessors) return {true, SmallestFit({8, 16, 32}, steps)};
+  const bool activates = product && plan.Decodes(in.w1);
+  return {true, activates && rows > steps * gpu.multiprocessors ? 2 : 4};
+}
+
+// A program prefetches all its rows, and those of all running programs must fit in L2.
+int ActivatedRows(const MoeInputs& in, int64_t pairs, const Plan& plan, const Properties& gpu) {
+  if (!plan.staging[1].whole_rows || plan.staging[1].warps != 2) return 1;
+  const int64_t fitting = kPrefetchedBytes / (in.w1.columns * plan.splits[0] * SizeOf(plan.parts[0]));
+  return std::clamp<int64_t>(std::min(fitting, pairs / (12 * gpu.multiprocessors)), 1, 4);
+}
+
+// What follows from how many tiles there will be.
+void FillTheGpu(const MoeInputs& in, const Properties& gpu, Plan& plan) {
+  const double mean_rows = MeanRows(in, plan.chunk_tokens);
+  const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);
+  const auto crowded = [&](const ExpertWeights& w) {
+    return tiles * CeilDiv(w.columns, kColumns) > gpu.multiprocessors;
+  };
+  const auto block_of_halves = [&](const ExpertWeights& w) {
+    return plan.aligned && in.dtype != DType::kFloat32 && !w.eight_bit() ? plan.BlockM(in, w) : 0;
+  };
+  const int first_block = block_of_halves(in.w1);
+  plan.wide = first_block == 32 || first_block == 64 || (first_block == 16 && crowded(in.w1));
+  plan.narrow = block_of_halves(in.w2) == 16 && !crowded(in.w2);
+  const int64_t pairs = plan.chunk_tokens * in.top_k;
+  plan.few_rows = plan.tile_rows < 128 && pairs <= 8 * gpu.multiprocessors;
+  for (const int product : {0, 1}) {
+    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const bool may_split = plan.Decodes(w) && plan.BlockM(in, w) <= 32;
+    plan.splits[product] = may_split ? Splits(w, tiles, gpu, forced.splits[product]) : 1;
+    plan.parts[product] = may_split && (plan.splits[product] > 1 || !plan.hopper) ? DType::kFloat32 : in.dtype;
+    plan.staging[product] = StagingFor(in, product, product ? pairs : plan.chunk_tokens, plan, gpu);
+  }
+  plan.activated_rows = ActivatedRows(in, pairs, plan, gpu);
+}
+
+}  // namespace
+
+int Plan::BlockM(const MoeInputs& in, const ExpertWeights& w) const { return BlockFor(in, *this, w, tile_rows); }
+
+Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu) {
+  Require(gpu.arch >= kFirstArchWithFp8 || (in.w1.format != Format::kFp8 && in.w2.format != Format::kFp8),
+          "fp8 needs a GPU of sm_", kFirstArchWithFp8, " or newer, but this one is sm_", gpu.arch, "; use w8a8");
+  Require(!out.preactivation || in.pairs() <= kMostPairsAtOnce, "topk_ids has ", in.pairs(),
+          " elements but must have at most 2^30 for a gradient on a GPU");
+  Plan plan{.hopper = gpu.arch == 90, .aligned = IsAligned(in), .decode = true, .quantize = true};
+  plan.decode = (plan.Decodes(in.w1) || plan.Decodes(in.w2)) && WorthDecoding(in, out, plan);
+  // The gradient sorts all tokens at once, and must find the pre-activation in that order.
+  plan.chunk_tokens = out.preactivation ? in.tokens : ChunkTokens(in, plan);
+  plan.tile_rows = TileRows(in, plan);
+  const bool stages_hidden = plan.Decodes(in.w2) && !plan.Decodes(in.w1);  // only the sort says which rows exist
+  plan.sorted = plan.chunk_tokens > 1 || stages_hidden || out.preactivation || plan.Expands(in.w1) ||
+                plan.Expands(in.w2) || forced.tile_rows > 16;
+  // fp8's product is slow enough to gather for nothing.
+  plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) && in.w1.format != Format::kFp8 &&
+                in.w1.columns >= kLeastColumnsToSpread;
+  FillTheGpu(in, gpu, plan);
+  return plan;
+}
+
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const Properties& gpu) {
+  Plan plan{
+      .chunk_tokens = in.tokens, .hopper = gpu.arch == 90, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
+  plan.tile_rows = TileRows(in, plan);
+  plan.fuse_gradient = plan.hopper && plan.tile_rows == 128 && (gradients.x || gradients.w1 || gradients.b1) &&
+                       !in.b2 && !in.smooth_scale;
+  // With few rows that costs next to nothing, and the routing gradient has too few terms for roundings to even out.
+  plan.exact_gradient = plan.tile_rows < 128 && in.dtype != DType::kFloat32;
+  return plan;
+}
+
+int64_t CombinePieces(const MoeInputs& in, int splits, const Properties& gpu) {
+  const int64_t blocks = CeilDiv(in.hidden(), splits > 1 ? 32 : 512);  // the kernel's BLOCK_N
+  const int64_t filling = CeilDiv(32 * gpu.multiprocessors, in.tokens);
+  return CeilDiv(blocks, CeilDiv(blocks, filling));
+}
+
+int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w) {
+  const int64_t fitting = kExpandedBytes / (w.rows * w.columns * SizeOf(in.dtype));
+  const int64_t most = std::clamp<int64_t>(fitting, 1, CeilDiv(in.experts, 2));
+  return CeilDiv(in.experts, CeilDiv(in.experts, most));
+}
+
+}  // namespace pmo::gpu
+
+void pmo_override_plan(int decode, int tile_rows, int first_splits, int second_splits, int chunk_tokens) {
+  pmo::gpu::forced = {decode, tile_rows, {first_splits, second_splits}, chunk_tokens};
+}

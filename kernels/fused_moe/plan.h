@@ -1,0 +1,61 @@
+// Every choice of kernel and tile for the fused layer on the GPU. It depends on sizes alone, never on the routing.
+#pragma once
+
+#include "kernels/common/gpu/runtime.h"
+#include "kernels/fused_moe/fused_moe_grad.h"
+
+namespace pmo::gpu {
+
+constexpr int kStepRows = 256;                         // STEP in staging.py
+constexpr int kTermColumns = 128;                      // HALF_N in hopper/pipeline.py
+constexpr int64_t kWorkspaceBytes = int64_t{2} << 30;  // longer batches are cut into chunks, unless they are trained on
+constexpr int64_t kExpandedBytes = 512 << 20;          // expanded experts held at once, unless one alone is larger
+
+// One of the PROGRAMS in staging.py.
+struct Staging {
+  bool whole_rows;
+  int warps;
+};
+
+struct Plan {
+  int64_t chunk_tokens;
+  bool hopper;          // sm_90, which has kernels of its own
+  bool aligned;         // every row starts on 16 bytes, so loads can be vectors
+  bool decode;          // weight-only formats are unpacked inside the product; otherwise they are expanded first
+  bool quantize;        // rows are quantised to meet 8-bit weights; otherwise those are expanded too
+  bool sorted;          // a single token's pairs need no sort
+  bool spread;          // tokens are copied to sorted rows before the first product, which then need not gather
+  bool wide;            // the first product takes twice the columns in a program
+  bool narrow;          // the second takes half
+  bool few_rows;        // so a program quantises its row all at once
+  bool fuse_gradient;   // the activation's gradient is taken inside the product before it
+  bool exact_gradient;  // it is not, and that product's result stays in float32
+  int tile_rows;        // the most pairs in a tile
+  int activated_rows;   // by one program of activate_kernel.py
+  // For each product:
+  int splits[2];       // along K
+  DType parts[2];      // of the sums that it leaves to the next kernel
+  Staging staging[2];  // what makes its input
+
+  bool Decodes(const ExpertWeights& w) const { return w.quantized() && !w.eight_bit() && decode; }
+  bool Quantizes(const ExpertWeights& w) const { return w.eight_bit() && quantize; }
+  bool Expands(const ExpertWeights& w) const { return w.quantized() && !Decodes(w) && !Quantizes(w); }
+  // The variant of a product with w that holds tile_rows.
+  int BlockM(const MoeInputs& in, const ExpertWeights& w) const;
+};
+
+Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu);
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const Properties& gpu);
+
+// Into how many programs combine_kernel.py cuts a token's row.
+int64_t CombinePieces(const MoeInputs& in, int splits, const Properties& gpu);
+
+// How many experts of w to expand at a time.
+int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w);
+
+}  // namespace pmo::gpu
+
+// For tests and tuning: forces these choices in all later calls, where the inputs allow. 0 leaves one free.
+// `decode` is 1 to decode and -1 to expand.
+extern "C" __attribute__((visibility("default"))) void pmo_override_plan(int decode, int tile_rows, int first_splits,
+                                                                         int second_splits, int chunk_tokens);

@@ -1,0 +1,104 @@
+"""Finishes a first product with quantised weights: sums its splits, adds the bias and activates."""
+
+import triton
+import triton.language as tl
+
+from kernels.codegen.declaration import Kernel, variants
+from kernels.common.gpu.device_functions import follow_previous_kernel, prefetch, present
+from kernels.fused_moe.triton import activations, staging
+from kernels.fused_moe.triton.pairs import expert_of, looked_up, weight_of
+
+MAX_SPLITS = tl.constexpr(4)
+
+
+@triton.jit
+def _sum_splits(parts, split_stride, splits, mask):
+    total = tl.load(parts, mask, other=0.0).to(tl.float32)
+    if parts.dtype.element_ty == tl.float32:  # 16-bit sums are never split
+        for split in tl.static_range(1, MAX_SPLITS):  # unrolled, so that all the loads are in flight together
+            total += tl.load(parts + split * split_stride, mask & (split < splits), other=0.0)
+    return total
+
+
+@triton.jit
+def _activated(source, column):
+    layer, row, expert = source
+    parts, bias, preactivation, splits, part_width, width, gated, activation = layer
+    inside = column < width
+    inside_up = inside & (gated != 0)
+    parts += row * splits * part_width + column
+    gate = _sum_splits(parts, part_width, splits, inside)
+    up = _sum_splits(parts + width, part_width, splits, inside_up)
+    if present(bias):
+        bias_row = bias + expert.to(tl.int64) * (1 + gated) * width + column
+        gate += tl.load(bias_row, inside, other=0.0).to(tl.float32)
+        up += tl.load(bias_row + width, inside_up, other=0.0).to(tl.float32)
+    if present(preactivation):
+        kept = preactivation + row * (1 + gated) * width + column
+        tl.store(kept, gate, inside)
+        tl.store(kept + width, up, inside_up)
+    return activations.activate(activation, gate, tl.where(gated != 0, up, 1.0))
+
+
+@triton.jit
+def _routing_of_row(routing, row, end_row):
+    order, topk_weights, ids, wide_ids, experts = routing
+    pair = looked_up(order, tl.minimum(row, end_row - 1))
+    return expert_of(ids, pair, pair >= 0, wide_ids, experts), weight_of(topk_weights, pair, pair >= 0)
+
+
+@triton.jit
+def activate(
+    parts,  # [sorted rows, splits, part_width]
+    bias,  # [experts, width, or twice that if gated] or null
+    preactivation,  # [sorted rows, as bias] or null
+    hidden,  # [sorted rows, width]; or null, and then the result is staged for `weights`
+    order,  # null with no sort
+    topk_weights,  # [pairs], which the staged rows are multiplied by; or null
+    staged, staged_scales, weights, format,
+    ids, wide_ids, experts, splits, part_width, width, gated, activation, pairs, rows_each,
+    WHOLE_ROWS: tl.constexpr,  # only if staging
+    BLOCK_N: tl.constexpr, HELD: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    run, first = staging.row_and_column(width, WHOLE_ROWS)
+    first_row, end_row = run * rows_each, tl.minimum((run + 1) * rows_each, pairs)
+    rows_met = tl.arange(0, BLOCK_N) if present(hidden) else staging.staging_order(weights, format, BLOCK_N)
+    routing = order, topk_weights, ids, wide_ids, experts
+    expert, weight = _routing_of_row(routing, first_row, end_row)
+    follow_previous_kernel(HOPPER)
+    if HELD > 1 and rows_each > 1:  # the rows are taken in turn, but can travel together
+        row_bytes = splits * part_width * (parts.dtype.element_ty.primitive_bitwidth // 8)
+        rows = first_row + tl.arange(0, 128)
+        prefetch(parts + rows.to(tl.int64) * splits * part_width, row_bytes, (rows < end_row) & (expert >= 0), HOPPER)
+    layer = parts, bias, preactivation, splits, part_width, width, gated, activation
+    for number in range(first_row, end_row):
+        row, following = tl.cast(number, tl.int64), _routing_of_row(routing, number + 1, end_row)
+        if expert >= 0:
+            source = layer, row, expert
+            if not WHOLE_ROWS and present(hidden):
+                column = first + tl.arange(0, BLOCK_N)
+                tl.store(hidden + row * width + column, _activated(source, column), column < width)
+            else:
+                staging.store_staged(
+                    _activated, source, staged, staged_scales, row, weight, first, width, rows_met, HELD, WHOLE_ROWS
+                )
+        expert, weight = following
+
+
+# With many rows, instructions set the pace. Small blocks spend few on columns past the end.
+_MANY_ROWS = dict(num_warps=2, BLOCK_N=512, HELD=4, WHOLE_ROWS=True, maxnreg=80, only_arch=90)
+KERNEL = Kernel(
+    activate,
+    arguments=dict(
+        parts="*PARTS%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", order="*i32",
+        topk_weights="*fp32", staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32", ids="*i32",
+        wide_ids="i32", experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", activation="i32",
+        pairs="i32", rows_each="i32",
+    ),
+    variants=variants(
+        [dict(DTYPE=dtype, PARTS=parts) for dtype in ("fp16", "bf16") for parts in ("fp32", dtype)],
+        [*staging.PROGRAMS, _MANY_ROWS],
+    ),
+    keys=["DTYPE", "PARTS", "WHOLE_ROWS", "num_warps"],
+    grid=["CeilDiv(pairs, rows_each) * (WHOLE_ROWS ? 1 : CeilDiv(width, BLOCK_N))"],
+)  # fmt: skip

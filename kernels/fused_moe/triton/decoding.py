@@ -1,0 +1,121 @@
+"""What the products that unpack weights in registers share: which weights a thread takes, and how they become a matrix.
+
+Weights are the left operand and tokens the narrow side. Tensors of weights are shaped [threads, 4 columns]: a warp has
+one strip, and its lanes are 8 sets of columns by 4 groups of rows. A step covers those 4 groups, and staging.py has put
+the activations in the order in which the weights come out, so no weight ever moves between threads.
+"""
+
+import triton
+import triton.language as tl
+
+from kernels.formats import layout
+from kernels.formats.half_pairs import halves, opaque
+from kernels.fused_moe.triton.pairs import looked_up
+from kernels.formats.layout import STRIP, WINT2, WINT2_5, WINT2_75, tail_words
+from kernels.formats.windows import BOTH, unpack_integers, unpack_wint2, unpack_wint2_5, unpack_wint2_75
+
+WARPS = tl.constexpr(4)
+
+
+@triton.jit
+def find_work(steps_each, groups, BAND: tl.constexpr):
+    """This program's tile, first strip and split, and the steps that it takes. The grid spares it all division.
+
+    Programs that run together take BAND tiles by a few blocks of columns, which share their loads in L2.
+    """
+    tile, split = tl.program_id(2) * BAND + tl.program_id(0) % BAND, tl.program_id(1)
+    end_step = tl.minimum((split + 1) * steps_each, (groups + 3) >> 2)
+    return tile, tl.program_id(0) // BAND * WARPS, split, split * steps_each, end_step
+
+
+@triton.jit
+def open_columns(weights, sizes, first_strip, thread, four, FORMAT: tl.constexpr):
+    """For each thread, pointers to its words and tails at step 0, and to its columns' parameters."""
+    groups, strips, tails_offset, columns_offset = sizes
+    strip = tl.minimum(first_strip + (thread >> 5), strips - 1)  # spare warps repeat the last, and need no masks
+    column_set, record = thread >> 2 & 7, strip * groups + (thread & 3)
+    tails = weights + (tails_offset + record * tail_words(FORMAT))
+    if FORMAT == WINT2:
+        tails += column_set >> 1
+    elif tail_words(FORMAT) == STRIP:
+        tails += column_set * 4 + four
+    else:
+        tails = tails.to(tl.pointer_type(tl.uint16)) + (column_set * 4 + four)
+    words = weights + (layout.HEADER_WORDS + layout.first_word(record, column_set, FORMAT) + four)
+    parameters = weights + (columns_offset + strip * STRIP + column_set * 4 + four)
+    return words, tails, parameters.to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def first_staged_steps(order, row, rows_per_pair, groups):
+    """Where in `staged` these sorted rows start. The product divides by top_k, exactly while pairs * top_k < 2^30."""
+    return tl.umulhi(4 * looked_up(order, row), rows_per_pair) * ((groups + 3) >> 2)
+
+
+@triton.jit
+def load_constants(weights, parameters, thread, four, strips, FORMAT: tl.constexpr):
+    """What `unpack` needs of each column, whatever the step."""
+    if FORMAT == WINT2:
+        nibble = ((thread & 4) + four) * 4
+        return tl.load(parameters + strips * STRIP), tl.load(parameters + 2 * strips * STRIP), nibble
+    elif FORMAT > WINT2_75 and tail_words(FORMAT):
+        return 1.0 / tl.load(parameters), tl.load(weights + layout.SCALE_TYPE_FIELD), thread & 3
+    else:
+        return ((four * 0 + 1).to(tl.float32),)
+
+
+@triton.jit
+def load_tail(tails, step, FORMAT: tl.constexpr):
+    if tail_words(FORMAT):
+        return tl.load(tails + step * (128 * tail_words(FORMAT) // tails.dtype.element_ty.primitive_bitwidth))
+    else:
+        return 0
+
+
+@triton.jit
+def unpack(packed, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
+    """A step's 32 registers a column. Past a strip's last group lie other finite weights, which meet staged zeros."""
+    if FORMAT == WINT2:
+        code_scale, code_zp, nibble = constants
+        if CODES == layout.INTEGER_CODES:
+            code_scale, code_zp = code_scale.to(tl.int32), code_zp.to(tl.int32) * BOTH
+        return unpack_wint2(packed, (tail >> nibble) & 15, code_scale, code_zp, CODES, PTX)
+    elif FORMAT == WINT2_5:
+        return unpack_wint2_5(packed, PTX)
+    elif FORMAT == WINT2_75:
+        return unpack_wint2_75(packed, tail.to(tl.int32), PTX)
+    elif tail_words(FORMAT):
+        normaliser, scale_type, group = constants
+        if tail_words(FORMAT) == STRIP:
+            scale = tail.to(tl.float32, bitcast=True)
+        else:
+            scale = layout.from_16_bits(tail.to(tl.int32), scale_type)
+        scale = tl.where(group < groups_left, scale * normaliser, 0.0)  # another strip's might overflow
+        return unpack_integers(packed, scale, FORMAT, PTX)
+    else:
+        return unpack_integers(packed, constants[0], FORMAT, PTX)
+
+
+@triton.jit
+def _joined(registers, FIRST: tl.constexpr, COUNT: tl.constexpr, STRIDE: tl.constexpr, PTX: tl.constexpr):
+    """Adds an axis for the two halves, then one for each bit of the register's number, highest first."""
+    if COUNT == 1:
+        low, high = halves(registers[FIRST], PTX)
+        return tl.join(low, high)
+    else:
+        even = _joined(registers, FIRST, COUNT // 2, 2 * STRIDE, PTX)
+        return tl.join(even, _joined(registers, FIRST + STRIDE, COUNT // 2, 2 * STRIDE, PTX))
+
+
+@triton.jit
+def operand(registers, FIRST: tl.constexpr, COUNT: tl.constexpr, PTX: tl.constexpr):
+    """COUNT registers a column as a [columns, 8 * COUNT] matrix. The tensor cores want this layout, so it is free."""
+    # Axes: warp, column set, group, column (2 bits), half, register.
+    weights = _joined(registers, FIRST, COUNT, 1, PTX).reshape(WARPS, 8, 4, 2, 2, 2, COUNT)
+    return opaque(weights.permute(3, 0, 4, 1, 6, 2, 5).reshape(WARPS * STRIP, 8 * COUNT), PTX)
+
+
+@triton.jit
+def by_row(total):
+    """The sums of `operand`'s columns, as [rows, columns] in their true order."""
+    return total.reshape(2, WARPS, 2, 8, total.shape[1]).permute(4, 1, 3, 0, 2).reshape(total.shape[1], WARPS * STRIP)

@@ -1,0 +1,122 @@
+"""up_kernel.py for large batches. A tile's two halves are the gate and its partner or, with no gate, neighbours."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from kernels.common.gpu.device_functions import follow_previous_kernel, present
+from kernels.activations.functions import activate
+from kernels.fused_moe.triton.grouped import tile_range
+from kernels.fused_moe.triton.hopper import pipeline
+from kernels.fused_moe.triton.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
+from kernels.fused_moe.triton.hopper.product import along_columns, describe, rows_of
+
+
+@gluon.jit
+def _halves(block, width, GATED: gl.constexpr):
+    """The first column of the weights that each half takes, and the end of the columns that it may have."""
+    if GATED:
+        return (block * HALF_N, width + block * HALF_N), (width, 2 * width)
+    else:
+        return (block * BLOCK_N, block * BLOCK_N + HALF_N), (width, width)
+
+
+@gluon.jit
+def _load_weights(problem, tile, k, weights, barrier):
+    _, _, w_map, _, first_expert, _, _, width = problem[1]
+    columns, _ = _halves(tile[4], width, problem[4])
+    halves = weights._reinterpret(weights.dtype, (2, w_map.block_shape[1], HALF_N), weights.layout)
+    for i in gl.static_range(2):
+        corner = (columns[i], k) if weights.shape[0] == BLOCK_N else (k, columns[i])
+        pipeline.load(w_map, (tile[3] - first_expert, corner[0], corner[1]), halves.index(i), barrier)
+
+
+@gluon.jit
+def _load(problem, tile, ring, position):
+    x, sorted_x_map, _, order, _, top_k, depth, _ = problem[1]
+    steps, rows, first_row = tile[:3]
+    BLOCK_K: gl.constexpr = ring[0].shape[2]
+    if present(x):
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [4, 1], [1, 0])
+        row, k_range = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))
+        pairs = [gl.load(order + first_row + i * HALF_M + row, i * HALF_M + row < rows, other=0) for i in (0, 1)]
+        tokens = [x + (pair // top_k).to(gl.int64)[:, None] * depth + k_range[None, :] for pair in pairs]
+        for step in range(steps):
+            top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.RIGHT_BYTES)
+            k = step * BLOCK_K
+            _load_weights(problem, tile, k, weights, barrier)
+            inside = (k_range < depth - k)[None, :]
+            async_copy.async_copy_global_to_shared(top, tokens[0] + k, (row < rows)[:, None] & inside)
+            async_copy.async_copy_global_to_shared(bottom, tokens[1] + k, (row < rows - HALF_M)[:, None] & inside)
+            async_copy.mbarrier_arrive(barrier, increment_count=False)
+    else:
+        for step in range(steps):
+            top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
+            _load_weights(problem, tile, step * BLOCK_K, weights, barrier)
+            pipeline.load(sorted_x_map, in_run(first_row, rows, 0, step * BLOCK_K), top, barrier)
+            pipeline.load(sorted_x_map, in_run(first_row, rows, HALF_M, step * BLOCK_K), bottom, barrier)
+            async_copy.mbarrier_arrive(barrier, increment_count=False)
+
+
+@gluon.jit
+def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
+    _, _, w_map, order, _, top_k, _, width = problem[1]
+    x_scales, w_scales, expert_stride, bias, activation = problem[2]
+    preactivation, kept_maps, _ = problem[3]
+    GATED: gl.constexpr = problem[4]
+    _, rows, first_row, expert, block = tile[:5]
+    columns, ends = _halves(block, width, GATED)
+    if w_map.dtype.primitive_bitwidth == 8:
+        row = rows_of(halves[0], HALF)
+        x_scale = gl.load(x_scales + gl.load(order + first_row + row, row < rows, other=0) // top_k)[:, None]
+        w_scales += expert * (expert_stride // 4)
+        halves = [halves[i] * x_scale * along_columns(w_scales, columns[i], ends[i], halves[i]) for i in (0, 1)]
+    if present(bias):
+        bias += expert.to(gl.int64) * ends[1]
+        halves = [halves[i] + along_columns(bias, columns[i], ends[i], halves[i]) for i in (0, 1)]
+    if present(preactivation):
+        for i in gl.static_range(1 if GATED else 2):
+            pipeline.store(kept_maps[0], in_run(first_row, rows, HALF * HALF_M, columns[i]), halves[i], staging)
+    if GATED:
+        halves = activate(activation, halves[0], halves[1]), halves[1]
+    else:
+        halves = [activate(activation, half, 1.0) for half in halves]
+    return pipeline.rounded(problem, tile, HALF, halves, staging)
+
+
+@gluon.jit
+def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
+    """`held` is the activation and the gate's partner or, with no gate, two activations."""
+    preactivation, kept_maps, hidden_map = problem[3]
+    GATED: gl.constexpr = problem[4]
+    _, rows, first_row, _, block = tile[:5]
+    columns, _ = _halves(block, problem[1][7], GATED)
+    corner = in_run(first_row, rows, HALF * HALF_M, columns[0])
+    if part == 0:
+        pipeline.store(hidden_map, corner, held[0], staging)
+    elif not GATED:
+        pipeline.store(hidden_map, in_run(first_row, rows, HALF * HALF_M, columns[1]), held[1], staging)
+    elif present(preactivation):
+        pipeline.store(kept_maps[1], corner, held[1], staging)
+    return held
+
+
+@gluon.jit
+def large_up(
+    x,  # null to read sorted_x_map instead, where Plan::spread has put the tokens
+    sorted_x_map, x_scales, w_map, w_scales, bias, preactivation, kept_gate_map, kept_up_map, hidden_map, tiles,
+    tile_starts, order, counter, first_expert, end_expert, top_k, expert_stride, depth, width, activation,
+    GATED: gl.constexpr, BAND: gl.constexpr,
+):  # fmt: skip
+    EIGHT_BITS: gl.constexpr = w_map.dtype.primitive_bitwidth == 8
+    follow_previous_kernel(True)
+    first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
+    blocks, steps = gl.cdiv(width, HALF_N if GATED else BLOCK_N), gl.cdiv(depth, w_map.block_shape[1])
+    schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
+    inputs = (x, sorted_x_map, w_map, order, first_expert, top_k, depth // 64 * 64 if EIGHT_BITS else depth, width)
+    epilogue = (x_scales, w_scales, expert_stride, bias, activation)
+    outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
+    pipeline.run(
+        describe, _load, _finish, _store, (schedule, inputs, epilogue, outputs, GATED), tile_count * blocks, counter,
+        w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
+    )  # fmt: skip

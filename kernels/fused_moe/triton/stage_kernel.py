@@ -1,0 +1,49 @@
+"""Stages 16-bit rows for a product with quantised weights."""
+
+import triton
+import triton.language as tl
+
+from kernels.codegen.declaration import Kernel, variants
+from kernels.common.gpu.device_functions import follow_previous_kernel
+from kernels.fused_moe.triton import staging
+from kernels.fused_moe.triton.pairs import looked_up, weight_of
+
+
+@triton.jit
+def _load(source, column):
+    row, width = source
+    return tl.load(row + column, column < width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def stage(
+    source,  # [rows, width]
+    order,  # if the rows are sorted, to skip those after the last; else null
+    topk_weights,  # [pairs], or null for no weighting
+    staged,  # [rows, steps * STEP]
+    staged_scales,  # [rows, steps]
+    weights, format, width,
+    WHOLE_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, HELD: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    row, first = staging.row_and_column(width, WHOLE_ROWS)
+    follow_previous_kernel(HOPPER)
+    pair = looked_up(order, row)
+    if pair >= 0:
+        rows_met = staging.staging_order(weights, format, BLOCK_N)
+        values, weight = (source + row.to(tl.int64) * width, width), weight_of(topk_weights, pair, pair >= 0)
+        staging.store_staged(
+            _load, values, staged, staged_scales, row, weight, first, width, rows_met, HELD, WHOLE_ROWS
+        )
+
+
+KERNEL = Kernel(
+    stage,
+    arguments=dict(
+        source="*DTYPE%16", order="*i32", topk_weights="*fp32", staged="*fp16%16", staged_scales="*fp32",
+        weights="*i32", format="i32", width="i32%64",
+    ),
+    variants=variants(staging.PROGRAMS, DTYPE=["fp16", "bf16"]),
+    keys=["DTYPE", "num_warps"],
+    grid=["rows * (WHOLE_ROWS ? 1 : CeilDiv(width, BLOCK_N))"],
+    launch_arguments=["rows"],
+)  # fmt: skip

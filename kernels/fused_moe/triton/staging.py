@@ -1,0 +1,93 @@
+"""Activations as decode_product_kernel.py reads them: float16, in its order, in steps with a scale each.
+
+The scale is a power of two that puts the largest value near the top of float16, so bfloat16 keeps its range and, down
+to 2^-28 of that value, every bit. If WHOLE_ROWS, a row's steps share one scale.
+"""
+
+import triton
+import triton.language as tl
+
+from kernels.codegen.declaration import Variant
+from kernels.formats import layout
+from kernels.formats.layout import GROUP, WINT2, WINT2_5, WINT2_75, WINT4, WINT8
+from kernels.formats.windows import row_in_slot
+
+STEP = tl.constexpr(256)
+# What a program takes: a step, or whole rows. It keeps HELD blocks of a row in registers, and makes the rest twice.
+PROGRAMS: list[Variant] = [
+    dict(num_warps=2, BLOCK_N=256, HELD=1, WHOLE_ROWS=False),
+    *(dict(num_warps=n, BLOCK_N=max(2048, 256 * n), HELD=1, WHOLE_ROWS=True, only_arch=90) for n in (4, 8, 16, 32)),
+]
+
+
+@triton.jit
+def _row_met(slot, format, permuted):
+    """The row of its group that a slot of the weights holds."""
+    if format == WINT2:
+        row = row_in_slot(slot, WINT2)
+        row = tl.where(permuted != 0, layout.permuted_row(row), row)
+    elif format == WINT2_5:
+        row = row_in_slot(slot, WINT2_5)
+    elif format == WINT2_75:
+        row = row_in_slot(slot, WINT2_75)
+    else:
+        row = tl.where(format < WINT8, row_in_slot(slot, WINT4), row_in_slot(slot, WINT8))
+    return row
+
+
+@triton.jit
+def staging_order(weights, format, BLOCK_N: tl.constexpr):
+    """For each place in a block of staged steps, the row of the weights that it meets."""
+    register, group = tl.arange(0, BLOCK_N // 8)[:, None, None], tl.arange(0, 4)[None, :, None]
+    permuted = tl.load(weights + layout.PERMUTED_FIELD, format == WINT2, other=0)
+    row = _row_met(register % 32 * 2 + tl.arange(0, 2)[None, None, :], format, permuted)
+    return (register // 32 * STEP + group * GROUP + row).reshape(BLOCK_N)
+
+
+@triton.jit
+def row_and_column(width, WHOLE_ROWS: tl.constexpr):
+    """The number of this program's row or run of rows, and its first column."""
+    steps = 1 if WHOLE_ROWS else tl.cdiv(width, STEP)
+    return tl.program_id(0) // steps, tl.program_id(0) % steps * STEP
+
+
+@triton.jit
+def _magnitudes(values):
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _store(staged, staged_scales, first, steps, values, exponent, weight, rows_met):
+    place, step = first + tl.arange(0, values.shape[0]), first // STEP + tl.arange(0, values.shape[0] // STEP)
+    tl.store(staged_scales + step, (exponent << 23).to(tl.float32, bitcast=True) * weight, step < steps)
+    scaled = (values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(tl.float16)
+    tl.store(staged + place, tl.gather(scaled, rows_met, 0), place < steps * STEP)
+
+
+@triton.jit
+def store_staged(
+    values_at: tl.constexpr, source, staged, staged_scales, row, weight, first, width, rows_met, HELD: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+):  # fmt: skip
+    """Stage a share of a row, times `weight`. values_at(source, columns) gives float32, and zeros past `width`."""
+    BLOCK_N: tl.constexpr = rows_met.shape[0]
+    steps, block = tl.cdiv(width, STEP), tl.arange(0, BLOCK_N)
+    held = (values_at(source, first + block),)
+    largest = _magnitudes(held[0])
+    for i in tl.static_range(1, HELD):
+        values = tl.zeros_like(held[0])
+        if i * BLOCK_N < width:
+            values = values_at(source, i * BLOCK_N + block)
+            largest = tl.maximum(largest, _magnitudes(values))
+        held += (values,)
+    if WHOLE_ROWS:
+        for later in range(HELD * BLOCK_N, width, BLOCK_N):
+            largest = tl.maximum(largest, _magnitudes(values_at(source, later + block)))
+    exponent = tl.maximum((tl.max(largest) >> 23) - 14, 1)
+    staged, staged_scales = staged + row.to(tl.int64) * steps * STEP, staged_scales + row.to(tl.int64) * steps
+    for i in tl.static_range(HELD):
+        if i == 0 or i * BLOCK_N < width:
+            _store(staged, staged_scales, first + i * BLOCK_N, steps, held[i], exponent, weight, rows_met)
+    if WHOLE_ROWS:
+        for later in range(HELD * BLOCK_N, width, BLOCK_N):
+            _store(staged, staged_scales, later, steps, values_at(source, later + block), exponent, weight, rows_met)
