@@ -7,7 +7,8 @@ VENV := build/venv-$(shell printf %s '$(notdir $(PADDLE))' | tr -cs 'A-Za-z0-9.'
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 NATIVE := $(shell find kernels -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh')
-BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -not -name '*.pyc')
+BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -not -name '*.pyc') \
+  paddle_moe_ops/formats/table.py paddle_moe_ops/ops/activations.py paddle_moe_ops/ops/signature.py
 
 .PHONY: demo test test-paddleformers test-sanitized lint format clean
 .NOTPARALLEL:

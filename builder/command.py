@@ -21,7 +21,7 @@ from builder.toolchain import BuildError, find_cxx
 
 def _require_packages(cuda: bool) -> None:
     """Without build isolation, nobody has installed them for us."""
-    missing = [name for name in ["ninja", *(["jinja2"] if cuda else [])] if not util.find_spec(name)]
+    missing = [name for name in ("ninja", "jinja2") if not util.find_spec(name)]
     if cuda and not any(
         found.version.split("+")[0] == TRITON_VERSION for found in metadata.distributions(name="triton")
     ):

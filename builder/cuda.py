@@ -12,7 +12,7 @@ from builder.toolchain import BuildError
 
 OLDEST_CUDA = 12  # the first with tensor maps
 OLDEST_ARCH = 80
-DEFAULT_ARCHS = [80, 89, 90]  # sm_86 runs sm_80's code. So would sm_89, but without fp8
+DEFAULT_ARCHS = [80, 90]  # a build for sm_80 serves sm_86 and sm_89 too: see kernels/codegen/compiler.py
 _REMEDY = f"install the toolkit of CUDA {OLDEST_CUDA} or newer, whichever CUDA Paddle has, and set CUDA_HOME to it"
 
 

@@ -1,9 +1,10 @@
 """Writes the ninja file. Sources under kernels/ are found by name:
 
-*.cc         always
-*.simd.cc    once per instruction set, in the namespace PMO_ISA (see kernels/common/cpu/isa.h)
-gpu*.cc *.cu only with CUDA
-*_kernel.py  Triton kernels, only with CUDA; each becomes a header and a source (see kernels/codegen)
+*.cc          always, unless its name or its folder's starts with gpu: then only with CUDA
+*.simd.cc     once per instruction set, in the namespace PMO_ISA (see kernels/common/cpu/isa.h)
+*.h.jinja     headers that are rendered from the package's tables (see kernels/codegen/tables.py)
+*.cu          only with CUDA
+*_kernel.py   Triton kernels, only with CUDA; each becomes a header and a source (see kernels/codegen)
 """
 
 import platform
@@ -36,7 +37,8 @@ def _rules(paddle: PaddleSettings, cxx: str, cuda: CudaBuild | None, folder: Pat
     system = [word for include in includes for word in ("-isystem", include)]
     libraries = [*paddle.link_args, "-ldl"]
     compiled = ["  depfile = $out.d", "  deps = gcc", "  description = compiling $in"]
-    rules = [f"builddir = {_path(folder)}"]
+    tables = _words(sys.executable, "-m", "kernels.codegen.tables", "--into", folder)
+    rules = [f"builddir = {_path(folder)}", "rule tables", f"  command = {tables}", "  restat = 1"]
     if cuda:
         common.append("-DPADDLE_WITH_CUDA")
         # Static, because Paddle may bring another version of the CUDA runtime.
@@ -66,9 +68,13 @@ def render(paddle: PaddleSettings, cxx: str, cuda: CudaBuild | None, folder: Pat
     def sources(pattern: str) -> list[Path]:
         return sorted(path.relative_to(ROOT) for path in (ROOT / "kernels").rglob(pattern))
 
+    # Rendering takes a moment and leaves unchanged headers alone, so it runs in every build.
+    headers = " ".join(_path(folder / template.with_suffix("")) for template in sources("*.h.jinja"))
+    lines += ["build always: phony", f"build {headers}: tables always"]
+
     def compile_one(rule: str, source: Path, name: object, after: str = "") -> None:
         objects.append(_path(folder / f"{name}.o"))
-        lines.append(f"build {objects[-1]}: {rule} {_path(source)}{after}")
+        lines.append(f"build {objects[-1]}: {rule} {_path(source)} || {headers} {after}")
 
     if cuda:
         for source in sources("*_kernel.py"):
@@ -84,8 +90,8 @@ def render(paddle: PaddleSettings, cxx: str, cuda: CudaBuild | None, folder: Pat
             for name, flags in INSTRUCTION_SETS.items():
                 compile_one("cxx", source, f"{source}.{name}")
                 lines.append(f"  isa = -DPMO_ISA={name} {flags}")
-        elif not source.name.startswith("gpu"):
+        elif not source.name.startswith("gpu") and source.parent.name != "gpu":
             compile_one("cxx", source, source)
         elif cuda:
-            compile_one("cxx", source, source, after=" || " + " ".join(launchers))
+            compile_one("cxx", source, source, after=" ".join(launchers))
     return "\n".join([*lines, f"build {_path(library)}: link {' '.join(objects)}", ""])

@@ -4,6 +4,7 @@ from paddle_moe_ops import _quiet_import, compat, distributed, nn  # noqa: F401
 from paddle_moe_ops._library import cpu_threads
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.integrations.paddleformers import patch
+from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.combine import moe_combine
 from paddle_moe_ops.ops.dot_interaction import dot_interaction
 from paddle_moe_ops.ops.fused_moe import fused_moe
@@ -15,6 +16,7 @@ from paddle_moe_ops.ops.sorting import moe_sorting
 from paddle_moe_ops.quant import quantize
 
 __all__ = [
+    "Activation",
     "QuantizedWeight",
     "compat",
     "cpu_threads",

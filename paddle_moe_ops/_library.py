@@ -40,10 +40,10 @@ def _load(folder: Path) -> Path:
         raise ImportError(f"paddle_moe_ops has no compiled library in {folder}; run `pip install -e .` in its source.")
     try:
         extension_utils.load_op_meta_info_and_register_op(str(library))
-    except (RuntimeError, OSError) as error:
+        if not PADDLE_2:
+            ctypes.CDLL(str(library)).pmo_attach_symbolic_shapes()
+    except (RuntimeError, OSError, AttributeError) as error:
         raise ImportError(f"paddle_moe_ops cannot load {library} into Paddle {tag}; {_REBUILD}.") from error
-    if not PADDLE_2:
-        ctypes.CDLL(str(library)).pmo_attach_symbolic_shapes()
     return library
 
 
@@ -188,7 +188,7 @@ def wanted_gradients(*inputs: paddle.Tensor | None) -> int:
 
 
 def export_options(x: paddle.Tensor) -> list[int]:
-    """The options of an op whose result has x's dtype: see RequireExportedDtype in kernels/common/op_checks.h."""
+    """The options of an op whose result has x's dtype: see RequireExportedDtype in kernels/common/paddle/checks.h."""
     if paddle.in_dynamic_mode() or x.dtype not in (paddle.float16, paddle.bfloat16) or not _exporting():
         return []
     return [16]

@@ -8,9 +8,10 @@ from paddle_moe_ops._library import too_empty, traced_whole
 from paddle_moe_ops.formats import FORMATS, GROUP_ROWS
 from paddle_moe_ops.nn._parts import router_logits
 from paddle_moe_ops.ops._arguments import FLOATS, choice, dtype_name, flag, integer, require_tensors
-from paddle_moe_ops.ops.fused_moe import call_fused_moe
+from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.route import MAX_TOP_K, route
 from paddle_moe_ops.ops.shuffle import shuffled
+from paddle_moe_ops.ops.signature import Tensors
 
 __all__ = ["fused_moe"]
 
@@ -70,7 +71,7 @@ def fused_moe(
         weights, ids = _route_in_runs(logits, top_k, renormalize)
     else:
         weights, ids = route(logits, top_k, renormalize=renormalize)
-    return call_fused_moe(x, w1, w2, weights, ids, b1, b2, "silu", w1_format, w2_format)
+    return run_fused_moe(Tensors(x, w1, w2, weights, ids, b1, b2), Options("silu", [], w1_format, w2_format))
 
 
 def _route_in_runs(logits: paddle.Tensor, runs: int, renormalize: bool) -> tuple[paddle.Tensor, paddle.Tensor]:
@@ -83,7 +84,7 @@ def _route_in_runs(logits: paddle.Tensor, runs: int, renormalize: bool) -> tuple
 def _weight(
     stem: str, weight: paddle.Tensor, scale: paddle.Tensor | None, quant_method: str, experts: int
 ) -> tuple[paddle.Tensor, list[int]]:
-    """The tensor and the format that `call_fused_moe` takes."""
+    """The tensor and the format that `run_fused_moe` takes."""
     shape, format = list(weight.shape), _QUANT_METHODS[quant_method]
     if len(shape) != 3 or shape[0] != experts:
         raise ValueError(

@@ -49,7 +49,7 @@ class Problem:
         }
         if bias:
             arrays |= {"b1": rng.standard_normal((experts, columns)), "b2": rng.standard_normal((experts, hidden))}
-        if activation in ("relu", "swiglu_clamped"):
+        if getattr(activation, "name", activation) in ("relu", "swiglu_clamped"):
             # These derivatives jump. On a grid of quarters the pre-activation is exact in every dtype, so rounding
             # cannot carry it across a jump; and it is wide enough to reach the clamps.
             arrays["x"] = np.round(arrays["x"])

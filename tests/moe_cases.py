@@ -7,13 +7,15 @@ import numpy as np
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from paddle_moe_ops.ops.activations import KINDS
 from paddle_moe_ops.reference import scaled
 from paddle_moe_ops.reference.fused_moe import activate
 from tests.tensors import relative_error, rounded, to_numpy, to_tensor
 
 # Of the whole result's norm. Weights, the activation and the result may each be rounded once to a 16-bit dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_clamped")
+ACTIVATIONS = tuple(KINDS)
+UNGATED = tuple(name for name, kind in KINDS.items() if not kind.needs_gate)
 EIGHT_BIT = ("w8a8", "fp8")
 WINT2_FAMILY = ("wint2", "wint2.5", "wint2.75")
 WEIGHT_ONLY = (*WINT2_FAMILY, "wint4", "wint8")

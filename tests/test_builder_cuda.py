@@ -114,4 +114,4 @@ def test_with_no_driver_the_build_is_for_ampere_ada_and_hopper(usr):
     install_nvcc(usr)
     assert [word.rpartition("=")[2] for word in command("nvcc") if "gencode" in word] == ["sm_80", "sm_90"]
     triton = command("triton")
-    assert triton[triton.index("--archs") + 1 : triton.index("--depfile")] == ["80", "89", "90"]
+    assert triton[triton.index("--archs") + 1 : triton.index("--depfile")] == ["80", "90"]

@@ -1,8 +1,7 @@
-"""Bringing in a new buffer's pages reaches each huge page and nothing else, whether faults are fast or slow."""
+"""Bringing in a new buffer's pages reaches each huge page and nothing else."""
 
 import ctypes
 import mmap
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from tests.hooks import fault_in
 
 HUGE_PAGE = 2 << 20
 PAGES = 40
-ALWAYS_SLOW, NEVER_SLOW = 0, 10**9
 
 
 def new_memory() -> np.ndarray:
@@ -27,12 +25,6 @@ def present_pages(memory: np.ndarray) -> list[int]:
     return [*np.flatnonzero(flags[:: HUGE_PAGE // mmap.PAGESIZE] & 1)]
 
 
-def mappings_within(memory: np.ndarray) -> int:
-    starts = (int(line.partition("-")[0], 16) for line in Path("/proc/self/maps").read_text().splitlines())
-    return sum(memory.ctypes.data < start < memory.ctypes.data + memory.size for start in starts)
-
-
-@pytest.mark.parametrize("slow", [ALWAYS_SLOW, NEVER_SLOW])
 @pytest.mark.parametrize(
     ("begin", "end", "whole"),
     [
@@ -43,13 +35,7 @@ def mappings_within(memory: np.ndarray) -> int:
         (1, 2, []),
     ],
 )
-def test_only_the_whole_huge_pages_come_in(begin: int, end: int, whole: list[int], slow: int) -> None:
+def test_only_the_whole_huge_pages_come_in(begin: int, end: int, whole: list[int]) -> None:
     memory = new_memory()
-    fault_in(memory.ctypes.data + begin, end - begin, slow)
+    fault_in(memory.ctypes.data + begin, end - begin)
     assert present_pages(memory) == [*whole]
-
-
-def test_runs_of_small_pages_do_not_leave_the_mapping_in_pieces() -> None:
-    memory = new_memory()
-    fault_in(memory.ctypes.data, memory.size, ALWAYS_SLOW)
-    assert mappings_within(memory) == 0

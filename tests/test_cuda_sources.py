@@ -12,6 +12,7 @@ from builder.cuda import DEFAULT_ARCHS, CudaBuild, find_nvcc, read_toolkit
 from builder.ninja_graph import ROOT
 from builder.paddle_settings import find_paddle
 from builder.toolchain import find_cxx
+from kernels.codegen import tables
 from tests.tensors import HAS_GPU
 
 
@@ -25,6 +26,7 @@ def commands(tmp_path_factory):
     if kernels := sources("*_kernel.py"):
         render_headers = [sys.executable, "-m", "kernels.codegen", "--into", folder, "--kernel", *kernels]
         subprocess.run(render_headers, cwd=ROOT, check=True)
+    tables.render_headers(folder)
     graph, cuda = folder / "build.ninja", CudaBuild(read_toolkit(find_nvcc()), DEFAULT_ARCHS)
     graph.write_text(ninja_graph.render(find_paddle(), find_cxx(), cuda, folder, folder / "libops.so"))
     listing = subprocess.check_output([sys.executable, "-m", "ninja", "-f", graph, "-t", "compdb", "cxx", "nvcc"])
@@ -33,7 +35,7 @@ def commands(tmp_path_factory):
 
 @pytest.mark.skipif(find_nvcc() is None, reason="needs the CUDA toolkit: nvcc is not on PATH or under CUDA_HOME")
 @pytest.mark.skipif(HAS_GPU, reason="the library under test is already built from these sources")
-@pytest.mark.parametrize("source", sources("*.cu", "gpu*.cc", "*op.cc", "op_*.cc"))
+@pytest.mark.parametrize("source", sources("*.cu", "gpu*.cc", "gpu/*.cc", "op.cc", "op/*.cc", "paddle/*.cc"))
 def test_compiles_with_cuda(commands, source):
     command = commands[source]["command"] + ("" if source.endswith(".cu") else " -fsyntax-only")
     assert "-DPADDLE_WITH_CUDA" in command

@@ -167,7 +167,7 @@ def test_a_missing_foreign_or_damaged_library(tmp_path):
 
 def test_a_library_that_lacks_a_function():
     with raises(ImportError, "is older than"):
-        _library.call_for_results("pmo_from_a_later_version")
+        _library._direct_call("pmo_from_a_later_version")
 
 
 def distributed(tensor):

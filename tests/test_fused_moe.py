@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import paddle_moe_ops as pmo
 from paddle_moe_ops import _library, reference
 from paddle_moe_ops.reference.fused_moe import activate
-from tests.moe_cases import ACTIVATIONS, FORMATS, QUANTIZED, TOLERANCE, Case, assert_close
+from tests.moe_cases import ACTIVATIONS, FORMATS, QUANTIZED, TOLERANCE, UNGATED, Case, assert_close
 from tests.tensors import FLOATS, assert_same_bits, rounded, to_numpy, to_tensor
 
 # The kernels change with the tokens for each expert.
@@ -52,7 +52,7 @@ def test_long_sums(device, tokens, kind):
 @pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize(("kind", "dtype"), [("plain", "float32"), ("plain", "bfloat16"), ("wint2", "bfloat16")])
 @pytest.mark.parametrize(
-    ("activation", "gated"), [(name, True) for name in ACTIVATIONS] + [(name, False) for name in ACTIVATIONS[:-1]]
+    ("activation", "gated"), [(name, True) for name in ACTIVATIONS] + [(name, False) for name in UNGATED]
 )
 def test_activations(device, tokens, kind, dtype, activation, gated):
     case = Case.random(tokens, dtype=dtype, kind=kind, activation=activation, gated=gated, biases=(True, True))
@@ -167,9 +167,10 @@ def test_reference_on_a_worked_example():
     assert y.tolist() == [[0.5 * (2 * 4 * 10 + 1) + 0.25 * (0 + 2)]]
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS[:-1])
+@pytest.mark.parametrize("activation", UNGATED)
 def test_reference_activations_are_paddles(activation):
     z = np.linspace(-9, 9, 101)
     functions = paddle.nn.functional
-    function = getattr(functions, activation, lambda tensor: functions.gelu(tensor, approximate=True))
+    others = {"gelu_tanh": lambda z: functions.gelu(z, approximate=True), "relu2": lambda z: functions.relu(z) ** 2}
+    function = others.get(activation) or getattr(functions, activation)
     np.testing.assert_allclose(activate(z, activation, gated=False), function(to_tensor(z)).numpy(), atol=1e-6)

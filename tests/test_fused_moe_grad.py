@@ -4,12 +4,12 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from paddle_moe_ops.ops.activations import KINDS
 from tests.gradient_problems import DIFFERENTIABLE, Problem
 from tests.moe_cases import FORMATS, GROUPED
 from tests.tensors import FLOATS, assert_same_bits, relative_error, to_numpy, to_tensor
 
-EXPERT_KINDS = [(name, gated) for name in ("silu", "gelu", "gelu_tanh", "relu") for gated in (True, False)]
-EXPERT_KINDS.append(("swiglu_clamped", True))
+EXPERT_KINDS = [(name, gated) for name in KINDS for gated in (True, False) if gated or not KINDS[name].needs_gate]
 ALIGNED, ODD = (256, 128), (75, 37)
 
 
@@ -158,7 +158,7 @@ def test_the_preactivation_is_kept_only_for_a_backward_pass(device, monkeypatch)
         kept.append(outputs[1].shape)
         return outputs
 
-    for name in ("call", "call_for_results", "call_recording"):
+    for name in ("call", "call_directly"):
         monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
     problem = Problem.random(10, 32, 16, 3, 2, "float32")
     pmo.fused_moe(**problem.tensors(["x"]))

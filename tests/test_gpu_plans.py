@@ -9,7 +9,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from tests.gradient_problems import Problem, random_quantized
-from tests.hooks import DECODE, EXPAND, forced_plan
+from tests.hooks import DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
 from tests.moe_cases import QUANTIZED, Case, Weight
 from tests.tensors import assert_same_bits, to_numpy, to_tensor
 
@@ -19,7 +19,7 @@ HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.fixture
 def force(gpu):
     with ExitStack() as stack:
-        yield lambda *choices, **named: stack.enter_context(forced_plan(*choices, **named))
+        yield lambda *choices, **named: stack.enter_context(confirmed_plan(*choices, **named))
 
 
 def ragged_case(tokens, hidden, intermediate, **options):
@@ -72,14 +72,15 @@ def test_rows_shared_evenly_between_tiles(force, bias):
 
 
 @HALVES
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, pmo.Activation("swiglu_clamped", limit=2.5, alpha=1)], ids=str)
 @pytest.mark.parametrize(("width", "gated"), [(72, True), (392, True), (328, False)])
 def test_activation_gradient_inside_its_product(force, width, gated, activation, dtype):
     force(tile_rows=128)
-    gated = gated or activation == "swiglu_clamped"
+    gated = gated or "swiglu_clamped" in str(activation)
     problem = Problem.random(300, 136, width, 5, 3, dtype, activation, gated, bias=False)
     problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
     problem.check(problem.solve())
+    assert last_plan(backward=True)["fuse_gradient"] == last_plan()["hopper"]
 
 
 @HALVES
@@ -101,7 +102,7 @@ def test_many_rows_are_activated_in_small_blocks(force, length, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("kind", ["wint2", "w8a8", "fp8"])
 def test_many_rows_are_activated_and_quantised_by_small_programs(force, kind, dtype):
-    force(DECODE)
+    force(DECODE if kind == "wint2" and dtype != "float32" else 0)
     ragged_case(1501, 64, 128, kind=kind, dtype=dtype).check("gpu")
 
 
@@ -111,6 +112,7 @@ def test_wide_experts(force, kind):
     ragged_case(9, 192, 2112, kind=kind).check("gpu")
     force(EXPAND, 128)
     ragged_case(300, 192, 2048, kind=kind).check("gpu")
+    assert last_plan()["spread"] == (last_plan()["hopper"] and kind != "fp8")
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)

@@ -1,5 +1,7 @@
 """Seeded random calls of fused_moe, in poisoned memory, against the reference. docs/testing.md says how to run more."""
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -8,9 +10,10 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops import _library, reference
 from tests import hooks
 from tests.differentiate import misaligned
+from tests.gradient_problems import Problem
 from tests.moe_cases import TOLERANCE, Case, assert_close, rounding_slack
 from tests.random_layers import random_layer
-from tests.tensors import to_numpy, to_tensor
+from tests.tensors import rounded, to_numpy, to_tensor
 
 
 def solve(layer):
@@ -65,6 +68,16 @@ def test_layer(device, poisoned, case_seed):
         else:  # token by token, or expert by expert
             rows = (-1, actual.shape[-1]) if name == "x" else (len(actual), -1)
             assert_close(actual.reshape(rows), expected[name].reshape(rows), tolerance)
+
+
+def test_a_routing_gradient_of_four_values(device):
+    """A random case in which rounding the activation's gradient to bfloat16 goes past the tolerance."""
+    saved = dict(np.load(Path(__file__).parent / "data/few_pairs.npz"))
+    y_grad, saved["x"] = rounded(saved.pop("y_grad"), "bfloat16"), rounded(saved["x"], "bfloat16")
+    for name, shape in ("w1", (2, 64, 128)), ("w2", (2, 128, 64)):
+        saved[name] = pmo.QuantizedWeight("wint4", shape, to_tensor(saved[name]))
+    problem = Problem(saved, y_grad, "silu")
+    problem.check({"topk_weights": problem.solve(["x", "topk_weights"])["topk_weights"]})
 
 
 @pytest.mark.parametrize("byte", [0xFF, 0x7F])

@@ -121,7 +121,6 @@ def test_an_export_keeps_no_preactivation(monkeypatch, tmp_path):
         rows.append(outputs[1].shape[0])
         return outputs
 
-    for name in ("call", "call_for_results"):
-        monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
+    monkeypatch.setattr("paddle_moe_ops.ops.fused_moe.call", spy)
     paddle.jit.save(Experts(make_problem("float32")), str(tmp_path / "layer"), input_spec=specs("float32"))
     assert rows == [0]

@@ -1,6 +1,7 @@
-"""Every variant of every Triton kernel compiles for sm_80 and sm_90, and so does its launcher."""
+"""Every variant of every kernel compiles for each GPU that the default build serves, and so does its launcher."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from builder.cuda import DEFAULT_ARCHS, find_nvcc, read_toolkit
+from builder.cuda import DEFAULT_ARCHS
 from builder.ninja_graph import ROOT
 from builder.toolchain import find_cxx
 from tests.tensors import HAS_GPU
@@ -43,10 +44,24 @@ def test_variants_compile(results, folder, kernel):
     assert all(cubin.read_bytes().startswith(b"\x7fELF") for cubin in cubins)
 
 
-@pytest.mark.skipif(find_nvcc() is None, reason="needs the CUDA toolkit: nvcc is not on PATH or under CUDA_HOME")
+@pytest.mark.usefixtures("results")
+@pytest.mark.parametrize(("gpu", "shared_kib"), [(80, 163), (86, 99), (89, 99)])
+@pytest.mark.parametrize(
+    "kernel", [path for path in KERNELS if path.parent.name != "hopper"], ids=lambda path: path.stem
+)
+def test_each_sm_8x_has_every_variant_within_its_shared_memory(folder, kernel, gpu, shared_kib):
+    pattern = r'\{ \{(.*)\},\s+\{"\w+", \w+, (\d+), (\d+), \d+, (\d+)\}'
+    entries = [
+        (key, *map(int, rest)) for key, *rest in re.findall(pattern, (folder / kernel.with_suffix(".cc")).read_text())
+    ]
+    chosen = {key: shared for key, first, last, shared in entries if first <= gpu <= last}
+    needed = {key for key, first, _, _ in entries if first == 80 or (gpu == 89 and key.startswith("11, "))}  # fp8's id
+    assert needed and set(chosen) == needed
+    assert max(chosen.values()) <= shared_kib * 1024
+
+
 @pytest.mark.usefixtures("results")
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda path: path.stem)
 def test_launcher_compiles(folder, kernel):
-    includes = ["-I.", *(f"-isystem{include}" for include in read_toolkit(find_nvcc()).include_dirs)]
-    result = run(*shlex.split(find_cxx()), "-std=c++17", "-fsyntax-only", *includes, folder / kernel.with_suffix(".cc"))
+    result = run(*shlex.split(find_cxx()), "-std=c++17", "-fsyntax-only", "-I.", folder / kernel.with_suffix(".cc"))
     assert result.returncode == 0, result.stderr

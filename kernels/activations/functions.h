@@ -1,8 +1,8 @@
 // The activations and their derivatives, to float32 accuracy, for *.simd.cc files. NaN stays NaN.
+// Each is named as its row, and takes the gate, its partner and the row's parameters.
 #pragma once
 
 #include "kernels/common/cpu/simd.h"
-#include "kernels/fused_moe/fused_moe.h"
 
 namespace pmo::PMO_ISA {
 
@@ -49,34 +49,37 @@ PMO_INLINE Curve TimesShare(Floats z, Curve share, Floats stretch) {
   return {z * share.value, share.value + z * share.slope * stretch};
 }
 
-constexpr float kSwigluLimit = 7, kSwigluAlpha = 1.702f;
+// An activation is the product of a function of the gate and one of its partner.
+struct Factors {
+  Curve gate, up;
+};
 
-PMO_INLINE Curve Gate(Activation activation, Floats z) {
-  const Floats one = Broadcast(1);
-  switch (activation) {
-    case Activation::kSilu:
-      return TimesShare(z, Sigmoid(z), one);
-    case Activation::kGelu:
-      return TimesShare(z, NormalDistribution(z), one);
-    case Activation::kGeluTanh: {
-      constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
-      const Floats near = Clamp(z, 16), square = near * near;  // further out the share is 0 or 1, and z^3 may overflow
-      return TimesShare(z, Sigmoid(near * (kLinear + kCubic * square)), kLinear + 3 * kCubic * square);
-    }
-    case Activation::kRelu:
-      return {Max(z, Floats{}), z > 0.f ? one : Floats{}};
-    default: {
-      const Floats capped = Min(z, Broadcast(kSwigluLimit));
-      const Curve curve = TimesShare(capped, Sigmoid(kSwigluAlpha * capped), Broadcast(kSwigluAlpha));
-      return {curve.value, z > kSwigluLimit ? Floats{} : curve.slope};
-    }
-  }
+PMO_INLINE Curve Identity(Floats z) { return {z, Broadcast(1)}; }
+
+PMO_INLINE Factors Silu(Floats gate, Floats up) {
+  return {TimesShare(gate, Sigmoid(gate), Broadcast(1)), Identity(up)};
 }
 
-// The factor that the second half of a gated pre-activation gives.
-PMO_INLINE Curve Up(Activation activation, Floats z) {
-  if (activation != Activation::kSwigluClamped) return {z, Broadcast(1)};
-  return {Clamp(z, kSwigluLimit) + 1.f, Abs(z) > kSwigluLimit ? Floats{} : Broadcast(1)};
+PMO_INLINE Factors Gelu(Floats gate, Floats up) {
+  return {TimesShare(gate, NormalDistribution(gate), Broadcast(1)), Identity(up)};
+}
+
+PMO_INLINE Factors GeluTanh(Floats gate, Floats up) {
+  constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+  const Floats near = Clamp(gate, 16),
+               square = near * near;  // further out the share is 0 or 1, and a cube may overflow
+  return {TimesShare(gate, Sigmoid(near * (kLinear + kCubic * square)), kLinear + 3 * kCubic * square), Identity(up)};
+}
+
+PMO_INLINE Factors Relu(Floats gate, Floats up) {
+  return {{Max(gate, Floats{}), gate > 0.f ? Broadcast(1) : Floats{}}, Identity(up)};
+}
+
+PMO_INLINE Factors SwigluClamped(Floats gate, Floats up, float limit, float alpha) {
+  const Floats capped = Min(gate, Broadcast(limit));
+  const Curve curve = TimesShare(capped, Sigmoid(alpha * capped), Broadcast(alpha));
+  return {{curve.value, gate > limit ? Floats{} : curve.slope},
+          {Clamp(up, limit) + 1.f, Abs(up) > limit ? Floats{} : Broadcast(1)}};
 }
 
 }  // namespace pmo::PMO_ISA

@@ -3,23 +3,15 @@
 import argparse
 import hashlib
 import importlib
-import sys
 from pathlib import Path
 
-from kernels.codegen.compiler import compile_variant
+from kernels.codegen.compiler import Cubin, compile_kernel, modules_read
 from kernels.codegen.declaration import Kernel
 from kernels.codegen.render import render_header, render_source
-
-KERNELS = Path(__file__).resolve().parents[1]
-
-
-def _write_if_changed(path: Path, text: str) -> None:
-    if not path.exists() or path.read_text() != text:
-        path.write_text(text)
+from kernels.codegen.tables import ROOT, write_if_changed
 
 
-def _write_source(kernel: Kernel, stem: Path, archs: list[int]) -> None:
-    cubins = [compile_variant(kernel, variant, arch) for arch in archs for variant in kernel.variants_for(arch)]
+def write_source(kernel: Kernel, stem: Path, cubins: list[Cubin]) -> None:
     stem.mkdir(exist_ok=True)
     for stale in stem.glob("*.cubin"):
         stale.unlink()
@@ -30,13 +22,11 @@ def _write_source(kernel: Kernel, stem: Path, archs: list[int]) -> None:
     }
     for path, cubin in images.items():
         path.write_bytes(cubin.image)
-    _write_if_changed(stem.with_suffix(".cc"), render_source(kernel, stem.with_suffix(".h"), images))
+    write_if_changed(stem.with_suffix(".cc"), render_source(kernel, stem.with_suffix(".h"), images))
 
 
 def _files_read() -> list[Path]:
-    modules = [Path(file) for module in list(sys.modules.values()) if (file := getattr(module, "__file__", None))]
-    ours = [path for path in [*modules, *KERNELS.glob("codegen/templates/*")] if path.is_relative_to(KERNELS)]
-    return [path.relative_to(KERNELS.parent) for path in ours]
+    return [path.relative_to(ROOT) for path in [*modules_read(), *ROOT.glob("kernels/codegen/templates/*")]]
 
 
 def main() -> None:
@@ -49,10 +39,9 @@ def main() -> None:
     for source in options.kernel:
         kernel = importlib.import_module(".".join(source.with_suffix("").parts)).KERNEL
         stem = options.into / source.with_suffix("")
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        _write_if_changed(stem.with_suffix(".h"), render_header(kernel))
+        write_if_changed(stem.with_suffix(".h"), render_header(kernel))
         if options.archs:
-            _write_source(kernel, stem, options.archs)
+            write_source(kernel, stem, compile_kernel(kernel, options.archs))
         if options.depfile:
             options.depfile.write_text(f"{stem}.cc: {' '.join(map(str, _files_read()))}\n")
 

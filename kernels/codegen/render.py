@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-import jinja2
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
 from kernels.codegen.compiler import Cubin
 from kernels.codegen.declaration import Argument, Constant, Kernel
+from kernels.codegen.tables import TEMPLATES
 
 _DTYPES = {"fp32": "DType::kFloat32", "fp16": "DType::kFloat16", "bf16": "DType::kBFloat16"}
 _SCALARS = {"i32": "int32_t", "i64": "int64_t", "fp32": "float"}
@@ -28,29 +28,21 @@ def _literal(value: Constant) -> str:
     return _DTYPES[value] if isinstance(value, str) else str(value).lower()
 
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters |= {
+TEMPLATES.filters |= {
     "field_type": _field_type,
     "scalar_type": _SCALARS.get,
     "constant_type": _constant_type,
     "literal": _literal,
     "tensor_map_dtype": TMA_DTYPE_DEVICE_TO_HOST.get,
-    "struct_name": lambda name: name.title().replace("_", ""),
 }
 
 
 def render_header(kernel: Kernel) -> str:
-    return _TEMPLATES.get_template("launcher.h.jinja").render(kernel=kernel)
+    return TEMPLATES.get_template("kernels/codegen/templates/launcher_header.jinja").render(kernel=kernel)
 
 
 def render_source(kernel: Kernel, header: Path, images: dict[Path, Cubin]) -> str:
     """The launcher's definition; it embeds each file of `images` when it is assembled."""
     grid_constants = sorted(set(re.findall(r"\b[A-Z][A-Z0-9_]+\b", " ".join(kernel.grid))))
-    template = _TEMPLATES.get_template("launcher.cc.jinja")
+    template = TEMPLATES.get_template("kernels/codegen/templates/launcher_source.jinja")
     return template.render(kernel=kernel, header=header, images=images, grid_constants=grid_constants)

@@ -64,30 +64,3 @@ def pick_bytes(a, b, SELECTOR: tl.constexpr, PTX: tl.constexpr):
             source = b if (SELECTOR >> 4 * i) & 4 else a
             result |= ((source >> 8 * ((SELECTOR >> 4 * i) & 3)) & 0xFF) << 8 * i
         return result
-
-
-@triton.jit
-def exact_code(byte, code_scale, code_zp):
-    """wint2's code as the format defines it. The kernel must be compiled without fused multiply-add."""
-    return tl.floor((byte.to(tl.float32) * code_scale + code_zp) + 0.5).to(tl.int32)
-
-
-@triton.jit
-def float_code(byte, code_scale, code_zp, PTX: tl.constexpr):
-    """For CodeKind::kFloat, exact_code in bits 1 to 15, without the slow conversions.
-
-    The byte's bits are the subnormal byte * 2^-149, so the product and the sum come out times 2^-36 and round as they
-    should. Adding (1.5 * 2^22 + 0.5) * 2^-36, rounding down, then leaves the code at the bottom of the mantissa.
-    """
-    if PTX:
-        return tl.inline_asm_elementwise(
-            "{ .reg .f32 t; mov.b32 t, $1; mul.rn.f32 t, t, $2; add.rn.f32 t, t, $3; add.rm.f32 t, t, 0f38C00001;"
-            " mov.b32 $0, t; }",
-            "=r,r,f,f",
-            [byte, code_scale * 1.0384593717069655e34, code_zp * 1.4551915228366852e-11],  # 2^113, 2^-36
-            tl.int32,
-            True,
-            1,
-        )
-    else:
-        return exact_code(byte, code_scale, code_zp) << 1

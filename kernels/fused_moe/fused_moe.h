@@ -10,14 +10,12 @@
 // The second product's v is the activation rounded to `dtype`, times smooth_scale. Gradients pass straight through q.
 #pragma once
 
+#include "kernels/activations/table.h"
 #include "kernels/common/base/device.h"
 #include "kernels/common/base/dtype.h"
 #include "kernels/formats/layout.h"
 
 namespace pmo {
-
-// Stored in graphs: never renumber. kSwigluClamped is always gated.
-enum class Activation : int { kSilu = 0, kGelu = 1, kGeluTanh = 2, kRelu = 3, kSwigluClamped = 4 };
 
 // One [rows, columns] matrix per expert: row-major in the tokens' dtype, or laid out as formats/layout.h says.
 struct ExpertWeights {
@@ -59,11 +57,34 @@ struct MoeOutputs {
   void* preactivation;
 };
 
+// Only x, the pre-activation and the routing are kept from the forward pass: with u = y_grad[token] @ w2[e]^T, a
+// routing weight's gradient is <u, activation> + <y_grad[token], b2[e]>.
+//
+// Each gradient has the shape and dtype of its input. A null one is not wanted and costs nothing; those of quantised
+// weights are always null. Every element of a wanted one is written: zero for an expert with no tokens and for a pair
+// with no expert. Where a derivative jumps it is as in PyTorch: 0 for relu at 0, and 1 for a clamp at its limit.
+struct MoeGradients {
+  const void* y_grad;         // [tokens, hidden]
+  const void* preactivation;  // as MoeOutputs has it
+  void *x, *w1, *w2, *b1, *b2;
+  float* topk_weights;
+};
+
+using MoeForward = void(const MoeInputs& in, const MoeOutputs& out, const Device& device);
+using MoeBackward = void(const MoeInputs& in, const MoeGradients& gradients, const Device& device);
+
+struct MoeKernels {
+  MoeForward* forward;
+  MoeBackward* backward;
+};
+
 namespace cpu {
-void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device);
-}
+MoeForward FusedMoe;
+MoeBackward FusedMoeGrad;
+}  // namespace cpu
 namespace gpu {
-void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device);
-}
+MoeForward FusedMoe;
+MoeBackward FusedMoeGrad;
+}  // namespace gpu
 
 }  // namespace pmo

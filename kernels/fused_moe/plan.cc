@@ -17,7 +17,6 @@ constexpr double kMostRowsInSmallTiles = 42;     // decoding a tile of 32 rows a
 constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
 constexpr int64_t kPrefetchedBytes = 12 << 10;
-constexpr int kFirstArchWithFp8 = 89;
 
 struct {
   int decode, tile_rows, splits[2], chunk_tokens;
@@ -59,12 +58,13 @@ int TileRows(const MoeInputs& in, const Plan& plan) {
 }
 
 // Splitting K fills the GPU, and spreads a single wave of programs more evenly.
-int Splits(const ExpertWeights& w, double tiles, const Properties& gpu, int wanted) {
+int Splits(const ExpertWeights& w, double tiles, const GpuProperties& gpu, int wanted) {
   const double load = tiles * CeilDiv(w.columns, kColumns) / gpu.multiprocessors;
   int splits = load > 5.5 ? 1 : std::lround(std::clamp<double>(2 / load, 2, kMaxSplits));
   // A small second wave would run on a half-empty GPU. Shorter programs cut that time, most of all if they were long.
   const int64_t steps = CeilDiv(w.rows, kStepRows);
-  const double waves = load * splits / (IsWint8(w.format) ? 3 : IsWint4(w.format) ? 5 : 6);
+  const int words = RowOf(w.format).words, resident = words >= 16 ? 3 : words >= 8 ? 5 : 6;  // on a multiprocessor
+  const double waves = load * splits / resident;
   if (splits > 1 && waves > 1 && waves < (steps < 32 ? 1.15 : 1.5)) splits = kMaxSplits;
   return CeilDiv(steps, CeilDiv(steps, std::min(wanted ? wanted : splits, kMaxSplits)));  // so that none is empty
 }
@@ -90,7 +90,7 @@ bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan)
 }
 
 // The fewer the rows, the more threads share each.
-Staging StagingFor(const MoeInputs& in, int product, int64_t rows, const Plan& plan, const Properties& gpu) {
+Staging StagingFor(const MoeInputs& in, int product, int64_t rows, const Plan& plan, const GpuProperties& gpu) {
   const ExpertWeights& w = product ? in.w2 : in.w1;
   if (!plan.Decodes(w) || !plan.hopper) return {false, 2};
   const double steps = static_cast<double>(w.rows) / kStepRows;
@@ -100,14 +100,14 @@ Staging StagingFor(const MoeInputs& in, int product, int64_t rows, const Plan& p
 }
 
 // A program prefetches all its rows, and those of all running programs must fit in L2.
-int ActivatedRows(const MoeInputs& in, int64_t pairs, const Plan& plan, const Properties& gpu) {
+int ActivatedRows(const MoeInputs& in, int64_t pairs, const Plan& plan, const GpuProperties& gpu) {
   if (!plan.staging[1].whole_rows || plan.staging[1].warps != 2) return 1;
   const int64_t fitting = kPrefetchedBytes / (in.w1.columns * plan.splits[0] * SizeOf(plan.parts[0]));
   return std::clamp<int64_t>(std::min(fitting, pairs / (12 * gpu.multiprocessors)), 1, 4);
 }
 
 // What follows from how many tiles there will be.
-void FillTheGpu(const MoeInputs& in, const Properties& gpu, Plan& plan) {
+void FillTheGpu(const MoeInputs& in, const GpuProperties& gpu, Plan& plan) {
   const double mean_rows = MeanRows(in, plan.chunk_tokens);
   const double tiles = in.experts * std::max(-std::expm1(-mean_rows), mean_rows / plan.tile_rows);
   const auto crowded = [&](const ExpertWeights& w) {
@@ -135,9 +135,11 @@ void FillTheGpu(const MoeInputs& in, const Properties& gpu, Plan& plan) {
 
 int Plan::BlockM(const MoeInputs& in, const ExpertWeights& w) const { return BlockFor(in, *this, w, tile_rows); }
 
-Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu) {
-  Require(gpu.arch >= kFirstArchWithFp8 || (in.w1.format != Format::kFp8 && in.w2.format != Format::kFp8),
-          "fp8 needs a GPU of sm_", kFirstArchWithFp8, " or newer, but this one is sm_", gpu.arch, "; use w8a8");
+Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties& gpu) {
+  for (const FormatRow row : {RowOf(in.w1.format), RowOf(in.w2.format)}) {
+    Require(gpu.arch >= row.min_arch, row.name, " needs a GPU of sm_", row.min_arch, " or newer, but this one is sm_",
+            gpu.arch, "; use w8a8");
+  }
   Require(!out.preactivation || in.pairs() <= kMostPairsAtOnce, "topk_ids has ", in.pairs(),
           " elements but must have at most 2^30 for a gradient on a GPU");
   Plan plan{.hopper = gpu.arch == 90, .aligned = IsAligned(in), .decode = true, .quantize = true};
@@ -149,13 +151,13 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gp
   plan.sorted = plan.chunk_tokens > 1 || stages_hidden || out.preactivation || plan.Expands(in.w1) ||
                 plan.Expands(in.w2) || forced.tile_rows > 16;
   // fp8's product is slow enough to gather for nothing.
-  plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) && in.w1.format != Format::kFp8 &&
-                in.w1.columns >= kLeastColumnsToSpread;
+  plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) &&
+                RowOf(in.w1.format).operand != Operand8::kFp8e4nv && in.w1.columns >= kLeastColumnsToSpread;
   FillTheGpu(in, gpu, plan);
   return plan;
 }
 
-Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const Properties& gpu) {
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const GpuProperties& gpu) {
   Plan plan{
       .chunk_tokens = in.tokens, .hopper = gpu.arch == 90, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
   plan.tile_rows = TileRows(in, plan);
@@ -166,7 +168,7 @@ Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, cons
   return plan;
 }
 
-int64_t CombinePieces(const MoeInputs& in, int splits, const Properties& gpu) {
+int64_t CombinePieces(const MoeInputs& in, int splits, const GpuProperties& gpu) {
   const int64_t blocks = CeilDiv(in.hidden(), splits > 1 ? 32 : 512);  // the kernel's BLOCK_N
   const int64_t filling = CeilDiv(32 * gpu.multiprocessors, in.tokens);
   return CeilDiv(blocks, CeilDiv(blocks, filling));

@@ -1,8 +1,8 @@
 // Every choice of kernel and tile for the fused layer on the GPU. It depends on sizes alone, never on the routing.
+// Nothing here needs CUDA, so every build has it.
 #pragma once
 
-#include "kernels/common/gpu/runtime.h"
-#include "kernels/fused_moe/fused_moe_grad.h"
+#include "kernels/fused_moe/fused_moe.h"
 
 namespace pmo::gpu {
 
@@ -44,18 +44,22 @@ struct Plan {
   int BlockM(const MoeInputs& in, const ExpertWeights& w) const;
 };
 
-Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const Properties& gpu);
-Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const Properties& gpu);
+Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties& gpu);
+Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const GpuProperties& gpu);
 
 // Into how many programs combine_kernel.py cuts a token's row.
-int64_t CombinePieces(const MoeInputs& in, int splits, const Properties& gpu);
+int64_t CombinePieces(const MoeInputs& in, int splits, const GpuProperties& gpu);
 
 // How many experts of w to expand at a time.
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w);
+
+enum class Pass { kForward, kBackward };
+
+// Notes that this plan runs now. With PADDLE_MOE_OPS_PRINT_PLAN set, prints each new one.
+void Report(Pass pass, const Plan& plan);
 
 }  // namespace pmo::gpu
 
 // For tests and tuning: forces these choices in all later calls, where the inputs allow. 0 leaves one free.
 // `decode` is 1 to decode and -1 to expand.
-extern "C" __attribute__((visibility("default"))) void pmo_override_plan(int decode, int tile_rows, int first_splits,
-                                                                         int second_splits, int chunk_tokens);
+PMO_EXPORT void pmo_override_plan(int decode, int tile_rows, int first_splits, int second_splits, int chunk_tokens);

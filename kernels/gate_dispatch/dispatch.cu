@@ -144,7 +144,7 @@ void LaunchFillRows(const DispatchArgs& args, const SortedPairs& sorted, const D
   const bool in_waves =
       sizeof(Unit) == kPackBytes && std::min<int64_t>(args.top_k, args.Rows() / args.tokens) >= kLeastFanOut;
   const int most_per_thread = in_waves ? kWaveBytes / (kThreads * kPackBytes) : 4;
-  const Properties& gpu = PropertiesOf(device);
+  const GpuProperties& gpu = PropertiesOf(device);
   const int64_t wave = gpu.multiprocessors * std::min(kBlocksPerMultiprocessor, gpu.shared_bytes / kWaveBytes);
 
   Shares shares{0, std::max<int64_t>(args.row_bytes / sizeof(Unit), 1), 0, ClearingBlocksPerExpert(args)};

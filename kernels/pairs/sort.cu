@@ -12,7 +12,6 @@ namespace {
 constexpr int kMaxWarps = 32;
 constexpr int kMaxCounters = 8192;  // warps * experts, in shared memory
 constexpr int kOneBlockRounds = 4;  // up to this many pairs a thread, a second launch costs more than it saves
-constexpr int kMaxBlocks = 64;      // every block reads every block's counts
 
 struct SortArgs {
   const void* ids;
@@ -142,34 +141,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) PlaceKernel(const SortAr
   }
 }
 
-// Each expert with a pair needs one tile, and one more for every tile_rows pairs after its first.
-int MaxTiles(int pairs, int experts, int tile_rows) {
-  const int busy = std::min(pairs, experts);
-  return busy + (pairs - busy) / tile_rows;
-}
-
 }  // namespace
-
-int64_t SortBytes(int pairs, int experts, int tile_rows) {
-  const int64_t blocks = std::min<int64_t>(CeilDiv(pairs, kWarpSize), kMaxBlocks);
-  const int64_t counts = 2 * int64_t{pairs} + 2 * (experts + 1) + 1 + blocks * experts;
-  return sizeof(Tile) * MaxTiles(pairs, experts, tile_rows) + sizeof(int32_t) * counts;
-}
 
 SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device,
                          void* scratch) {
   const int warps = std::clamp<int>(CeilDiv(pairs, kWarpSize), 4, std::min(kMaxWarps, kMaxCounters / experts));
   const int rounds = CeilDiv(pairs, warps * kWarpSize);
-  const int blocks = rounds <= kOneBlockRounds ? 1 : std::min(rounds, kMaxBlocks);
+  const int blocks = rounds <= kOneBlockRounds ? 1 : std::min(rounds, kMaxSortBlocks);
 
   SortArgs args{ids, wide_ids, pairs, experts, tile_rows, static_cast<int>(CeilDiv(rounds, blocks) * kWarpSize)};
-  args.out.max_tiles = MaxTiles(pairs, experts, tile_rows);
-  args.out.tiles = static_cast<Tile*>(scratch ? scratch : device.allocate(SortBytes(pairs, experts, tile_rows)));
-  args.out.order = reinterpret_cast<int32_t*>(args.out.tiles + args.out.max_tiles);
-  args.out.rows = args.out.order + pairs;
-  args.out.row_starts = args.out.rows + pairs;
-  args.out.tile_starts = args.out.row_starts + experts + 1;
-  args.out.counter = args.out.tile_starts + experts + 1;
+  args.out =
+      LayOutSort(scratch ? scratch : device.allocate(SortBytes(pairs, experts, tile_rows)), pairs, experts, tile_rows);
 
   const size_t shared_bytes = (warps * experts + 2 * (experts + 1)) * sizeof(int);
   if (blocks > 1) {

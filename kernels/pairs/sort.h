@@ -1,9 +1,10 @@
 // The stable sort of (token, slot) pairs by expert, on the GPU.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
 
 #include "kernels/common/base/device.h"
+#include "kernels/common/base/dtype.h"
 
 namespace pmo::gpu {
 
@@ -23,8 +24,32 @@ struct SortedPairs {
   int max_tiles;
 };
 
-// The scratch for sorting up to this many pairs.
-int64_t SortBytes(int pairs, int experts, int tile_rows);
+constexpr int kMaxSortBlocks = 64;  // every thread block reads every block's counts
+
+// Each expert with a pair needs one tile, and one more for every tile_rows pairs after its first.
+inline int MaxTiles(int pairs, int experts, int tile_rows) {
+  const int busy = std::min(pairs, experts);
+  return busy + (pairs - busy) / tile_rows;
+}
+
+// The scratch for sorting up to this many pairs: the result, then each block's counts.
+inline int64_t SortBytes(int pairs, int experts, int tile_rows) {
+  const int64_t blocks = std::min<int64_t>(CeilDiv(pairs, 32), kMaxSortBlocks);
+  const int64_t counts = 2 * int64_t{pairs} + 2 * (experts + 1) + 1 + blocks * experts;
+  return sizeof(Tile) * MaxTiles(pairs, experts, tile_rows) + sizeof(int32_t) * counts;
+}
+
+inline SortedPairs LayOutSort(void* scratch, int pairs, int experts, int tile_rows) {
+  SortedPairs out;
+  out.max_tiles = MaxTiles(pairs, experts, tile_rows);
+  out.tiles = static_cast<Tile*>(scratch);
+  out.order = reinterpret_cast<int32_t*>(out.tiles + out.max_tiles);
+  out.rows = out.order + pairs;
+  out.row_starts = out.rows + pairs;
+  out.tile_starts = out.row_starts + experts + 1;
+  out.counter = out.tile_starts + experts + 1;
+  return out;
+}
 
 // ids are int32, or int64 if wide_ids. With no `scratch`, it takes some from the device.
 SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts, int tile_rows, const Device& device,

@@ -1,6 +1,6 @@
 // The op pmo_route.
-#include "kernels/common/paddle/direct_call.h"
 #include "kernels/common/paddle/checks.h"
+#include "kernels/common/paddle/direct_call.h"
 #include "kernels/common/paddle/gradients.h"
 #include "kernels/route/route_grad.h"
 

@@ -16,7 +16,7 @@ std::vector<Tensor> Forward(const Tensor& qweight, const Tensor& scale, const Op
             kLayoutVersion, "; export the model again with this version");
     Require(rows > 0 && rows % kGroupRows == 0 && columns > 0 && columns % 4 == 0, "qweight stands for ", rows,
             " rows and ", columns, " columns, but they must be multiples of ", kGroupRows, " and 4");
-    const int64_t experts = scale.numel() / columns, bytes = int64_t{rows} * columns / (IsWint4(format) ? 2 : 1);
+    const int64_t experts = scale.numel() / columns, bytes = int64_t{rows} * columns * RowOf(format).words / 16;
     Require(experts >= 1 && experts <= kMaxExperts && scale.numel() == experts * columns, "scale has ", scale.numel(),
             " elements but must have ", columns, " for each of 1 to ", kMaxExperts, " experts");
     Require(qweight.dtype() == paddle::DataType::INT8 || qweight.dtype() == paddle::DataType::UINT8, "qweight is ",

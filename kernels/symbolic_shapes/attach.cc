@@ -3,6 +3,7 @@
 #if PMO_PADDLE_MAJOR != 2
 #include <string_view>
 
+#include "kernels/common/base/dtype.h"
 #include "paddle/common/ddim.h"
 #include "paddle/pir/include/core/builtin_type.h"
 #include "paddle/pir/include/core/ir_context.h"
@@ -89,7 +90,7 @@ struct Model : Interface::Concept {
 }  // namespace
 }  // namespace pmo
 
-extern "C" __attribute__((visibility("default"))) void pmo_attach_symbolic_shapes() {
+PMO_EXPORT void pmo_attach_symbolic_shapes() {
   for (const auto& [name, registered] : pir::IrContext::Instance()->registered_op_info_map()) {
     pir::OpInfo op = registered;
     if (name.rfind(pmo::kPrefix, 0) != 0 || op.HasInterface<pmo::Interface>()) continue;

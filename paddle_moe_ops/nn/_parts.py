@@ -9,8 +9,10 @@ from paddle_moe_ops._library import full_like, too_empty, traced_whole
 from paddle_moe_ops.nn._base import ExactBufferLayer
 from paddle_moe_ops.ops._amp import no_auto_cast
 from paddle_moe_ops.ops._arguments import FLOATS, dtype_name, require_tensors, widened
-from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.ops.activations import Activation, name_and_bits
+from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.route import route
+from paddle_moe_ops.ops.signature import Tensors
 
 
 def create_matrix(
@@ -44,7 +46,7 @@ class SharedExpert(paddle.nn.Layer):
         self,
         w1_shape: list[int],
         w2_shape: list[int],
-        activation: str,
+        activation: str | Activation,
         has_gate: bool,
         attr: paddle.ParamAttr,
         dtype: str,
@@ -57,7 +59,8 @@ class SharedExpert(paddle.nn.Layer):
 
     def forward(self, x: paddle.Tensor, routed: paddle.Tensor) -> paddle.Tensor:
         """Return `routed` plus this expert's result."""
-        return _add_shared(routed, x, self.w1, self.w2, self.gate, self.activation)
+        name, bits = name_and_bits(self.activation)
+        return _add_shared(routed, x, self.w1, self.w2, self.gate, Options(name, bits, [], []))
 
 
 @traced_whole
@@ -82,7 +85,7 @@ def _add_shared(
     w1: paddle.Tensor,
     w2: paddle.Tensor,
     gate: paddle.Tensor | None,
-    activation: str,
+    options: Options,
 ) -> paddle.Tensor:
     if too_empty(x):
         return routed
@@ -93,6 +96,6 @@ def _add_shared(
         else:
             weights, ids = route(router_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
         w1, w2 = w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape])
-    shared = fused_moe(x, w1, w2, weights, ids, activation=activation)
+    shared = run_fused_moe(Tensors(x, w1, w2, weights, ids), options)
     with no_auto_cast():
         return paddle.add_n([routed, shared])  # unlike add, it takes 16 bits on the CPU

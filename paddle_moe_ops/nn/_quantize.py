@@ -9,7 +9,7 @@ import paddle
 
 from paddle_moe_ops._library import call
 from paddle_moe_ops.formats import QuantizedWeight, find_format
-from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
+from paddle_moe_ops.ops.activations import find_kind, name_and_bits
 from paddle_moe_ops.quant import host, quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
@@ -114,7 +114,8 @@ def _activations(layer: "MoE", w1: _Weight, expert: int, tokens: np.ndarray) -> 
     if layer.b1 is not None:
         preactivation += host.expert_array(layer.b1, expert).astype(np.float32)
     tensor = host.as_tensor(preactivation, paddle.CPUPlace())
-    activations = host.as_array(call("pmo_activate", tensor, ACTIVATIONS.index(layer.activation), layer.gated)[0])
+    name, bits = name_and_bits(layer.activation)
+    activations = host.as_array(call("pmo_activate", tensor, find_kind(name).id, layer.gated, bits)[0])
     if not np.isfinite(activations).all():
         raise ValueError(f"calibration gives expert {expert} activations that are not finite; check it and b1")
     return activations

@@ -12,9 +12,11 @@ from paddle_moe_ops.nn._quantize import quantize_experts
 from paddle_moe_ops.nn._recompute import HiddenRouting, prepare_recompute
 from paddle_moe_ops.nn._state import LoadingLayer
 from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, float_name, integer
-from paddle_moe_ops.ops.fused_moe import ACTIVATIONS, call_fused_moe
+from paddle_moe_ops.ops.activations import Activation, find_kind, name_and_bits
+from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.losses import check_logits, count_pairs
 from paddle_moe_ops.ops.route import GROUP_SCORES, MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
+from paddle_moe_ops.ops.signature import Tensors
 
 
 class Routing(NamedTuple):
@@ -60,7 +62,7 @@ class MoE(LoadingLayer):
         num_experts: int,
         top_k: int,
         *,
-        activation: str = "silu",
+        activation: str | Activation = "silu",
         gated: bool = True,
         scoring: str = "softmax",
         renormalize: bool = True,
@@ -82,9 +84,9 @@ class MoE(LoadingLayer):
         self.hidden_size = hidden = integer("hidden_size", hidden_size)
         self.intermediate_size = intermediate = integer("intermediate_size", intermediate_size)
         self.num_experts = experts = integer("num_experts", num_experts, 1, MAX_EXPERTS)
-        self.activation, self.gated = ACTIVATIONS[choice("activation", activation, ACTIVATIONS)], flag("gated", gated)
-        if activation == "swiglu_clamped" and not gated:
-            raise ValueError("gated is False but must be True for the activation swiglu_clamped")
+        self.activation, self.gated = activation, flag("gated", gated)
+        if (kind := find_kind(name_and_bits(activation)[0])).needs_gate and not gated:
+            raise ValueError(f"gated is False but must be True for the activation {kind.name}")
         shared = integer("shared_intermediate_size", shared_intermediate_size, 0)
         if flag("shared_gate", shared_gate) and not shared:
             raise ValueError("shared_gate is True but there is no shared expert; set shared_intermediate_size")
@@ -182,21 +184,9 @@ class MoE(LoadingLayer):
         b2: paddle.Tensor | None,
         expert_mask: paddle.Tensor | None = None,
     ) -> paddle.Tensor:
-        w1_format, w2_format = self._op_attributes["w1"], self._op_attributes["w2"]
-        return call_fused_moe(
-            x,
-            self.w1,
-            self.w2,
-            weights,
-            ids,
-            self.b1,
-            b2,
-            self.activation,
-            w1_format,
-            w2_format,
-            expert_mask,
-            smooth_scale=self.smooth_scale,
-        )
+        tensors = Tensors(x, self.w1, self.w2, weights, ids, self.b1, b2, expert_mask, smooth_scale=self.smooth_scale)
+        name, bits = name_and_bits(self.activation)
+        return run_fused_moe(tensors, Options(name, bits, self._op_attributes["w1"], self._op_attributes["w2"]))
 
     def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         if self.top_k == 1 and self.renormalize and (not self.training or self.router.weight.stop_gradient):

@@ -1,6 +1,7 @@
 """The experts of a Mixture-of-Experts layer, as one operator."""
 
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -14,20 +15,25 @@ from paddle_moe_ops._library import (
     wanted_gradients,
 )
 from paddle_moe_ops.ops._amp import auto_cast
-from paddle_moe_ops.ops._arguments import (
-    FLOATS,
-    choice,
-    constant,
-    float_name,
-    integer,
-    optional_constant,
-    require_tensors,
-    widened,
-)
+from paddle_moe_ops.ops._arguments import FLOATS, constant, float_name, integer, require_tensors, widened
+from paddle_moe_ops.ops.activations import KINDS, Activation, find_kind, name_and_bits
+from paddle_moe_ops.ops.signature import DIFFERENTIABLE, OPTIONAL, Attributes, Tensors
 from paddle_moe_ops.quant import QuantizedWeight
 
-# In the order of Activation in kernels/fused_moe/fused_moe.h.
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "swiglu_clamped")
+ACTIVATIONS = tuple(KINDS)
+_IN_FLOAT32 = ("topk_weights", "x_scale", "smooth_scale")
+_IN_THE_LAYERS_DTYPE = ("x", "w1", "w2", "b1", "b2")
+_in_the_layers_dtype, _differentiable = itemgetter(*_IN_THE_LAYERS_DTYPE), itemgetter(*DIFFERENTIABLE)
+
+
+class Options(NamedTuple):
+    """What is not a tensor, in the plain values that a tracer can pass."""
+
+    activation: str
+    parameter_bits: list[int]  # see `name_and_bits`
+    w1_format: list[int]  # a QuantizedWeight's `op_attribute`, or empty for a plain weight
+    w2_format: list[int]
+    out_dtype: Any = None
 
 
 def fused_moe(
@@ -37,7 +43,7 @@ def fused_moe(
     topk_weights: paddle.Tensor,
     topk_ids: paddle.Tensor,
     *,
-    activation: str = "silu",
+    activation: str | Activation = "silu",
     b1: paddle.Tensor | None = None,
     b2: paddle.Tensor | None = None,
     expert_mask: paddle.Tensor | None = None,
@@ -56,7 +62,7 @@ def fused_moe(
         w2: [E, I, H], likewise.
         topk_weights: [..., k] in float32 or a 16-bit float.
         topk_ids: [..., k] in int32 or int64. An id outside [0, E) means "no expert".
-        activation: "silu", "gelu", "gelu_tanh", "relu" or "swiglu_clamped".
+        activation: a name such as "silu" or "gelu", one of `ACTIVATIONS`; or an `Activation`, to set its parameters.
         b1: [E, 2I] or [E, I], in x's dtype.
         b2: [E, H], in x's dtype.
         expert_mask: [all experts] in bool, int32 or int64. The ids then number all experts, while the weights and
@@ -73,23 +79,11 @@ def fused_moe(
     """
     w1_data, w1_format = _unpack("w1", w1)
     w2_data, w2_format = _unpack("w2", w2)
-    return call_fused_moe(
-        x,
-        w1_data,
-        w2_data,
-        topk_weights,
-        topk_ids,
-        b1,
-        b2,
-        activation,
-        w1_format,
-        w2_format,
-        expert_mask,
-        num_tokens,
-        x_scale,
-        smooth_scale,
-        out_dtype,
+    tensors = Tensors(
+        x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, expert_mask, num_tokens, x_scale, smooth_scale
     )
+    name, bits = name_and_bits(activation)
+    return run_fused_moe(tensors, Options(name, bits, w1_format, w2_format, out_dtype))
 
 
 def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.Tensor, list[int]]:
@@ -101,62 +95,46 @@ def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.
 
 
 @traced_whole
-def call_fused_moe(
-    x: paddle.Tensor,
-    w1: paddle.Tensor,
-    w2: paddle.Tensor,
-    topk_weights: paddle.Tensor,
-    topk_ids: paddle.Tensor,
-    b1: paddle.Tensor | None,
-    b2: paddle.Tensor | None,
-    activation: str,
-    w1_format: list[int],
-    w2_format: list[int],
-    expert_mask: paddle.Tensor | None = None,
-    num_tokens: paddle.Tensor | None = None,
-    x_scale: paddle.Tensor | None = None,
-    smooth_scale: paddle.Tensor | None = None,
-    out_dtype: Any = None,
-) -> paddle.Tensor:
-    """`fused_moe` on plain values alone: a weight's format is its `op_attribute`, or empty if it is not quantised."""
-    # An eager call has microseconds to spend, so what is not given costs one comparison.
-    require_tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
-    w1, w2 = constant(w1) if w1_format else w1, constant(w2) if w2_format else w2
-    if b1 is not None:
-        require_tensors(b1=b1)
-    if b2 is not None:
-        require_tensors(b2=b2)
-    if x_scale is None:
-        x, w1, w2, b1, b2 = auto_cast("fused_moe", x, w1, w2, b1, b2)
-    else:
-        x = constant(x)
-    gradients = wanted_gradients(x, w1, w2, topk_weights, b1, b2)
-    inputs = [
-        x,
-        w1,
-        w2,
-        widened(topk_weights),
-        constant(topk_ids),
-        b1,
-        b2,
-        None if expert_mask is None else optional_constant("expert_mask", expert_mask),
-        None if num_tokens is None else optional_constant("num_tokens", num_tokens),
-        None if x_scale is None else widened(optional_constant("x_scale", x_scale, may_be_empty=0 in x.shape)),
-        None if smooth_scale is None else widened(optional_constant("smooth_scale", smooth_scale)),
-    ]
-    activation_code = choice("activation", activation, ACTIVATIONS)
+def run_fused_moe(tensors: Tensors, options: Options) -> paddle.Tensor:
+    """`fused_moe`, with each weight as its tensor and its format."""
+    activation, bits, w1_format, w2_format, out_dtype = options
+    inputs = _prepared(tensors, bool(w1_format), bool(w2_format))
+    gradients = wanted_gradients(*_differentiable(inputs))
     dtype_code = 0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype))
-    if not gradients and (
-        results := call_directly("pmo_fused_moe", *inputs, activation_code, w1_format, w2_format, dtype_code, 0, [])
-    ):
+    attributes = Attributes(find_kind(activation).id, w1_format, w2_format, dtype_code, gradients, bits and [0, *bits])
+    if not gradients and (results := call_directly("pmo_fused_moe", *inputs.values(), *attributes)):
         return results[0]
-    like = x if x_scale is None else topk_weights  # Paddle cannot make empty tensors of every 8-bit type
-    optional = slice(5, None if paddle.in_dynamic_mode() else 7)  # a graph omits those that get no gradient
-    inputs[optional] = [absent(like) if tensor is None else tensor for tensor in inputs[optional]]
-    formats = _constants(w1_format), _constants(w2_format)
-    return call("pmo_fused_moe", *inputs, activation_code, *formats, dtype_code, gradients, export_options(x))[0]
+    # Paddle cannot make empty tensors of every 8-bit type.
+    like = inputs["x" if inputs["x_scale"] is None else "topk_weights"]
+    for name in OPTIONAL:
+        if inputs[name] is None and (name in DIFFERENTIABLE or paddle.in_dynamic_mode()):  # a graph omits the others
+            inputs[name] = absent(like)
+    if width := export_options(inputs["x"]):
+        attributes = attributes._replace(options=width + bits)
+    return call("pmo_fused_moe", *inputs.values(), *map(_untraced, attributes))[0]
 
 
-def _constants(values: list[int]) -> list[int]:
+def _prepared(tensors: Tensors, w1_quantized: bool, w2_quantized: bool) -> dict[str, Any]:
+    """The op's inputs by name: checked, cast, and detached if they get no gradient."""
+    inputs = dict(zip(Tensors._fields, tensors, strict=True))
+    quantized = {"x": inputs["x_scale"] is not None, "w1": w1_quantized, "w2": w2_quantized}
+    for name, tensor in inputs.items():
+        if tensor is None and name in OPTIONAL:
+            continue
+        if not isinstance(tensor, TENSOR_TYPES):  # an eager call has no microseconds to spare for calls
+            require_tensors(**{name: tensor})
+        if name not in DIFFERENTIABLE or quantized.get(name):
+            inputs[name] = tensor = constant(tensor)
+            # The op would take an empty one for none.
+            if name in OPTIONAL and 0 in tensor.shape and not (name == "x_scale" and 0 in inputs["x"].shape):
+                raise ValueError(f"{name} has shape {list(tensor.shape)} but must not be empty")
+        if name in _IN_FLOAT32:
+            inputs[name] = widened(tensor)
+    if not quantized["x"]:
+        inputs.update(zip(_IN_THE_LAYERS_DTYPE, auto_cast("fused_moe", *_in_the_layers_dtype(inputs)), strict=True))
+    return inputs
+
+
+def _untraced(attribute: Any) -> Any:
     """SOT passes a tensor for an int that it has seen vary. Paddle would abort; on an error, SOT passes the int."""
-    return [integer("a weight's format", value, 0) for value in values]
+    return [integer("an attribute", value, 0) for value in attribute] if isinstance(attribute, list) else attribute

@@ -7,7 +7,7 @@ import paddle
 from paddle_moe_ops._library import call, call_for_results, traced_whole, wanted_gradients
 from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, integer, require_tensors, widened
 
-SCORINGS = ("softmax", "sigmoid", "none")  # in the order of Scoring in kernels/routing/route.h
+SCORINGS = ("softmax", "sigmoid", "none")  # in the order of Scoring in kernels/route/route.h
 GROUP_SCORES = ("top2", "max")  # in the order of GroupScore
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32

@@ -1,35 +1,14 @@
 """What fused_moe computes."""
 
-import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paddle_moe_ops.reference.route import sigmoid
+from paddle_moe_ops.reference.activations import activate
 from paddle_moe_ops.reference.scaled import as_multiplied, float_tokens
 
 Formats = tuple[str | None, str | None]
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
-_FUNCTIONS = {
-    "silu": lambda z: z * sigmoid(z),
-    "gelu": lambda z: z * normal_distribution(z),
-    "gelu_tanh": lambda z: z * sigmoid(2 * math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)),
-    "relu": lambda z: np.maximum(z, 0),
-}
-
-
-def normal_distribution(z: np.ndarray) -> np.ndarray:
-    return _erfc(-z / math.sqrt(2)) / 2
-
-
-def activate(u: np.ndarray, activation: str, gated: bool) -> np.ndarray:
-    if not gated:
-        return _FUNCTIONS[activation](u)
-    gate, up = np.split(u, 2, axis=-1)
-    if activation == "swiglu_clamped":
-        gate = np.minimum(gate, 7)
-        return (np.clip(up, -7, 7) + 1) * gate * sigmoid(1.702 * gate)
-    return _FUNCTIONS[activation](gate) * up
 
 
 def fused_moe(
@@ -39,7 +18,7 @@ def fused_moe(
     topk_weights: np.ndarray,
     topk_ids: np.ndarray,
     *,
-    activation: str = "silu",
+    activation: Any = "silu",
     b1: np.ndarray | None = None,
     b2: np.ndarray | None = None,
     formats: Formats = (None, None),

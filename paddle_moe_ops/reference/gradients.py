@@ -1,8 +1,11 @@
 """The gradients of route and fused_moe."""
 
+from typing import Any
+
 import numpy as np
 
-from paddle_moe_ops.reference.fused_moe import Formats, activate, normal_distribution
+from paddle_moe_ops.reference.activations import activate, activate_grad
+from paddle_moe_ops.reference.fused_moe import Formats
 from paddle_moe_ops.reference.route import score, sigmoid
 from paddle_moe_ops.reference.scaled import float_tokens
 
@@ -31,30 +34,6 @@ def route_grad(
     return scores_grad * scores * sigmoid(-logits.astype(np.float64)) if scoring == "sigmoid" else scores_grad
 
 
-def _slope(z: np.ndarray, activation: str) -> np.ndarray:
-    if activation == "relu":
-        return (z > 0).astype(np.float64)
-    if activation == "gelu":
-        return normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
-    # The others are z * sigmoid(a z + b z^3).
-    root = 2 * np.sqrt(2 / np.pi)
-    a, b = {"silu": (1, 0), "swiglu_clamped": (1.702, 0), "gelu_tanh": (root, root * 0.044715)}[activation]
-    inner = a * z + b * z**3
-    return sigmoid(inner) * (1 + z * sigmoid(-inner) * (a + 3 * b * z**2))
-
-
-def _activate_grad(u: np.ndarray, upstream: np.ndarray, activation: str, gated: bool) -> np.ndarray:
-    if not gated:
-        return upstream * _slope(u, activation)
-    gate, up = np.split(u, 2, axis=-1)
-    if activation == "swiglu_clamped":
-        gate_grad = _slope(gate, activation) * (gate <= 7) * (np.clip(up, -7, 7) + 1)
-        up_grad = np.minimum(gate, 7) * sigmoid(1.702 * np.minimum(gate, 7)) * (np.abs(up) <= 7)
-    else:
-        gate_grad, up_grad = _slope(gate, activation) * up, activate(gate, activation, gated=False)
-    return np.concatenate([upstream * gate_grad, upstream * up_grad], axis=-1)
-
-
 def fused_moe_grad(
     x: np.ndarray,
     w1: np.ndarray,
@@ -63,7 +42,7 @@ def fused_moe_grad(
     topk_ids: np.ndarray,
     y_grad: np.ndarray,
     *,
-    activation: str = "silu",
+    activation: Any = "silu",
     b1: np.ndarray | None = None,
     b2: np.ndarray | None = None,
     formats: Formats = (None, None),
@@ -88,7 +67,7 @@ def fused_moe_grad(
         result = activated @ second + (0 if b2 is None else b2[expert].astype(np.float64))
 
         result_grad = upstream * topk_weights.ravel()[pairs, None].astype(np.float64)
-        u_grad = _activate_grad(u, result_grad @ second.T * factors, activation, gated)
+        u_grad = activate_grad(u, result_grad @ second.T * factors, activation, gated)
         grads["topk_weights"].ravel()[pairs] = (upstream * result).sum(-1)
         np.add.at(grads["x"].reshape(-1, hidden), pairs // top_k, u_grad @ first.T)
         grads["w1"][expert], grads["w2"][expert] = tokens.T @ u_grad, activated.T @ result_grad

@@ -1,12 +1,14 @@
-"""Runs declared kernels on NumPy arrays in Triton's interpreter, with the plain twins of their inline assembly."""
+"""Runs a kernel's variant in Triton's interpreter, with the plain twins of its inline assembly."""
 
+import ctypes
+
+import ml_dtypes
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
-from kernels.codegen.declaration import COMPILER_OPTIONS
-
-_DTYPES = {"fp32": "float32", "fp16": "float16", "i32": "int32", "i8": "int8"}
-_patch_tensor = interpreter._patch_lang_tensor
+_DTYPES = {"fp32": "float32", "fp16": "float16", "i32": "int32", "i8": "int8", "fp8e4nv": "float8_e4m3fn"}
+_patch_tensor, _convert_float = interpreter._patch_lang_tensor, interpreter._convert_float
 
 
 def _patch_tensor_for_numpy(tensor, scope):
@@ -15,17 +17,25 @@ def _patch_tensor_for_numpy(tensor, scope):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
-interpreter._patch_lang_tensor = _patch_tensor_for_numpy
+def _convert_as_a_gpu_does(values, source, target, rounding):
+    """The interpreter's own fp8 does not round ties to even."""
+    if tl.float8e4nv not in (source, target):
+        return _convert_float(values, source, target, rounding)
+    source, target = (np.dtype(getattr(ml_dtypes, name, name)) for name in (_DTYPES[source.name], _DTYPES[target.name]))
+    return values.view(source).astype(target).view(f"u{target.itemsize}")
+
+
+interpreter._patch_lang_tensor, interpreter._convert_float = _patch_tensor_for_numpy, _convert_as_a_gpu_does
 
 
 class Pointer:
     """As much of a tensor as the interpreter needs."""
 
-    def __init__(self, array, dtype):
-        self.array, self.dtype = array, dtype
+    def __init__(self, address, element):
+        self.address, self.dtype = address, _DTYPES[element]
 
     def data_ptr(self):
-        return 0 if self.array is None else self.array.ctypes.data
+        return self.address
 
     def _self(self, *args, **kwargs):
         return self
@@ -33,49 +43,27 @@ class Pointer:
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _self
 
 
-def launch(kernel, keys, grid, **arguments):
-    """Run the variant with these keys, sm_80's if it has one. `grid` gives the grid from the variant's constants."""
-    candidates = (*kernel.variants_for(80), *kernel.variants_for(90))
-    variant = next(v for v in candidates if all(v[key] == value for key, value in keys.items()))
-    values = {name: value for name, value in variant.items() if name not in COMPILER_OPTIONS}
-    values |= {"PTX": False, "HOPPER": False}
-    for argument in (argument for argument in kernel.parsed_arguments if not argument.block):
-        value = arguments.pop(argument.name)
-        if argument.pointer:
-            assert value is None or value.flags.c_contiguous
-            value = Pointer(value, _DTYPES[argument.triton_type(variant)[1:]])
-        values[argument.name] = value
-    assert not arguments
+def array_at(address, count, dtype):
+    return np.frombuffer((ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(address), dtype)
+
+
+def interpret(kernel, variant, grid, arguments):
+    """`arguments` holds numbers: a pointer is its address."""
+    values = variant | {"PTX": False, "HOPPER": False} | arguments
+    for argument in kernel.parsed_arguments:
+        if argument.pointer and argument.name in arguments:
+            values[argument.name] = Pointer(arguments[argument.name], argument.triton_type(variant)[1:])
     with np.errstate(all="ignore"):
-        variant["function"][grid(variant)](**{name: values[name] for name in variant["function"].arg_names})
+        variant["function"][grid](**{name: values[name] for name in variant["function"].arg_names})
 
 
-def poisoned(shape, dtype):
-    return np.full(shape, np.nan, dtype)
+class WithOutType:
+    """sm_80's decode_product in place of sm_90's, which can also leave its sums in 16 bits."""
 
+    def __init__(self, function):
+        self.function, self.__name__, self.arg_names = function, function.__name__, [*function.arg_names, "out_type"]
 
-def cdiv(count, unit):
-    return -(-count // unit)
-
-
-def sort(ids, experts, tile_rows):
-    """What routing/sort.h promises, with one spare tile."""
-    ids = ids.reshape(-1)
-    order = np.concatenate([np.flatnonzero(ids == expert) for expert in range(experts)])
-    counts = np.bincount(ids[order], minlength=experts)
-    row_starts = np.concatenate([[0], counts.cumsum()])
-    tiles = [
-        (expert, row_starts[expert] + row, min(tile_rows, count - row), 0)
-        for expert, count in enumerate(counts)
-        for row in range(0, count, tile_rows)
-    ]
-    rows = np.full(ids.size, -1)
-    rows[order] = np.arange(order.size)
-    arrays = {
-        "order": np.pad(order, (0, ids.size - order.size), constant_values=-1),
-        "rows": rows,
-        "row_starts": row_starts,
-        "tile_starts": np.concatenate([[0], cdiv(counts, tile_rows).cumsum()]),
-        "tiles": [*tiles, (0, 0, 0, 0)],
-    }
-    return {name: np.array(array, np.int32) for name, array in arrays.items()}
+    def __getitem__(self, grid):
+        return lambda out, out_type, **rest: self.function[grid](
+            out=Pointer(out.address, ("fp32", "fp16")[out_type]), **rest
+        )

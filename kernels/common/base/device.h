@@ -6,9 +6,26 @@
 
 namespace pmo {
 
+// A CUDA stream, or none on the CPU. Only gpu/launch.cc can open it, so no work can overtake the launches held there.
+class GpuStream {
+ public:
+  GpuStream() = default;
+  explicit GpuStream(void* handle) : handle_(handle) {}
+
+ private:
+  friend class StreamAccess;
+  void* handle_ = nullptr;
+};
+
+struct GpuProperties {
+  int arch;  // 90 for sm_90
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may ask for
+};
+
 struct Device {
-  void* stream = nullptr;  // a cudaStream_t; null on the CPU
-  int index = 0;           // which GPU
+  GpuStream stream;
+  int index = 0;  // which GPU
   // Uninitialised scratch from Paddle's allocator, aligned to 32 bytes or more and valid until the op returns.
   std::function<void*(int64_t bytes)> allocate;
 

@@ -14,6 +14,9 @@ constexpr int SizeOf(DType dtype) { return dtype == DType::kFloat64 ? 8 : dtype 
 constexpr int64_t CeilDiv(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t RoundUp(int64_t count, int64_t unit) { return CeilDiv(count, unit) * unit; }
 
+// For Python, through ctypes.
+#define PMO_EXPORT extern "C" __attribute__((visibility("default")))
+
 // Always inlined, so that a copy compiled for AVX-512 can never be linked into portable code.
 #define PMO_INLINE inline __attribute__((always_inline))
 #ifdef __CUDACC__

@@ -1,11 +1,12 @@
 // What Python reads from the library directly, through ctypes.
 #include <stdexcept>
 
+#include "kernels/common/base/dtype.h"
 #include "kernels/common/cpu/isa.h"
 #include "kernels/common/cpu/threads.h"
 
 // 0 if the setting is invalid: an exception cannot cross into ctypes.
-extern "C" __attribute__((visibility("default"))) int pmo_thread_count() {
+PMO_EXPORT int pmo_thread_count() {
   try {
     return pmo::ThreadCount();
   } catch (const std::invalid_argument&) {
@@ -14,7 +15,7 @@ extern "C" __attribute__((visibility("default"))) int pmo_thread_count() {
 }
 
 // -1 if the setting is invalid.
-extern "C" __attribute__((visibility("default"))) int pmo_best_isa() {
+PMO_EXPORT int pmo_best_isa() {
   try {
     return static_cast<int>(pmo::BestIsa());
   } catch (const std::invalid_argument&) {

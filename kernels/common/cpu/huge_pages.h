@@ -1,23 +1,18 @@
 // The system clears each new page at its first use, which for a large buffer can take longer than the arithmetic.
 #pragma once
 
-#include <chrono>
-#include <cstdint>
+#include "kernels/common/base/dtype.h"
 
 namespace pmo {
-
-// Several times what clearing 2 MiB takes, even as small pages.
-constexpr std::chrono::microseconds kSlowFault{1500};
 
 // Asks for huge pages under a large buffer that is about to be filled.
 void ExpectToFill(void* data, int64_t bytes);
 
 // Brings in the whole huge pages of such a buffer now, each on one thread: threads that first write to the same one
 // would each clear a page, and all but one would be thrown away. Spoils the buffer's contents.
-void FaultIn(void* data, int64_t bytes, std::chrono::microseconds slow = kSlowFault);
+void FaultIn(void* data, int64_t bytes);
 
 }  // namespace pmo
 
-// For tests: ExpectToFill, then FaultIn.
-extern "C" __attribute__((visibility("default"))) void pmo_fault_in(void* data, int64_t bytes,
-                                                                    int64_t slow_microseconds);
+// For tests.
+PMO_EXPORT void pmo_fault_in(void* data, int64_t bytes);

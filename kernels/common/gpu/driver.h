@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda.h>
-#include <dlfcn.h>
 
 #include <stdexcept>
 #include <string>
@@ -17,11 +16,12 @@
 
 namespace pmo::gpu {
 
+// Null if there is no driver, or it lacks this function.
+void* FindInDriver(const char* name);
+
 template <typename Function>
 Function* DriverFunction(const char* name) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  void* function = driver ? dlsym(driver, name) : nullptr;
-  if (function) return reinterpret_cast<Function*>(function);
+  if (void* function = FindInDriver(name)) return reinterpret_cast<Function*>(function);
   throw std::runtime_error(std::string("no ") + name + " found; install an NVIDIA driver for CUDA " +
                            std::to_string(CUDA_VERSION / 1000) + "." + std::to_string(CUDA_VERSION % 1000 / 10));
 }

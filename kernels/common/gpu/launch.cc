@@ -5,24 +5,35 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/common/gpu/runtime.h"
 #include "kernels/common/gpu/driver.h"
+
+namespace pmo {
+
+class StreamAccess {
+ public:
+  static CUstream Open(GpuStream stream) { return static_cast<CUstream>(stream.handle_); }
+};
+
+}  // namespace pmo
 
 namespace pmo::gpu {
 namespace {
 
 using Pointers = ParameterValues::Pointers;
 
-bool Overlaps(const Device& device) { return PropertiesOf(device).arch >= 90; }
+// Where launches go.
+struct Target {
+  CUstream stream;
+  bool overlap;  // whether a kernel may start while the one before it drains
+};
 
-void LaunchNow(const KernelLaunch& launch, ParameterValues& parameters, const Device& device) {
+void LaunchNow(const KernelLaunch& launch, ParameterValues& parameters, Target target) {
   CUlaunchAttribute overlap{};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
   const auto& [name, function, grid, block, shared_bytes] = launch;
-  const auto stream = static_cast<CUstream>(device.stream);
-  const CUlaunchConfig config{grid.x,  grid.y,       grid.z, block.x,  block.y,
-                              block.z, shared_bytes, stream, &overlap, Overlaps(device)};
+  const CUlaunchConfig config{grid.x,  grid.y,       grid.z,        block.x,  block.y,
+                              block.z, shared_bytes, target.stream, &overlap, target.overlap};
   Pointers pointers;
   CheckDriver(
       PMO_DRIVER(cuLaunchKernelEx)(&config, static_cast<CUfunction>(function), parameters.List(pointers), nullptr),
@@ -34,6 +45,7 @@ struct Chain {
   static constexpr int kMaxLength = 8;  // a chunk of the layer has up to that many, unless it expands its weights
 
   int length = 0;
+  Target target;
   KernelLaunch launches[kMaxLength];
   ParameterValues parameters[kMaxLength];
 };
@@ -48,16 +60,16 @@ class ChainGraph {
   ~ChainGraph() { Destroy(); }
 
   // False if the driver could not make the graph, as when memory is full.
-  bool Run(Chain& chain, const Device& device) {
+  bool Run(Chain& chain) {
     const std::lock_guard lock(running_);
-    if (!ready_ && !Make(chain, Overlaps(device))) return false;
+    if (!ready_ && !Make(chain)) return false;
     for (int place = 0; place < chain.length; ++place) {
       Pointers pointers;
       const CUDA_KERNEL_NODE_PARAMS node = Node(chain, place, pointers);
       CheckDriver(PMO_DRIVER(cuGraphExecKernelNodeSetParams)(ready_, nodes_[place], &node), "launching",
                   chain.launches[place].name);
     }
-    CheckDriver(PMO_DRIVER(cuGraphLaunch)(ready_, static_cast<CUstream>(device.stream)), "launching", "a graph");
+    CheckDriver(PMO_DRIVER(cuGraphLaunch)(ready_, chain.target.stream), "launching", "a graph");
     return true;
   }
 
@@ -69,9 +81,9 @@ class ChainGraph {
   }
 
   // Not by capturing a stream, during which no other thread could synchronise the device.
-  bool Make(Chain& chain, bool overlap) {
+  bool Make(Chain& chain) {
     CUgraphEdgeData edge{};
-    if (overlap) {
+    if (chain.target.overlap) {
       edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
       edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
     }
@@ -100,9 +112,9 @@ class ChainGraph {
 };
 
 // Each stream has its own graphs, since the runs of one graph wait for each other.
-std::shared_ptr<ChainGraph> GraphFor(const Chain& chain, void* stream) {
+std::shared_ptr<ChainGraph> GraphFor(const Chain& chain) {
   constexpr size_t kMaxGraphs = 256;  // a model needs a dozen, but streams may come and go
-  std::array<void*, 1 + Chain::kMaxLength> key{stream};
+  std::array<void*, 1 + Chain::kMaxLength> key{chain.target.stream};
   for (int place = 0; place < chain.length; ++place) key[1 + place] = chain.launches[place].function;
   static std::mutex finding;
   static auto& graphs = *new std::map<decltype(key), std::shared_ptr<ChainGraph>>;  // the driver may be gone at exit
@@ -112,22 +124,24 @@ std::shared_ptr<ChainGraph> GraphFor(const Chain& chain, void* stream) {
   return graphs[key] = std::make_shared<ChainGraph>();
 }
 
-bool RunAsGraph(Chain& chain, const Device& device) {
+bool RunAsGraph(Chain& chain) {
+  // A driver before CUDA 12.3's runs this build, but cannot let a graph's kernels overlap.
+  static const bool driver_can = FindInDriver("cuGraphAddDependencies_v2");
   CUstreamCaptureStatus status;
-  if (chain.length < 2 || PMO_DRIVER(cuStreamIsCapturing)(static_cast<CUstream>(device.stream), &status)) return false;
-  return status == CU_STREAM_CAPTURE_STATUS_NONE && GraphFor(chain, device.stream)->Run(chain, device);
+  if (!driver_can || chain.length < 2 || PMO_DRIVER(cuStreamIsCapturing)(chain.target.stream, &status)) return false;
+  return status == CU_STREAM_CAPTURE_STATUS_NONE && GraphFor(chain)->Run(chain);
 }
 
 #else
 
-bool RunAsGraph(Chain&, const Device&) { return false; }
+bool RunAsGraph(Chain&) { return false; }
 
 #endif
 
-void Flush(Chain& chain, const Device& device) {
-  if (!RunAsGraph(chain, device)) {
+void Flush(Chain& chain) {
+  if (!RunAsGraph(chain)) {
     for (int place = 0; place < chain.length; ++place) {
-      LaunchNow(chain.launches[place], chain.parameters[place], device);
+      LaunchNow(chain.launches[place], chain.parameters[place], chain.target);
     }
   }
   chain.length = 0;
@@ -151,21 +165,29 @@ void ParameterValues::ThrowFull() { throw std::logic_error("a kernel has more pa
 
 void Submit(const KernelLaunch& launch, ParameterValues& parameters, const Device& device) {
   if (launch.grid.x == 0 || launch.grid.y == 0 || launch.grid.z == 0) return;
-  if (!open_chain) return LaunchNow(launch, parameters, device);
+  const Target target{StreamAccess::Open(device.stream), PropertiesOf(device).arch >= 90};
+  if (!open_chain) return LaunchNow(launch, parameters, target);
   Chain& chain = *open_chain;
-  if (chain.length == Chain::kMaxLength) Flush(chain, device);
+  if (chain.length == Chain::kMaxLength || (chain.length && chain.target.stream != target.stream)) Flush(chain);
+  chain.target = target;
   chain.launches[chain.length] = launch;
   chain.parameters[chain.length++] = parameters;
 }
 
-void LaunchTogether(const Device& device, const std::function<void()>& body) {
+void LaunchTogether(const std::function<void()>& body) {
+  if (open_chain) return body();  // whose launches join those held already
   Chain chain;
   open_chain = &chain;
   const struct Closing {
     ~Closing() { open_chain = nullptr; }
   } even_if_it_throws;
   body();
-  Flush(chain, device);
+  Flush(chain);
+}
+
+void* AfterHeldLaunches(GpuStream stream) {
+  if (open_chain) Flush(*open_chain);
+  return StreamAccess::Open(stream);
 }
 
 }  // namespace pmo::gpu

@@ -1,14 +1,14 @@
 // How CUDA and Triton kernels reach a stream: one at a time, or several as one graph.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <array>
 #include <cstring>
 
 #include "kernels/common/base/device.h"
 
 namespace pmo::gpu {
+
+const GpuProperties& PropertiesOf(const Device& device);
 
 // The values of a kernel's parameters, in order.
 class ParameterValues {
@@ -47,7 +47,9 @@ class ParameterValues {
 struct KernelLaunch {
   const char* name;
   void* function;  // a CUfunction
-  dim3 grid, block;
+  struct {
+    unsigned x, y = 1, z = 1;
+  } grid, block;
   unsigned shared_bytes;
 };
 
@@ -55,7 +57,10 @@ struct KernelLaunch {
 void Submit(const KernelLaunch& launch, ParameterValues& parameters, const Device& device);
 
 // Calls `body`, holding back its launches to submit them as one graph. That costs the host about as much as two
-// launches. `body` must put nothing else on the stream that has to come after one of them.
-void LaunchTogether(const Device& device, const std::function<void()>& body);
+// launches.
+void LaunchTogether(const std::function<void()>& body);
+
+// The cudaStream_t, for work other than launches. Those that this thread holds back are submitted first.
+void* AfterHeldLaunches(GpuStream stream);
 
 }  // namespace pmo::gpu

@@ -1,8 +1,12 @@
 #include "kernels/common/gpu/runtime.h"
 
+#include <dlfcn.h>
+
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "kernels/common/gpu/driver.h"
 
 namespace pmo::gpu {
 namespace {
@@ -15,10 +19,10 @@ int Attribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
-std::vector<Properties> ReadProperties() {
+std::vector<GpuProperties> ReadProperties() {
   int count;
   Check(cudaGetDeviceCount(&count), "counting GPUs");
-  std::vector<Properties> all;
+  std::vector<GpuProperties> all;
   for (int gpu = 0; gpu < count; ++gpu) {
     all.push_back(
         {10 * Attribute(cudaDevAttrComputeCapabilityMajor, gpu) + Attribute(cudaDevAttrComputeCapabilityMinor, gpu),
@@ -39,11 +43,20 @@ void Check(cudaError_t status, const char* what) {
   throw std::runtime_error(message);
 }
 
+void* FindInDriver(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  return driver ? dlsym(driver, name) : nullptr;
+}
+
 void MakeCurrent(int index) { Check(cudaSetDevice(index), "choosing the GPU"); }
 
-const Properties& PropertiesOf(const Device& device) {
-  static const std::vector<Properties> all = ReadProperties();
+const GpuProperties& PropertiesOf(const Device& device) {
+  static const std::vector<GpuProperties> all = ReadProperties();
   return all.at(device.index);
+}
+
+void Fill(void* data, int byte, int64_t bytes, GpuStream stream) {
+  Check(cudaMemsetAsync(data, byte, bytes, static_cast<cudaStream_t>(AfterHeldLaunches(stream))), "filling memory");
 }
 
 void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device) {

@@ -12,13 +12,8 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 
 void Check(cudaError_t status, const char* what);
 
-struct Properties {
-  int arch;  // 90 for sm_90
-  int multiprocessors;
-  int shared_bytes;  // the most that one block may ask for
-};
-
-const Properties& PropertiesOf(const Device& device);
+// cudaMemsetAsync.
+void Fill(void* data, int byte, int64_t bytes, GpuStream stream);
 
 // The CUfunction of a __global__ function, allowed this much shared memory.
 void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device);
@@ -29,7 +24,7 @@ void Launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, unsigned share
   ParameterValues values;
   (values.Add<Parameters>(arguments), ...);
   void* const function = FunctionOf(reinterpret_cast<const void*>(kernel), shared_bytes, device);
-  Submit({"a kernel", function, grid, block, shared_bytes}, values, device);
+  Submit({"a kernel", function, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes}, values, device);
 }
 
 #ifdef __CUDACC__

@@ -1,10 +1,11 @@
+#include "kernels/common/gpu/triton.h"
+
 #include <mutex>
 #include <stdexcept>
 #include <string>
 
 #include "kernels/common/base/errors.h"
 #include "kernels/common/gpu/driver.h"
-#include "kernels/common/gpu/triton.h"
 
 namespace pmo::gpu::triton {
 namespace {
@@ -62,7 +63,11 @@ void Cubin::Launch(const Device& device, Grid grid, Parameters& parameters) {
   // Triton appends two scratch pointers, which these kernels do not use.
   parameters.Add<void*>(nullptr);
   parameters.Add<void*>(nullptr);
-  Submit({name, Load(*this, device.index), dim3(grid.x, grid.y, grid.z), dim3(threads), unsigned(shared_bytes)},
+  Submit({name,
+          Load(*this, device.index),
+          {unsigned(grid.x), unsigned(grid.y), unsigned(grid.z)},
+          {unsigned(threads)},
+          unsigned(shared_bytes)},
          parameters, device);
 }
 

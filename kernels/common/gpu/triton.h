@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "kernels/common/base/dtype.h"
-#include "kernels/common/gpu/runtime.h"
+#include "kernels/common/gpu/launch.h"
 
 // Far quicker to compile than an array of the file's bytes.
 #define PMO_EMBED_FILE(symbol, path)                                                        \
@@ -75,9 +75,10 @@ struct Cubin {
 
   const char* name;
   const unsigned char* image;
-  int arch, threads, shared_bytes;
+  int arch, last_arch, threads, shared_bytes;
   std::atomic<void*> functions[kMaxDevices] = {};  // loaded at the first launch on each device
 
+  bool RunsOn(int gpu) const { return gpu >= arch && gpu <= last_arch; }
   void Launch(const Device& device, Grid grid, Parameters& parameters);
 };
 

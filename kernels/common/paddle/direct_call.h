@@ -39,6 +39,6 @@ std::vector<Tensor> Call(std::vector<Tensor> (*function)(Parameters...), Argumen
 
 // Exports the maker of a Python function. That is quicker to call than ctypes.
 #define PMO_EXPORT_DIRECT_CALL(op, function)                                                                          \
-  extern "C" __attribute__((visibility("default"))) void* op##_function() {                                           \
+  PMO_EXPORT void* op##_function() {                                                                                  \
     return pmo::direct::NewFunction(#op, [](pmo::direct::Arguments* in) { return pmo::direct::Call(function, in); }); \
   }

@@ -54,7 +54,7 @@ std::function<void*(int64_t)> ScratchOn(const paddle::Place& place, void* stream
     const phi::Stream owner(reinterpret_cast<phi::StreamId>(stream));
     kept.emplace_back(stream ? phi::memory_utils::Alloc(phi::GPUPlace(place.GetDeviceId()), bytes, owner)
                              : phi::memory_utils::Alloc(place, bytes));
-    PoisonScratch(kept.back()->ptr(), bytes, place, stream);
+    PoisonScratch(kept.back()->ptr(), bytes, place, GpuStream(stream));
     return kept.back()->ptr();
   };
 }

@@ -69,7 +69,7 @@ inline void RequireSamePlace(const Tensor& tensor, const char* name, const Tenso
 std::function<void*(int64_t bytes)> ScratchOn(const paddle::Place& place, void* stream);
 
 namespace gpu {
-void MakeCurrent(int index);  // in gpu.cc, since gpu.h would bring CUDA's headers to every op
+void MakeCurrent(int index);  // in gpu/runtime.cc, whose header would bring CUDA's headers to every op
 }
 
 // The device that a tensor lives on. A GPU becomes the current one of this thread, as launches need.
@@ -79,11 +79,11 @@ inline Device DeviceOf(const Tensor& tensor, const char* name) {
     const int index = tensor.place().GetDeviceId();
     gpu::MakeCurrent(index);  // first: a tensor gives the stream of the current GPU, not of its own
     void* stream = tensor.stream();
-    return {stream, index, ScratchOn(tensor.place(), stream)};
+    return {GpuStream(stream), index, ScratchOn(tensor.place(), stream)};
   }
 #endif
   Require(tensor.is_cpu(), name, " is on ", tensor.place(), " but must be on the CPU or a CUDA GPU");
-  return {nullptr, 0, ScratchOn(tensor.place(), nullptr)};
+  return {GpuStream(), 0, ScratchOn(tensor.place(), nullptr)};
 }
 
 }  // namespace pmo

@@ -13,12 +13,10 @@ namespace {
 std::atomic<int> poison{-1};
 std::atomic<int64_t> scratch_bytes{0};
 
-void Fill(void* data, int64_t bytes, const paddle::Place& place, [[maybe_unused]] void* stream) {
+void Fill(void* data, int64_t bytes, const paddle::Place& place, [[maybe_unused]] GpuStream stream) {
   if (place.GetType() == phi::AllocationType::CPU) std::memset(data, poison, bytes);
 #ifdef PADDLE_WITH_CUDA
-  if (place.GetType() == phi::AllocationType::GPU) {
-    gpu::Check(cudaMemsetAsync(data, poison, bytes, static_cast<cudaStream_t>(stream)), "poisoning memory");
-  }
+  if (place.GetType() == phi::AllocationType::GPU) gpu::Fill(data, poison, bytes, stream);
 #endif
 }
 
@@ -29,7 +27,7 @@ void PoisonOutput(const Tensor& output) {
   Fill(Data(output), output.numel() * phi::SizeOf(output.dtype()), output.place(), DeviceOf(output, "a result").stream);
 }
 
-void PoisonScratch(void* data, int64_t bytes, const paddle::Place& place, void* stream) {
+void PoisonScratch(void* data, int64_t bytes, const paddle::Place& place, GpuStream stream) {
   if (poison < 0) return;
   Fill(data, bytes, place, stream);
   scratch_bytes += bytes;

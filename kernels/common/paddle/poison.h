@@ -7,10 +7,10 @@ namespace pmo {
 
 // Each does nothing unless pmo_poison has been called.
 void PoisonOutput(const Tensor& output);
-void PoisonScratch(void* data, int64_t bytes, const paddle::Place& place, void* stream);
+void PoisonScratch(void* data, int64_t bytes, const paddle::Place& place, GpuStream stream);
 
 }  // namespace pmo
 
 // Sets the byte for all later calls, or none if it is negative. Returns the bytes of scratch filled since the last
 // time.
-extern "C" __attribute__((visibility("default"))) int64_t pmo_poison(int byte);
+PMO_EXPORT int64_t pmo_poison(int byte);

@@ -1,8 +1,8 @@
 // 8-bit levels in registers, for *.simd.cc files.
 #pragma once
 
-#include "kernels/formats/layout.h"
 #include "kernels/common/cpu/simd.h"
+#include "kernels/formats/layout.h"
 
 namespace pmo::PMO_ISA {
 
@@ -55,12 +55,6 @@ PMO_INLINE Floats NearestLevel(Floats ratios) {
   return ratios + spacing * 0x1.8p23f - spacing * 0x1.8p23f;
 }
 
-// Calls body(Level{}).
-template <typename Body>
-PMO_INLINE void VisitLevel(Format format, Body&& body) {
-  format == Format::kFp8 ? body(Fp8{}) : body(Int8{});
-}
-
 // One expert of a w8a8 or fp8 weight.
 template <typename Level>
 struct ByteMatrix {
@@ -74,4 +68,16 @@ struct ByteMatrix {
   }
 };
 
+namespace bytes {
+
+constexpr bool Decodes(FormatRow row) {
+  return row.words == 16 && !row.tail_bytes && !row.level_count && !row.rotation;
+}
+
+template <Format kFormat, typename Body>
+PMO_INLINE void Visit(Body&& body) {
+  body(std::conditional_t<RowOf(kFormat).operand == Operand8::kI8, Int8, Fp8>{});
+}
+
+}  // namespace bytes
 }  // namespace pmo::PMO_ISA

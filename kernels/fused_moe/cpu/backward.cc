@@ -4,7 +4,6 @@
 #include "kernels/fused_moe/cpu/row_kernels.h"
 #include "kernels/fused_moe/cpu/waves.h"
 #include "kernels/fused_moe/cpu/weight_gradient.h"
-#include "kernels/fused_moe/fused_moe_grad.h"
 
 namespace pmo::cpu {
 namespace {

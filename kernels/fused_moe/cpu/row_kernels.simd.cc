@@ -1,6 +1,6 @@
 #include "kernels/fused_moe/cpu/row_kernels.h"
 
-#include "kernels/activations/functions.h"
+#include "kernels/activations/activate.h"
 
 namespace pmo::PMO_ISA {
 namespace {
@@ -53,9 +53,9 @@ float DotRows(Rows a, Rows b, int64_t count) {
 void ActivateRow(const MoeInputs& in, const float* preactivation, Rows activation) {
   const int64_t width = in.intermediate();
   ForEachVector(width, [=, kind = in.activation, gated = in.gated()](int64_t i, auto lanes) {
-    Floats value = Gate(kind, Load(preactivation + i, lanes)).value;
-    if (gated) value *= Up(kind, Load(preactivation + width + i, lanes)).value;
-    StoreAt(activation, i, value, lanes);
+    const auto [gate, up] =
+        Activate(kind, Load(preactivation + i, lanes), gated ? Load(preactivation + width + i, lanes) : Broadcast(1));
+    StoreAt(activation, i, gate.value * up.value, lanes);
   });
 }
 
@@ -63,8 +63,8 @@ float ActivateRowGrad(const MoeInputs& in, const cpu::ActivationGradRow& row) {
   const int64_t width = in.intermediate();
   Floats sum{};
   ForEachVector(width, [=, &sum, kind = in.activation, gated = in.gated()](int64_t i, auto lanes) {
-    const Curve gate = Gate(kind, LoadAt(row.preactivation, i, lanes));
-    const Curve up = gated ? Up(kind, LoadAt(row.preactivation, width + i, lanes)) : Curve{Broadcast(1), Floats{}};
+    const auto [gate, up] = Activate(kind, LoadAt(row.preactivation, i, lanes),
+                                     gated ? LoadAt(row.preactivation, width + i, lanes) : Broadcast(1));
     const Floats activation = gate.value * up.value;
     if (row.weighted_activation.data) StoreAt(row.weighted_activation, i, row.weight * activation, lanes);
     if (!row.upstream) return;

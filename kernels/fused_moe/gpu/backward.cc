@@ -4,11 +4,10 @@
 //
 // On sm_90, hidden_grad does the second and third in one.
 // Each weight's gradient is the product of its input's rows and its output's gradients.
+#include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/triton/activate_grad_kernel.h"
 #include "kernels/fused_moe/triton/bias_grad_kernel.h"
 #include "kernels/fused_moe/triton/combine_kernel.h"
-#include "kernels/fused_moe/fused_moe_grad.h"
-#include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/triton/hopper/hidden_grad_kernel.h"
 #include "kernels/fused_moe/triton/hopper/routing_grad_kernel.h"
 #include "kernels/fused_moe/triton/spread_kernel.h"
@@ -106,7 +105,9 @@ struct Backward {
                           .width = in.intermediate(),
                           .y_width = in.hidden(),
                           .gated = in.gated(),
-                          .activation = static_cast<int>(in.activation),
+                          .activation = static_cast<int>(in.activation.kind),
+                          .parameter_a = in.activation.parameters[0],
+                          .parameter_b = in.activation.parameters[1],
                           .pairs = in.pairs()});
   }
 
@@ -132,7 +133,9 @@ struct Backward {
                           .depth = in.hidden(),
                           .width = in.intermediate(),
                           .gated = in.gated(),
-                          .activation = static_cast<int>(in.activation)});
+                          .activation = static_cast<int>(in.activation.kind),
+                          .parameter_a = in.activation.parameters[0],
+                          .parameter_b = in.activation.parameters[1]});
     });
     if (!gradients.topk_weights) return;
     RoutingGrad::Launch(device, {},
@@ -174,6 +177,7 @@ struct Backward {
 
 void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Device& device) {
   const Plan plan = ChooseGradientPlan(in, gradients, PropertiesOf(device));
+  Report(Pass::kBackward, plan);
   const SortedPairs sorted = SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts, plan.tile_rows, device);
   Backward{in, gradients, plan, device, sorted}.Run();
 }

@@ -5,11 +5,11 @@
 //   sort -> stage         -> decode_product -> activate      -> decode_product -> combine   decoded in registers
 //
 // The two products take their paths separately, so formats mix freely.
+#include "kernels/fused_moe/gpu/weights.h"
+#include "kernels/fused_moe/gpu/workspace.h"
 #include "kernels/fused_moe/triton/activate_kernel.h"
 #include "kernels/fused_moe/triton/combine_kernel.h"
 #include "kernels/fused_moe/triton/decode_product_kernel.h"
-#include "kernels/fused_moe/gpu/weights.h"
-#include "kernels/fused_moe/gpu/workspace.h"
 #include "kernels/fused_moe/triton/quantize_rows_kernel.h"
 #include "kernels/fused_moe/triton/spread_kernel.h"
 #include "kernels/fused_moe/triton/stage_kernel.h"
@@ -109,7 +109,9 @@ struct Chunk {
                       .part_width = PaddedColumns(in.w1),
                       .width = in.intermediate(),
                       .gated = in.gated(),
-                      .activation = static_cast<int>(in.activation),
+                      .activation = static_cast<int>(in.activation.kind),
+                      .parameter_a = in.activation.parameters[0],
+                      .parameter_b = in.activation.parameters[1],
                       .pairs = in.pairs(),
                       .rows_each = plan.activated_rows});
   }
@@ -176,7 +178,9 @@ struct Chunk {
                 .expert_stride = w.view.strides[0],
                 .depth = in.hidden(),
                 .width = width,
-                .activation = static_cast<int>(in.activation),
+                .activation = static_cast<int>(in.activation.kind),
+                .parameter_a = in.activation.parameters[0],
+                .parameter_b = in.activation.parameters[1],
                 .max_tiles = sorted.max_tiles});
   }
 
@@ -203,6 +207,7 @@ struct Chunk {
 
 void RunChunks(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
   const Plan plan = ChoosePlan(all_in, all_out, PropertiesOf(device));
+  Report(Pass::kForward, plan);
   const Workspace workspace(all_in, plan, device);
   void* const expanded = WeightSource::Allocate(all_in, plan, device);
   for (int64_t token = 0; token < all_in.tokens; token += plan.chunk_tokens) {
@@ -224,7 +229,7 @@ void RunChunks(const MoeInputs& all_in, const MoeOutputs& all_out, const Device&
 }  // namespace
 
 void FusedMoe(const MoeInputs& in, const MoeOutputs& out, const Device& device) {
-  LaunchTogether(device, [&] { RunChunks(in, out, device); });
+  LaunchTogether([&] { RunChunks(in, out, device); });
 }
 
 }  // namespace pmo::gpu

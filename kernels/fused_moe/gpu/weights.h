@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "kernels/fused_moe/triton/expand_kernel.h"
 #include "kernels/fused_moe/plan.h"
+#include "kernels/fused_moe/triton/expand_kernel.h"
 #include "kernels/fused_moe/triton/product_kernel.h"
 #include "kernels/pairs/sort.h"
 

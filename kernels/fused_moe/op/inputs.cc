@@ -5,7 +5,7 @@
 
 #include "kernels/pairs/op_filter.h"
 
-namespace pmo {
+namespace pmo::fused_moe_op {
 namespace {
 
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
@@ -25,10 +25,9 @@ bool HoldsBytes(const Tensor& x) {
   return x.dtype() == paddle::DataType::INT8 || x.dtype() == paddle::DataType::UINT8 || IsFloat8E4m3(x.dtype());
 }
 
-DType CheckedFloatType(const Tensor& x, const EightBitArguments& eight_bit) {
-  const int out_dtype = eight_bit.out_dtype;
+DType CheckedFloatType(const Tensor& x, const Tensor& x_scale, int out_dtype) {
   RequireUnused(out_dtype < 0 || out_dtype > 1 + static_cast<int>(DType::kBFloat16), "an out_dtype");
-  if (Present(eight_bit.x_scale) || (HoldsBytes(x) && out_dtype && !Present(x))) {
+  if (Present(x_scale) || (HoldsBytes(x) && out_dtype && !Present(x))) {
     Require(out_dtype, "out_dtype is None but must be float32, float16 or bfloat16, since x_scale is given");
     return static_cast<DType>(out_dtype - 1);
   }
@@ -53,10 +52,10 @@ const float* CheckedScales(const Tensor& scales, const char* name, const Shape& 
 const float* CheckedTokenScales(const Tensor& scales, const Tensor& x, const ExpertWeights& w1) {
   if (!Present(scales) && !HoldsBytes(x)) return nullptr;
   Require(w1.eight_bit(), "x_scale is given, so w1 must be quantised to w8a8 or fp8");
-  const bool fp8 = w1.format == Format::kFp8;
+  const bool fp8 = RowOf(w1.format).operand == Operand8::kFp8e4nv;
   Require(HoldsBytes(x) && (x.dtype() == paddle::DataType::INT8) != fp8, "x is ", x.dtype(), " but must be ",
           fp8 ? "float8_e4m3fn, or its bits as uint8," : "int8,", " since x_scale is given and w1 is ",
-          fp8 ? "fp8" : "w8a8");
+          RowOf(w1.format).name);
   if (!Present(scales)) return nullptr;  // no tokens
   const Shape shape = x.shape();
   return CheckedScales(scales, "x_scale", {shape.begin(), shape.end() - 1}, WithLastAxis(shape, 1), x);
@@ -86,8 +85,8 @@ void CheckHeader(const ExpertWeights& weights, const char* name) {
 }
 
 ExpertWeights QuantizedWeights(const Tensor& tensor, const std::vector<int64_t>& attribute, const char* name) {
-  RequireUnused(attribute.size() != 4 || attribute[0] < static_cast<int>(Format::kWint2) ||
-                    attribute[0] > static_cast<int>(Format::kFp8),
+  RequireUnused(attribute.size() != 4 || attribute[0] > kInt32Max || attribute[0] <= 0 ||
+                    !RowOf(static_cast<Format>(attribute[0])).name,
                 "a weight format");
   Require(attribute[1] == kLayoutVersion, name, " is packed in layout ", attribute[1],
           " but this version reads layout ", kLayoutVersion, "; export the model again with this version");
@@ -105,9 +104,9 @@ ExpertWeights QuantizedWeights(const Tensor& tensor, const std::vector<int64_t>&
   return weights;
 }
 
-ExpertWeights CheckedWeights(WeightArgument weight, const char* name, LayerType type) {
-  return weight.format.empty() ? PlainWeights(weight.tensor, name, type)
-                               : QuantizedWeights(weight.tensor, weight.format, name);
+ExpertWeights CheckedWeights(const Tensor& tensor, const std::vector<int64_t>& format, const char* name,
+                             LayerType type) {
+  return format.empty() ? PlainWeights(tensor, name, type) : QuantizedWeights(tensor, format, name);
 }
 
 void CheckWidths(const MoeInputs& in, int64_t hidden) {
@@ -118,8 +117,9 @@ void CheckWidths(const MoeInputs& in, int64_t hidden) {
   Require(in.w1.columns == in.w2.rows || in.w1.columns == 2 * in.w2.rows, "w1 has ", in.w1.columns,
           " columns but must have ", 2 * in.w2.rows, " (gated) or ", in.w2.rows, ", since w2 has ", in.w2.rows,
           " rows");
-  Require(in.gated() || in.activation != Activation::kSwigluClamped, "w1 has ", in.w1.columns,
-          " columns but must have ", 2 * in.w2.rows, ", since swiglu_clamped is gated");
+  const ActivationRow activation = RowOf(in.activation.kind);
+  Require(in.gated() || !activation.needs_gate, "w1 has ", in.w1.columns, " columns but must have ", 2 * in.w2.rows,
+          ", since ", activation.name, " is gated");
 }
 
 // Returns top_k.
@@ -153,51 +153,61 @@ paddle::DataType ResultType(paddle::DataType x, int out_dtype) {
   return out_dtype >= 0 && out_dtype < 4 ? types[out_dtype] : x;
 }
 
-MoeInputs CheckedMoeInputs(const Tensor& x, WeightArgument w1, WeightArgument w2, const Tensor& topk_weights,
-                           const Tensor& topk_ids, const Tensor& b1, const Tensor& b2, int activation,
-                           const EightBitArguments& eight_bit) {
-  RequireUnused(activation < 0 || activation > static_cast<int>(Activation::kSwigluClamped), "an activation");
+Activation CheckedActivation(int kind, const Options& parameter_bits) {
+  const ActivationRow row = RowOf(static_cast<ActivationKind>(kind));
+  RequireUnused(!row.name, "an activation");
+  RequireUnused(!parameter_bits.empty() && parameter_bits.size() != row.parameter_count, "options of fused_moe");
+  Activation activation = row.defaults;
+  for (size_t i = 0; i < parameter_bits.size(); ++i)
+    activation.parameters[i] = BitCast<float, int32_t>(parameter_bits[i]);
+  return activation;
+}
+
+MoeInputs CheckedInputs(const Tensors& tensors, const Attributes& attributes) {
+  const Tensor& x = tensors.x;
+  const Options& options = attributes.options;
+  if (!options.empty() && options[0]) RequireExportedDtype(x, {options[0]}, "fused_moe");
   const Shape x_shape = x.shape();
   Require(!x_shape.empty(), "x has shape [] but must have shape [..., hidden]");
 
   MoeInputs in{};
-  in.dtype = CheckedFloatType(x, eight_bit);
-  const LayerType type{ResultType(x.dtype(), eight_bit.out_dtype), eight_bit.out_dtype ? "out_dtype" : "x"};
+  in.dtype = CheckedFloatType(x, tensors.x_scale, attributes.out_dtype);
+  const LayerType type{ResultType(x.dtype(), attributes.out_dtype), attributes.out_dtype ? "out_dtype" : "x"};
   in.x = Data(x);
-  in.activation = static_cast<Activation>(activation);
-  in.w1 = CheckedWeights(w1, "w1", type);
-  in.w2 = CheckedWeights(w2, "w2", type);
+  in.activation = CheckedActivation(attributes.activation, {options.begin() + !options.empty(), options.end()});
+  in.w1 = CheckedWeights(tensors.w1, attributes.w1_format, "w1", type);
+  in.w2 = CheckedWeights(tensors.w2, attributes.w2_format, "w2", type);
   CheckWidths(in, x_shape.back());
   in.tokens = x.numel() / in.hidden();
 
-  const int64_t experts = w1.tensor.shape()[0];
+  const int64_t experts = tensors.w1.shape()[0];
   Require(experts <= kMaxExperts, "w1 has ", experts, " experts but must have at most ", kMaxExperts);
-  Require(w2.tensor.shape()[0] == experts, "w2 has ", w2.tensor.shape()[0], " experts but must have ", experts,
+  Require(tensors.w2.shape()[0] == experts, "w2 has ", tensors.w2.shape()[0], " experts but must have ", experts,
           ", like w1");
   in.experts = in.all_experts = experts;
-  in.b1 = CheckedBias(b1, "b1", {experts, in.w1.columns}, type);
-  in.b2 = CheckedBias(b2, "b2", {experts, in.hidden()}, type);
-  in.x_scale = CheckedTokenScales(eight_bit.x_scale, x, in.w1);
-  in.smooth_scale = CheckedSmoothScale(eight_bit.smooth_scale, x, in);
+  in.b1 = CheckedBias(tensors.b1, "b1", {experts, in.w1.columns}, type);
+  in.b2 = CheckedBias(tensors.b2, "b2", {experts, in.hidden()}, type);
+  in.x_scale = CheckedTokenScales(tensors.x_scale, x, in.w1);
+  in.smooth_scale = CheckedSmoothScale(tensors.smooth_scale, x, in);
 
-  in.top_k = CheckRouting(topk_weights, topk_ids, x_shape);
-  in.topk_weights = Data<float>(topk_weights);
-  in.topk_ids = Data(topk_ids);
-  in.wide_ids = topk_ids.dtype() == paddle::DataType::INT64;
+  in.top_k = CheckRouting(tensors.topk_weights, tensors.topk_ids, x_shape);
+  in.topk_weights = Data<float>(tensors.topk_weights);
+  in.topk_ids = Data(tensors.topk_ids);
+  in.wide_ids = tensors.topk_ids.dtype() == paddle::DataType::INT64;
 
   if (in.tokens == 0) return in;
-  RequireSamePlace(w1.tensor, "w1", x, "x");
-  RequireSamePlace(w2.tensor, "w2", x, "x");
-  RequireSamePlace(topk_weights, "topk_weights", x, "x");
-  RequireSamePlace(topk_ids, "topk_ids", x, "x");
-  RequireSamePlace(b1, "b1", x, "x");
-  RequireSamePlace(b2, "b2", x, "x");
+  RequireSamePlace(tensors.w1, "w1", x, "x");
+  RequireSamePlace(tensors.w2, "w2", x, "x");
+  RequireSamePlace(tensors.topk_weights, "topk_weights", x, "x");
+  RequireSamePlace(tensors.topk_ids, "topk_ids", x, "x");
+  RequireSamePlace(tensors.b1, "b1", x, "x");
+  RequireSamePlace(tensors.b2, "b2", x, "x");
   return in;
 }
 
-MoeInputs Filtered(MoeInputs in, const Tensor& expert_mask, const Tensor& num_tokens, const Tensor& x,
-                   const Device& device) {
-  const PairFilter filter = CheckedFilter(expert_mask, num_tokens, in.experts, x, "x");
+MoeInputs Filtered(MoeInputs in, const Tensors& tensors, const Device& device) {
+  const Tensor& x = tensors.x;
+  const PairFilter filter = CheckedFilter(tensors.expert_mask, tensors.num_tokens, in.experts, x, "x");
   if (filter.keeps_all() || in.tokens == 0) return in;
   const int pairs = in.pairs();
   const LocalIdsArgs args{
@@ -209,4 +219,4 @@ MoeInputs Filtered(MoeInputs in, const Tensor& expert_mask, const Tensor& num_to
   return in;
 }
 
-}  // namespace pmo
+}  // namespace pmo::fused_moe_op

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from kernels.activations.activate import ARGUMENTS, activate_with_slopes
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, present
-from kernels.activations.functions import activate_with_slopes
 from kernels.fused_moe.triton.pairs import expert_of
 
 
@@ -21,7 +21,7 @@ def activate_grad(
     preactivation_grad,  # [sorted rows, as preactivation] or null
     weighted_hidden,  # [sorted rows, width] or null; it may be hidden_grad's memory
     topk_weights_grad,  # [pairs] or null
-    rows, ids, wide_ids, experts, top_k, width, y_width, gated, activation,
+    rows, ids, wide_ids, experts, top_k, width, y_width, gated, activation, parameter_a, parameter_b,
     BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     follow_previous_kernel(HOPPER)
@@ -39,7 +39,7 @@ def activate_grad(
             grad = tl.load(exact_hidden_grad + row * width + column, inside, other=0.0)
         if present(smooth_scale):
             grad *= tl.load(smooth_scale + expert * width + column, inside, other=0.0)
-        value, gate_slope, up_slope = activate_with_slopes(activation, gate, up)
+        value, gate_slope, up_slope = activate_with_slopes((activation, parameter_a, parameter_b), gate, up)
         products += grad * value
         tl.store(weighted_hidden + row * width + column, value * weight, inside & present(weighted_hidden))
         target, wanted = preactivation_grad + row * (1 + gated) * width + column, inside & present(preactivation_grad)
@@ -60,7 +60,7 @@ KERNEL = Kernel(
         preactivation="*DTYPE%16?", hidden_grad="*DTYPE%16", exact_hidden_grad="*fp32%16", smooth_scale="*fp32%16?",
         y_grad="*DTYPE%16?", bias="*DTYPE%16?", topk_weights="*fp32", preactivation_grad="*DTYPE%16",
         weighted_hidden="*DTYPE%16", topk_weights_grad="*fp32", rows="*i32", ids="*i32", wide_ids="i32", experts="i32",
-        top_k="i32", width="i32%8?", y_width="i32%8?", gated="i32", activation="i32",
+        top_k="i32", width="i32%8?", y_width="i32%8?", gated="i32", **ARGUMENTS,
     ),
     variants=variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_N=[512], num_warps=[2]),
     keys=["DTYPE", "ALIGNED"],

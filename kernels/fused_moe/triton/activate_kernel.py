@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from kernels.activations.activate import ARGUMENTS
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, prefetch, present
-from kernels.fused_moe.triton import activations, staging
+from kernels.fused_moe.triton import staging
+from kernels.fused_moe.triton.epilogue import epilogue, keep_by_pointer
 from kernels.fused_moe.triton.pairs import expert_of, looked_up, weight_of
 
 MAX_SPLITS = tl.constexpr(4)
@@ -22,22 +24,13 @@ def _sum_splits(parts, split_stride, splits, mask):
 
 @triton.jit
 def _activated(source, column):
-    layer, row, expert = source
-    parts, bias, preactivation, splits, part_width, width, gated, activation = layer
+    parts, splits, part_width, layer, row, expert = source
+    width, gated = layer[2:4]
     inside = column < width
-    inside_up = inside & (gated != 0)
     parts += row * splits * part_width + column
     gate = _sum_splits(parts, part_width, splits, inside)
-    up = _sum_splits(parts + width, part_width, splits, inside_up)
-    if present(bias):
-        bias_row = bias + expert.to(tl.int64) * (1 + gated) * width + column
-        gate += tl.load(bias_row, inside, other=0.0).to(tl.float32)
-        up += tl.load(bias_row + width, inside_up, other=0.0).to(tl.float32)
-    if present(preactivation):
-        kept = preactivation + row * (1 + gated) * width + column
-        tl.store(kept, gate, inside)
-        tl.store(kept + width, up, inside_up)
-    return activations.activate(activation, gate, tl.where(gated != 0, up, 1.0))
+    up = _sum_splits(parts + width, part_width, splits, inside & (gated != 0))
+    return epilogue(layer, expert, column, gate, up, keep_by_pointer, (row, inside))[0]
 
 
 @triton.jit
@@ -56,7 +49,7 @@ def activate(
     order,  # null with no sort
     topk_weights,  # [pairs], which the staged rows are multiplied by; or null
     staged, staged_scales, weights, format,
-    ids, wide_ids, experts, splits, part_width, width, gated, activation, pairs, rows_each,
+    ids, wide_ids, experts, splits, part_width, width, gated, activation, parameter_a, parameter_b, pairs, rows_each,
     WHOLE_ROWS: tl.constexpr,  # only if staging
     BLOCK_N: tl.constexpr, HELD: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -70,11 +63,11 @@ def activate(
         row_bytes = splits * part_width * (parts.dtype.element_ty.primitive_bitwidth // 8)
         rows = first_row + tl.arange(0, 128)
         prefetch(parts + rows.to(tl.int64) * splits * part_width, row_bytes, (rows < end_row) & (expert >= 0), HOPPER)
-    layer = parts, bias, preactivation, splits, part_width, width, gated, activation
+    layer = bias, preactivation, width, gated, (activation, parameter_a, parameter_b)
     for number in range(first_row, end_row):
         row, following = tl.cast(number, tl.int64), _routing_of_row(routing, number + 1, end_row)
         if expert >= 0:
-            source = layer, row, expert
+            source = parts, splits, part_width, layer, row, expert
             if not WHOLE_ROWS and present(hidden):
                 column = first + tl.arange(0, BLOCK_N)
                 tl.store(hidden + row * width + column, _activated(source, column), column < width)
@@ -92,7 +85,7 @@ KERNEL = Kernel(
     arguments=dict(
         parts="*PARTS%16", bias="*DTYPE%16", preactivation="*DTYPE%16", hidden="*DTYPE%16", order="*i32",
         topk_weights="*fp32", staged="*fp16%16", staged_scales="*fp32", weights="*i32", format="i32", ids="*i32",
-        wide_ids="i32", experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", activation="i32",
+        wide_ids="i32", experts="i32", splits="i32", part_width="i32%32", width="i32%8", gated="i32", **ARGUMENTS,
         pairs="i32", rows_each="i32",
     ),
     variants=variants(

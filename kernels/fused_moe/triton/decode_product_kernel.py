@@ -5,14 +5,13 @@ import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, Variant, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel
+from kernels.formats.decoders import WEIGHT_ONLY, decoder, unit
+from kernels.formats.layout import STRIP, WORD_STRIDE, words_per_group
 from kernels.fused_moe.triton import decoding
-from kernels.formats import layout
 from kernels.fused_moe.triton.decoding import WARPS
 from kernels.fused_moe.triton.hopper.decode_product import pipelined_decode_product
 from kernels.fused_moe.triton.pairs import read_tile
-from kernels.formats.layout import STRIP, WINT2, WORD_STRIDE, words_per_group
 from kernels.fused_moe.triton.staging import STEP
-from kernels.formats.windows import unit
 
 
 @triton.jit
@@ -40,19 +39,19 @@ def decode_product(
     thread, four = tl.arange(0, WARPS * 32)[:, None], tl.arange(0, 4)[None, :]
     sizes = groups, strips, tails_offset, columns_offset
     words, tails, parameters = decoding.open_columns(weights, sizes, first_strip, thread, four, FORMAT)
-    constants = decoding.load_constants(weights, parameters, thread, four, strips, FORMAT)
-    codes = tl.load(weights + layout.CODE_KIND_FIELD) if FORMAT == WINT2 else 0
+    constants = decoder(FORMAT).load_constants(weights, parameters, thread, four, strips, FORMAT)
+    codes = decoding.code_kind(weights, FORMAT)
     follow_previous_kernel(HOPPER)
 
     total = tl.zeros((WARPS * STRIP, BLOCK_M), tl.float32)
-    for CODES in tl.static_range(3 if FORMAT == WINT2 else 1):  # not elif, whose loops would not share their buffers
+    for CODES in tl.static_range(decoder(FORMAT).CODE_KINDS):  # the loops of an elif would not share their buffers
         if codes == CODES:
             for step in range(first_step, end_step):
                 x_scale, packed = tl.load(x_scales + step), ()
                 for i in tl.static_range(words_per_group(FORMAT)):
                     packed += (tl.load(words + (step * words_per_group(FORMAT) + i) * WORD_STRIDE),)
                 tail = decoding.load_tail(tails, step, FORMAT)
-                registers = decoding.unpack(packed, tail, constants, groups - 4 * step, FORMAT, CODES, PTX)
+                registers = decoder(FORMAT).unpack(packed, tail, constants, groups - 4 * step, FORMAT, CODES, PTX)
                 part = tl.zeros_like(total)
                 for i in tl.static_range(4):
                     part = tl.dot(decoding.operand(registers, 8 * i, 8, PTX), tl.load(x + (step * STEP + 64 * i)), part)
@@ -85,8 +84,8 @@ KERNEL = Kernel(
         out_type="i32",
     ),
     variants=[
-        *(variant for format in layout.DECODED_FORMATS for variant in _for_hopper(format)),
-        *variants([dict(BAND=1, PTX=True, num_warps=4, num_stages=3)], BLOCK_M=[8, 32], FORMAT=layout.DECODED_FORMATS),
+        *(variant for format in WEIGHT_ONLY for variant in _for_hopper(format)),
+        *variants([dict(BAND=1, PTX=True, num_warps=4, num_stages=3)], BLOCK_M=[8, 32], FORMAT=WEIGHT_ONLY),
     ],
     keys=["FORMAT", "BLOCK_M"],
     grid=["CeilDiv(strips, 4) * BAND", "splits", "CeilDiv(max_tiles, BAND)"],

@@ -2,17 +2,18 @@
 
 Weights are the left operand and tokens the narrow side. Tensors of weights are shaped [threads, 4 columns]: a warp has
 one strip, and its lanes are 8 sets of columns by 4 groups of rows. A step covers those 4 groups, and staging.py has put
-the activations in the order in which the weights come out, so no weight ever moves between threads.
+the activations in the order in which the weights come out, so no weight ever moves between threads. Past a strip's
+last group lie other finite weights, which meet staged zeros.
 """
 
 import triton
 import triton.language as tl
 
 from kernels.formats import layout
+from kernels.formats.decoders import decoder
 from kernels.formats.half_pairs import halves, opaque
+from kernels.formats.layout import STRIP, tail_words
 from kernels.fused_moe.triton.pairs import looked_up
-from kernels.formats.layout import STRIP, WINT2, WINT2_5, WINT2_75, tail_words
-from kernels.formats.windows import BOTH, unpack_integers, unpack_wint2, unpack_wint2_5, unpack_wint2_75
 
 WARPS = tl.constexpr(4)
 
@@ -34,13 +35,7 @@ def open_columns(weights, sizes, first_strip, thread, four, FORMAT: tl.constexpr
     groups, strips, tails_offset, columns_offset = sizes
     strip = tl.minimum(first_strip + (thread >> 5), strips - 1)  # spare warps repeat the last, and need no masks
     column_set, record = thread >> 2 & 7, strip * groups + (thread & 3)
-    tails = weights + (tails_offset + record * tail_words(FORMAT))
-    if FORMAT == WINT2:
-        tails += column_set >> 1
-    elif tail_words(FORMAT) == STRIP:
-        tails += column_set * 4 + four
-    else:
-        tails = tails.to(tl.pointer_type(tl.uint16)) + (column_set * 4 + four)
+    tails = decoder(FORMAT).own_tails(weights + (tails_offset + record * tail_words(FORMAT)), column_set, four, FORMAT)
     words = weights + (layout.HEADER_WORDS + layout.first_word(record, column_set, FORMAT) + four)
     parameters = weights + (columns_offset + strip * STRIP + column_set * 4 + four)
     return words, tails, parameters.to(tl.pointer_type(tl.float32))
@@ -53,15 +48,8 @@ def first_staged_steps(order, row, rows_per_pair, groups):
 
 
 @triton.jit
-def load_constants(weights, parameters, thread, four, strips, FORMAT: tl.constexpr):
-    """What `unpack` needs of each column, whatever the step."""
-    if FORMAT == WINT2:
-        nibble = ((thread & 4) + four) * 4
-        return tl.load(parameters + strips * STRIP), tl.load(parameters + 2 * strips * STRIP), nibble
-    elif FORMAT > WINT2_75 and tail_words(FORMAT):
-        return 1.0 / tl.load(parameters), tl.load(weights + layout.SCALE_TYPE_FIELD), thread & 3
-    else:
-        return ((four * 0 + 1).to(tl.float32),)
+def code_kind(weights, FORMAT: tl.constexpr):
+    return tl.load(weights + layout.CODE_KIND_FIELD) if decoder(FORMAT).CODE_KINDS > 1 else 0
 
 
 @triton.jit
@@ -70,30 +58,6 @@ def load_tail(tails, step, FORMAT: tl.constexpr):
         return tl.load(tails + step * (128 * tail_words(FORMAT) // tails.dtype.element_ty.primitive_bitwidth))
     else:
         return 0
-
-
-@triton.jit
-def unpack(packed, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
-    """A step's 32 registers a column. Past a strip's last group lie other finite weights, which meet staged zeros."""
-    if FORMAT == WINT2:
-        code_scale, code_zp, nibble = constants
-        if CODES == layout.INTEGER_CODES:
-            code_scale, code_zp = code_scale.to(tl.int32), code_zp.to(tl.int32) * BOTH
-        return unpack_wint2(packed, (tail >> nibble) & 15, code_scale, code_zp, CODES, PTX)
-    elif FORMAT == WINT2_5:
-        return unpack_wint2_5(packed, PTX)
-    elif FORMAT == WINT2_75:
-        return unpack_wint2_75(packed, tail.to(tl.int32), PTX)
-    elif tail_words(FORMAT):
-        normaliser, scale_type, group = constants
-        if tail_words(FORMAT) == STRIP:
-            scale = tail.to(tl.float32, bitcast=True)
-        else:
-            scale = layout.from_16_bits(tail.to(tl.int32), scale_type)
-        scale = tl.where(group < groups_left, scale * normaliser, 0.0)  # another strip's might overflow
-        return unpack_integers(packed, scale, FORMAT, PTX)
-    else:
-        return unpack_integers(packed, constants[0], FORMAT, PTX)
 
 
 @triton.jit

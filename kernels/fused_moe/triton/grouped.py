@@ -5,14 +5,10 @@ import triton.language as tl
 
 from kernels.codegen.declaration import Variant, variants
 from kernels.common.gpu.device_functions import present
-from kernels.formats.layout import FP8, W8A8
+from kernels.formats.decoders import EIGHT_BITS
 
 SIXTEEN_BITS = variants(DTYPE=["fp16", "bf16"], ALIGNED=[True])
 UNALIGNED = variants(DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[False])
-EIGHT_BITS: list[Variant] = [
-    dict(FORMAT=W8A8.value, OPERAND="i8"),
-    dict(FORMAT=FP8.value, OPERAND="fp8e4nv", min_arch=89),
-]
 
 
 def tile(rows: int, columns: int, depth: int, warps: int, stages: int, swap: bool = False) -> Variant:

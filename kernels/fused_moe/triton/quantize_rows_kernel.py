@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, present
-from kernels.fused_moe.triton.grouped import EIGHT_BITS
+from kernels.formats.decoders import EIGHT_BITS
 from kernels.fused_moe.triton.pairs import expert_of, looked_up
 
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves no fraction

@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 
 from kernels.codegen.declaration import Variant
-from kernels.formats import layout
-from kernels.formats.layout import GROUP, WINT2, WINT2_5, WINT2_75, WINT4, WINT8
-from kernels.formats.windows import row_in_slot
+from kernels.formats.decoders import row_in_slot
+from kernels.formats.layout import GROUP
 
 STEP = tl.constexpr(256)
 # What a program takes: a step, or whole rows. It keeps HELD blocks of a row in registers, and makes the rest twice.
@@ -21,26 +20,10 @@ PROGRAMS: list[Variant] = [
 
 
 @triton.jit
-def _row_met(slot, format, permuted):
-    """The row of its group that a slot of the weights holds."""
-    if format == WINT2:
-        row = row_in_slot(slot, WINT2)
-        row = tl.where(permuted != 0, layout.permuted_row(row), row)
-    elif format == WINT2_5:
-        row = row_in_slot(slot, WINT2_5)
-    elif format == WINT2_75:
-        row = row_in_slot(slot, WINT2_75)
-    else:
-        row = tl.where(format < WINT8, row_in_slot(slot, WINT4), row_in_slot(slot, WINT8))
-    return row
-
-
-@triton.jit
 def staging_order(weights, format, BLOCK_N: tl.constexpr):
     """For each place in a block of staged steps, the row of the weights that it meets."""
     register, group = tl.arange(0, BLOCK_N // 8)[:, None, None], tl.arange(0, 4)[None, :, None]
-    permuted = tl.load(weights + layout.PERMUTED_FIELD, format == WINT2, other=0)
-    row = _row_met(register % 32 * 2 + tl.arange(0, 2)[None, None, :], format, permuted)
+    row = row_in_slot(register % 32 * 2 + tl.arange(0, 2)[None, None, :], weights, format, 0)
     return (register // 32 * STEP + group * GROUP + row).reshape(BLOCK_N)
 
 

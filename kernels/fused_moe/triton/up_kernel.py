@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
+from kernels.activations import activate
 from kernels.codegen.declaration import Kernel, variants
-from kernels.common.gpu.device_functions import follow_previous_kernel, present
+from kernels.common.gpu.device_functions import follow_previous_kernel
 from kernels.fused_moe.triton import grouped
-from kernels.activations.functions import activate
+from kernels.fused_moe.triton.epilogue import epilogue, keep_by_pointer
 from kernels.fused_moe.triton.grouped import split_columns
 from kernels.fused_moe.triton.hopper import pipeline
 from kernels.fused_moe.triton.hopper.up import large_up
@@ -23,7 +24,7 @@ def up(
     preactivation,  # [sorted rows, as w] or null
     hidden,  # [sorted rows, width]
     tiles, tile_starts, order, ids, wide_ids, experts, first_expert, end_expert, pairs, top_k, expert_stride, depth,
-    width, activation,
+    width, activation, parameter_a, parameter_b,
     FORMAT: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BAND: tl.constexpr, SWAP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -55,22 +56,12 @@ def up(
     gate = grouped.multiply(a, (row < rows)[:, None], b, stored, k_stride, depth, SWAP)
     if FORMAT:
         gate = gate.to(tl.float32) * x_scale * w_scale
-    if GATED:
-        gate, up = split_columns(gate)
+    gate, up = split_columns(gate) if GATED else (gate, gate)
 
     column = block * OUT_N + tl.arange(0, OUT_N)[None, :]
     sorted_row, live = (first_row + row).to(tl.int64)[:, None], (row < rows)[:, None] & (column < width)
-    if present(bias):
-        bias_row = bias + expert.to(tl.int64) * w_width + column
-        gate += tl.load(bias_row, column < width).to(tl.float32)
-        if GATED:
-            up += tl.load(bias_row + width, column < width).to(tl.float32)
-    if present(preactivation):
-        kept = preactivation + sorted_row * w_width + column
-        tl.store(kept, gate, live)
-        if GATED:
-            tl.store(kept + width, up, live)
-    values = activate(activation, gate, up if GATED else 1.0)
+    layer = bias, preactivation, width, GATED, (activation, parameter_a, parameter_b)
+    values, _ = epilogue(layer, expert, column, gate, up, keep_by_pointer, (sorted_row, live))
     tl.store(hidden + sorted_row * width + column, values, live)
 
 
@@ -87,7 +78,7 @@ KERNEL = Kernel(
         w_scales="*fp32%16", bias="*DTYPE%16?", preactivation="*DTYPE%16?", kept_gate_map=_RESULTS,
         kept_up_map=_RESULTS, hidden="*DTYPE%16", hidden_map=_RESULTS, tiles="*i32%16", tile_starts="*i32",
         order="*i32", counter="*i32", ids="*i32", wide_ids="i32", experts="i32", first_expert="i32", end_expert="i32",
-        pairs="i32", top_k="i32", expert_stride="i64%64?", depth="i32%8?", width="i32%8?", activation="i32",
+        pairs="i32", top_k="i32", expert_stride="i64%64?", depth="i32%8?", width="i32%8?", **activate.ARGUMENTS,
     ),
     variants=variants([*variants(_WIDE, WIDE=[True]), *variants(_USUAL, WIDE=[False])], GATED=[True, False]),
     keys=["FORMAT", "DTYPE", "GATED", "ALIGNED", "BLOCK_M", "WIDE"],

@@ -13,7 +13,8 @@ struct RowScale {
 // Whether the left operand's levels are int8, four to each element of a float32 Rows, and the product's sums are
 // integers. Otherwise they are floats, as for any other product.
 inline bool HasByteLevels(Format format, int64_t depth) {
-  return format == Format::kW8a8 && HasByteDot() && depth < 1 << 17;  // beyond that, a sum could leave 32 bits
+  return RowOf(format).operand == Operand8::kI8 && HasByteDot() &&
+         depth < 1 << 17;  // beyond that, a sum could leave 32 bits
 }
 
 // One row of a left operand.

@@ -1,7 +1,7 @@
 // Products with so few rows that reading the weights is most of the work. Each weight is read once, in place.
 #include <algorithm>
 
-#include "kernels/formats/windows.h"
+#include "kernels/formats/decoders.h"
 #include "kernels/fused_moe/cpu/gemm/product.h"
 
 namespace pmo::PMO_ISA {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "kernels/formats/windows.h"
+#include "kernels/formats/decoders.h"
 #include "kernels/fused_moe/cpu/gemm/product.h"
 
 namespace pmo::PMO_ISA {

@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/formats/bytes/decode.h"
-#include "kernels/formats/windows.h"
+#include "kernels/formats/decoders.h"
 #include "kernels/fused_moe/cpu/gemm/bfloat16_pairs.h"
 #include "kernels/fused_moe/cpu/gemm/product.h"
 

@@ -1,5 +1,5 @@
 // Makes the left operand of an 8-bit product. Its depth is a multiple of 64, so rows have no ragged end.
-#include "kernels/formats/bytes/decode.h"
+#include "kernels/formats/decoders.h"
 #include "kernels/fused_moe/cpu/gemm/eight_bit.h"
 
 namespace pmo::PMO_ISA {
@@ -43,6 +43,8 @@ void Quantize(const T* from, const float* factors, const LevelRow& to) {
   StoreLevels(to, scale, [=](int64_t k) { return NearestLevel<Level>(values_at(k) / scale); });
 }
 
+bool HasNan(const Int8*, int64_t) { return false; }
+
 bool HasNan(const Fp8* levels, int64_t count) {
   uint8_t carries = 0;
   for (int64_t i = 0; i < count; ++i) carries |= (levels[i].bits & 0x7f) + 1;
@@ -58,9 +60,9 @@ void QuantizeRow(cpu::Rows from, const float* factors, const LevelRow& to) {
 }
 
 void CopyLevels(const void* from, float scale, const LevelRow& to) {
-  if (to.format == Format::kFp8 && HasNan(static_cast<const Fp8*>(from), to.depth)) scale = __builtin_nanf("");
   VisitLevel(to.format, [&](auto level) {
     using Level = decltype(level);
+    if (HasNan(static_cast<const Level*>(from), to.depth)) scale = __builtin_nanf("");
     StoreLevels(to, scale, [=](int64_t k) { return Load(static_cast<const Level*>(from) + k) * Level::kLoadedUnit; });
   });
 }

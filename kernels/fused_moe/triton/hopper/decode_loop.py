@@ -9,9 +9,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from kernels.formats.decoders import decoder
+from kernels.formats.layout import STRIP, WORD_STRIDE
 from kernels.fused_moe.triton import decoding
 from kernels.fused_moe.triton.decoding import WARPS
-from kernels.formats.layout import STRIP, WORD_STRIDE
 
 CHUNK = gl.constexpr(64)  # of a staged row: 128 bytes, the width of the swizzle
 FEW_ROWS = gl.constexpr(8)  # for these, mma.sync is quicker than wgmma
@@ -77,7 +78,7 @@ def _left_operand(
     packed = ()
     for i in gl.static_range(len(ring)):
         packed += (ring[i].index(slot).load(BY_THREAD),)
-    registers = decoding.unpack(packed, tail, constants, groups_left, FORMAT, CODES, True)
+    registers = decoder(FORMAT).unpack(packed, tail, constants, groups_left, FORMAT, CODES, True)
     left = decoding.operand(registers, FIRST, COUNT, True)
     return gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 

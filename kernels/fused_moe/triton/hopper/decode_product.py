@@ -5,16 +5,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from kernels.common.gpu.device_functions import follow_previous_kernel
+from kernels.formats.decoders import decoder, unit
+from kernels.formats.layout import FLOAT16, FLOAT32, STRIP, WORD_STRIDE, words_per_group
 from kernels.fused_moe.triton import decoding
-from kernels.formats import layout
 from kernels.fused_moe.triton.decoding import WARPS
 from kernels.fused_moe.triton.hopper import decode_loop
 from kernels.fused_moe.triton.hopper.decode_loop import BY_THREAD, CHUNK, FEW_ROWS
 from kernels.fused_moe.triton.hopper.pipeline import ONE_EACH
 from kernels.fused_moe.triton.pairs import read_tile
-from kernels.formats.layout import FLOAT16, FLOAT32, STRIP, WINT2, WORD_STRIDE, words_per_group
 from kernels.fused_moe.triton.staging import STEP
-from kernels.formats.windows import unit
 
 ROW_LOADS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS.value, 1], [1, 0]))
 
@@ -61,8 +60,8 @@ def _run_tile(
     rings = decode_loop.allocate_rings(ROWS, words_per_group(FORMAT), PARTS, STAGES)
     # Only the staged rows come from the previous kernel, so the first weights travel while it runs.
     decode_loop.fetch_weights(words + first_step * (words_per_group(FORMAT) * WORD_STRIDE), rings[1], 0)
-    codes = gl.load(weights + layout.CODE_KIND_FIELD) if FORMAT == WINT2 else 0
-    constants = decoding.load_constants(weights, parameters, thread, four, strips, FORMAT)
+    codes = decoding.code_kind(weights, FORMAT)
+    constants = decoder(FORMAT).load_constants(weights, parameters, thread, four, strips, FORMAT)
     columns = words, tails, decoding.load_tail(tails, first_step, FORMAT), constants
     column = first_strip * STRIP + gl.arange(0, WARPS * STRIP, gl.SliceLayout(0, RESULTS))
     super_scale = gl.load(weights + (columns_offset + column), column < strips * STRIP).to(gl.float32, bitcast=True)
@@ -77,7 +76,7 @@ def _run_tile(
         async_copy.commit_group()
 
     total = gl.zeros((WARPS * STRIP, ROWS), gl.float32, decode_loop.sum_layout(ROWS))
-    for CODES in gl.static_range(3 if FORMAT == WINT2 else 1):
+    for CODES in gl.static_range(decoder(FORMAT).CODE_KINDS):
         if codes == CODES:
             total = decode_loop.multiply(x, columns, rings, first_step, end_step, groups, FORMAT, CODES, BATCH)
     values = gl.convert_layout(decoding.by_row(total), RESULTS, assert_trivial=True)

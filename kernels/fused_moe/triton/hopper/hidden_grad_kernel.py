@@ -6,9 +6,9 @@ The activation's gradient never reaches memory, and is applied a few rows at a t
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernels.activations.activate import ARGUMENTS, activate_with_slopes
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, present
-from kernels.activations.functions import activate_with_slopes
 from kernels.fused_moe.triton.grouped import tile_range
 from kernels.fused_moe.triton.hopper import pipeline
 from kernels.fused_moe.triton.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, ONE_EACH
@@ -103,13 +103,14 @@ def hidden_grad(
     weighted_hidden,  # [sorted rows, width] or null
     dots,  # [sorted rows, blocks of HALF_N columns]: the terms of each routing weight's gradient
     tiles, tile_starts, order, counter, first_expert, end_expert, depth, width, gated, activation,
-    BAND: gl.constexpr,
+    parameter_a, parameter_b, BAND: gl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
     schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
     routing = (topk_weights, order, gl.allocate_shared_memory(gl.float32, (2, HALF_M), PLAIN))
-    layer, outputs = (preactivation, width, gated, activation), (preactivation_grad, weighted_hidden, dots)
+    layer = preactivation, width, gated, (activation, parameter_a, parameter_b)
+    outputs = preactivation_grad, weighted_hidden, dots
     follow_previous_kernel(True)
     problem = (schedule, (source_map, w_map, first_expert), layer, routing, outputs)
     pipeline.run(
@@ -124,7 +125,7 @@ KERNEL = Kernel(
         source_map="DTYPE[1, 1, 64, 64]", w_map="DTYPE[1, 256, 64]", preactivation="*DTYPE%16", topk_weights="*fp32",
         preactivation_grad="*DTYPE%16", weighted_hidden="*DTYPE%16", dots="*fp32", tiles="*i32%16",
         tile_starts="*i32", order="*i32", counter="*i32", first_expert="i32", end_expert="i32", depth="i32%8",
-        width="i32%8", gated="i32", activation="i32",
+        width="i32%8", gated="i32", **ARGUMENTS,
     ),
     variants=variants([pipeline.TILE], DTYPE=["fp16", "bf16"]),
     keys=["DTYPE"],

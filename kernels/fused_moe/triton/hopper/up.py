@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from kernels.common.gpu.device_functions import follow_previous_kernel, present
-from kernels.activations.functions import activate
+from kernels.fused_moe.triton.epilogue import epilogue
 from kernels.fused_moe.triton.grouped import tile_range
 from kernels.fused_moe.triton.hopper import pipeline
 from kernels.fused_moe.triton.hopper.pipeline import BLOCK_N, HALF_M, HALF_N, in_run
@@ -59,10 +59,27 @@ def _load(problem, tile, ring, position):
 
 
 @gluon.jit
+def _keep_gate(layer, place, column, gate, up):
+    """Its partner is held, and stored later."""
+    kept_map, corner, staging = place
+    pipeline.store(kept_map, corner, gate, staging)
+
+
+@gluon.jit
+def _finish_half(problem, tile, HALF: gl.constexpr, first, gate, up, staging):
+    bias, activation = problem[2][3:]
+    preactivation, kept_maps, _ = problem[3]
+    _, rows, first_row, expert = tile[:4]
+    column = first + gl.arange(0, HALF_N, gl.SliceLayout(0, gate.type.layout))[None, :]
+    place = kept_maps[0], in_run(first_row, rows, HALF * HALF_M, first), staging
+    layer = bias, preactivation, problem[1][7], problem[4], activation
+    return epilogue(layer, expert, column, gate, up, _keep_gate, place)
+
+
+@gluon.jit
 def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
     _, _, w_map, order, _, top_k, _, width = problem[1]
-    x_scales, w_scales, expert_stride, bias, activation = problem[2]
-    preactivation, kept_maps, _ = problem[3]
+    x_scales, w_scales, expert_stride = problem[2][:3]
     GATED: gl.constexpr = problem[4]
     _, rows, first_row, expert, block = tile[:5]
     columns, ends = _halves(block, width, GATED)
@@ -71,16 +88,10 @@ def _finish(problem, tile, HALF: gl.constexpr, halves, staging):
         x_scale = gl.load(x_scales + gl.load(order + first_row + row, row < rows, other=0) // top_k)[:, None]
         w_scales += expert * (expert_stride // 4)
         halves = [halves[i] * x_scale * along_columns(w_scales, columns[i], ends[i], halves[i]) for i in (0, 1)]
-    if present(bias):
-        bias += expert.to(gl.int64) * ends[1]
-        halves = [halves[i] + along_columns(bias, columns[i], ends[i], halves[i]) for i in (0, 1)]
-    if present(preactivation):
-        for i in gl.static_range(1 if GATED else 2):
-            pipeline.store(kept_maps[0], in_run(first_row, rows, HALF * HALF_M, columns[i]), halves[i], staging)
     if GATED:
-        halves = activate(activation, halves[0], halves[1]), halves[1]
+        halves = _finish_half(problem, tile, HALF, columns[0], halves[0], halves[1], staging)
     else:
-        halves = [activate(activation, half, 1.0) for half in halves]
+        halves = [_finish_half(problem, tile, HALF, columns[i], halves[i], halves[i], staging)[0] for i in (0, 1)]
     return pipeline.rounded(problem, tile, HALF, halves, staging)
 
 
@@ -106,7 +117,7 @@ def large_up(
     x,  # null to read sorted_x_map instead, where Plan::spread has put the tokens
     sorted_x_map, x_scales, w_map, w_scales, bias, preactivation, kept_gate_map, kept_up_map, hidden_map, tiles,
     tile_starts, order, counter, first_expert, end_expert, top_k, expert_stride, depth, width, activation,
-    GATED: gl.constexpr, BAND: gl.constexpr,
+    parameter_a, parameter_b, GATED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
     EIGHT_BITS: gl.constexpr = w_map.dtype.primitive_bitwidth == 8
     follow_previous_kernel(True)
@@ -114,9 +125,9 @@ def large_up(
     blocks, steps = gl.cdiv(width, HALF_N if GATED else BLOCK_N), gl.cdiv(depth, w_map.block_shape[1])
     schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
     inputs = (x, sorted_x_map, w_map, order, first_expert, top_k, depth // 64 * 64 if EIGHT_BITS else depth, width)
-    epilogue = (x_scales, w_scales, expert_stride, bias, activation)
+    finishing = (x_scales, w_scales, expert_stride, bias, (activation, parameter_a, parameter_b))
     outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
     pipeline.run(
-        describe, _load, _finish, _store, (schedule, inputs, epilogue, outputs, GATED), tile_count * blocks, counter,
+        describe, _load, _finish, _store, (schedule, inputs, finishing, outputs, GATED), tile_count * blocks, counter,
         w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
     )  # fmt: skip

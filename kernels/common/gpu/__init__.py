@@ -1,0 +1,1 @@
+"""What any GPU kernel may need."""

@@ -1,0 +1,48 @@
+"""See ../decoders.py."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kernels.formats import windows as shared
+from kernels.formats.half_pairs import pick_bytes
+from kernels.formats.layout import GROUP, STRIP
+from kernels.formats.windows import has_integer_levels, level, load_words, scales, shifted, windows
+
+HEADROOM, CODE_KINDS = tl.constexpr(4096.0), tl.constexpr(1)
+own_tails, load_constants = shared.half_word_tails, shared.no_constants
+
+
+def decodes(row: Any) -> bool:
+    return has_integer_levels(row) and (row.words, row.spare_bits) == (5, 16)
+
+
+@triton.jit
+def row_in_slot(slot, weights, FORMAT: tl.constexpr):
+    register, half = slot // 2, slot % 2
+    last = tl.where(half == 0, register + 30, 93 - register)
+    return tl.where(register < 30, register // 6 * 12 + half * 6 + register % 6, last)
+
+
+@triton.jit
+def unpack(words, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
+    tail = tail.to(tl.int32)
+    scale, offset = scales((tail >> 8) & 15, 4, HEADROOM, PTX)
+    registers = ()
+    for i in tl.static_range(10):
+        bits = shifted(words[i // 2], 8) if i % 2 else words[i // 2]
+        for j in tl.static_range(3):
+            registers += (windows(bits, 4 - 2 * j, 4 - 2 * j, 4, scale, offset, PTX),)
+    registers += (windows(pick_bytes(tail, tail, 0x1100, PTX), 4, 4, 4, scale, offset, PTX),)
+    return registers + (windows(pick_bytes(tail, tail, 0x0000, PTX), 2, 0, 4, scale, offset, PTX),)  # noqa: RUF005
+
+
+@triton.jit
+def dequantize(source, out, live, column, strips, width, FORMAT: tl.constexpr):
+    _, words, tails, parameters = source
+    packed = load_words(words, live, FORMAT)
+    packed += (tl.load(tails + column % STRIP // 2, live) >> (column % 2 * 16),)
+    step = ((packed[5] >> 8) & 15).to(tl.float32) * tl.load(parameters, live, other=0.0)
+    for row in tl.static_range(GROUP):
+        tl.store(out + row * width, level(packed[row // 12], row // 3 % 4 * 8 + 4 - row % 3 * 2, 4) * step, live)

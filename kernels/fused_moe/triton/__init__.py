@@ -1,0 +1,1 @@
+"""The fused layer's Triton kernels."""
