@@ -75,6 +75,11 @@ PMO_INLINE Factors Relu(Floats gate, Floats up) {
   return {{Max(gate, Floats{}), gate > 0.f ? Broadcast(1) : Floats{}}, Identity(up)};
 }
 
+PMO_INLINE Factors Relu2(Floats gate, Floats up) {
+  const Floats positive = Max(gate, Floats{});
+  return {{positive * positive, 2 * positive}, Identity(up)};
+}
+
 PMO_INLINE Factors SwigluClamped(Floats gate, Floats up, float limit, float alpha) {
   const Floats capped = Min(gate, Broadcast(limit));
   const Curve curve = TimesShare(capped, Sigmoid(alpha * capped), Broadcast(alpha));

@@ -63,6 +63,12 @@ def relu(gate, up, parameters):
 
 
 @triton.jit
+def relu2(gate, up, parameters):
+    positive = tl.maximum(gate, 0.0, KEEP_NAN)
+    return _times_up((positive * positive, 2.0 * positive), up)
+
+
+@triton.jit
 def swiglu_clamped(gate, up, parameters):
     limit, alpha = parameters
     low, factor = tl.minimum(gate, limit, KEEP_NAN), tl.clamp(up, -limit, limit, KEEP_NAN) + 1.0

@@ -26,6 +26,7 @@ KINDS = {
         ActivationKind(2, "gelu_tanh"),
         ActivationKind(3, "relu"),
         ActivationKind(4, "swiglu_clamped", {"limit": 7.0, "alpha": 1.702}, needs_gate=True),
+        ActivationKind(5, "relu2"),
     )
 }
 

@@ -35,6 +35,11 @@ def relu(gate: np.ndarray, up: np.ndarray) -> Result:
     return np.maximum(gate, 0) * up, (gate > 0) * up, np.maximum(gate, 0)
 
 
+def relu2(gate: np.ndarray, up: np.ndarray) -> Result:
+    positive = np.maximum(gate, 0)
+    return positive**2 * up, 2 * positive * up, positive**2
+
+
 def swiglu_clamped(gate: np.ndarray, up: np.ndarray, limit: float = 7, alpha: float = 1.702) -> Result:
     value, gate_slope, up_slope = _times_sigmoid(np.minimum(gate, limit), np.clip(up, -limit, limit) + 1, alpha)
     return value, gate_slope * (gate <= limit), up_slope * (np.abs(up) <= limit)
