@@ -14,11 +14,11 @@ from paddle_moe_ops._library import eager_under_sot, too_empty, wanted_gradients
 from paddle_moe_ops.distributed import paddle_hooks, shards
 from paddle_moe_ops.distributed.collectives import Group, Map, all_reduce, apply_linear
 from paddle_moe_ops.distributed.exchange import Exchange, plan_for_all, plan_for_owners
+from paddle_moe_ops.formats import FORMATS, GROUP_ROWS
 from paddle_moe_ops.ops._amp import auto_cast, no_auto_cast
 from paddle_moe_ops.ops._arguments import choice
 from paddle_moe_ops.ops.combine import moe_combine
 from paddle_moe_ops.quant import host
-from paddle_moe_ops.quant.formats import FORMATS, GROUP_ROWS
 
 if TYPE_CHECKING:
     from paddle_moe_ops.nn import MoE

@@ -11,10 +11,10 @@ from paddle_moe_ops.distributed.collectives import Group
 from paddle_moe_ops.distributed.pieces import Pieces, Stack
 from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
 from paddle_moe_ops.distributed.state_checks import Agreement, require_others_fit
+from paddle_moe_ops.formats import QuantizedWeight, as_floats
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn._loading import stored_weight
-from paddle_moe_ops.quant import QuantizedWeight, host
-from paddle_moe_ops.quant.formats import as_floats
+from paddle_moe_ops.quant import host
 
 
 def shard(layer: MoE, group: Group | None, mode: str = "expert", tokens: str = "split") -> MoE:

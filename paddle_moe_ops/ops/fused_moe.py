@@ -14,11 +14,11 @@ from paddle_moe_ops._library import (
     traced_whole,
     wanted_gradients,
 )
+from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.ops._amp import auto_cast
 from paddle_moe_ops.ops._arguments import FLOATS, constant, float_name, integer, require_tensors, widened
 from paddle_moe_ops.ops.activations import KINDS, Activation, find_kind, name_and_bits
 from paddle_moe_ops.ops.signature import DIFFERENTIABLE, OPTIONAL, Attributes, Tensors
-from paddle_moe_ops.quant import QuantizedWeight
 
 ACTIVATIONS = tuple(KINDS)
 _IN_FLOAT32 = ("topk_weights", "x_scale", "smooth_scale")
