@@ -24,8 +24,8 @@ test: lint
 FORMERS := $(VENV)/paddleformers
 test-paddleformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 test-paddleformers: $(VENV)/tools $(FORMERS)/with-trainer
-	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_ernie.py tests/test_patch_training.py
-	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/test_patch_qwen3.py
+	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/integrations/test_patch_ernie.py tests/integrations/test_patch_training.py
+	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/integrations/test_patch_qwen3.py
 
 # At -O3 and with every check, the unrolled products take ten times as long to compile.
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
@@ -44,7 +44,7 @@ test-sanitized: $(VENV)/tools
 	cd build/sanitized && CXX='$(CXX) $(SANITIZERS)' $(abspath $(BIN))/python setup.py -q build_ext --inplace
 	cd build/sanitized && for isa in portable avx2 $$(grep -qw avx512vl /proc/cpuinfo && echo avx512); do \
 	  env $(UNDER_SANITIZERS) OPENBLAS_NUM_THREADS=1 PADDLE_MOE_OPS_ISA=$$isa $(abspath $(BIN))/python -m pytest \
-	    --capture=sys -k 'not gpu' --seeds 0:300 $(SANITIZED_TESTS:%=tests/test_%.py) || exit; \
+	    --capture=sys -k 'not gpu' --seeds 0:300 $(foreach name,$(SANITIZED_TESTS),$(shell find tests -name test_$(name).py)) || exit; \
 	done
 
 lint: $(VENV)/tools

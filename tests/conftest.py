@@ -7,8 +7,8 @@ import hypothesis
 import paddle
 import pytest
 
-from tests import hooks
-from tests.tensors import HAS_GPU, assert_same_bits
+from tests.support import hooks
+from tests.support.tensors import HAS_GPU, assert_same_bits
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -8,8 +8,8 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops._library import PADDLE_2
-from tests.moe_cases import TOLERANCE
-from tests.tensors import relative_error, to_numpy, to_tensor
+from tests.support.moe_cases import TOLERANCE
+from tests.support.tensors import relative_error, to_numpy, to_tensor
 
 RELEASES = Path(__file__).parent / "data/released"
 LAYERS = pytest.mark.parametrize(

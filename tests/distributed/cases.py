@@ -12,8 +12,8 @@ import paddle.distributed as dist
 
 from paddle_moe_ops._library import PADDLE_2
 from tests.distributed.launcher import free_port
-from tests.layer_cases import HIDDEN
-from tests.tensors import rounded, to_numpy, to_tensor
+from tests.support.layer_cases import HIDDEN
+from tests.support.tensors import rounded, to_numpy, to_tensor
 
 WAYS = list(itertools.product(("expert", "tensor"), ("split", "replicated")))
 # The ranks' partial results are rounded before they are summed, which the whole layer's are not.

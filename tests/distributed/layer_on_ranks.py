@@ -14,11 +14,11 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops._library import PADDLE_2
 from paddle_moe_ops.distributed import collectives, exchange
-from tests.amp_on_cpu import allow_amp
 from tests.distributed.cases import TOLERANCE, WAYS, batches, case, new_group, step, world
 from tests.distributed.layers import EXPERTS, Model, part_of
-from tests.layer_cases import HIDDEN, arrays
-from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
+from tests.support.amp_on_cpu import allow_amp
+from tests.support.layer_cases import HIDDEN, arrays
+from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
 
 def compare(mode, tokens, make=Model, counts=(9, 1, 40, 5), dtype="float32", group=None, run=step):

@@ -5,8 +5,8 @@ import paddle
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.ops._arguments import dtype_name
-from tests.layer_cases import EVERYTHING, HIDDEN
-from tests.tensors import rounded, to_tensor
+from tests.support.layer_cases import EVERYTHING, HIDDEN
+from tests.support.tensors import rounded, to_tensor
 
 EXPERTS = 7  # which no degree under test divides
 

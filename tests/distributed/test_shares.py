@@ -11,8 +11,8 @@ from paddle_moe_ops import reference
 from paddle_moe_ops._library import call
 from paddle_moe_ops.distributed import set_state_dicts, shard
 from tests.distributed.layers import EXPERTS, Model, part_of
-from tests.layer_cases import HIDDEN, arrays, tokens
-from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
+from tests.support.layer_cases import HIDDEN, arrays, tokens
+from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
 QUANTIZED = {
     "wint2": ("wint2", {}),
@@ -111,7 +111,7 @@ def test_the_plan_sends_a_token_once_to_each_owner(device, count, top_k, experts
 @pytest.mark.parametrize("format", ["keep", "wint2", "wint4"])
 @pytest.mark.parametrize("mode", ["expert", "tensor"])
 def test_from_pretrained_reads_one_share(device, tmp_path, mode, format):
-    from tests import checkpoints
+    from tests.support import checkpoints
 
     folder = checkpoints.save(tmp_path / "source")
     if format != "keep":

@@ -21,11 +21,11 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 import paddle_moe_ops as pmo
 from paddle_moe_ops._library import PADDLE_2
 from paddle_moe_ops.distributed import prepare_training, shard
-from tests.amp_on_cpu import allow_amp
 from tests.distributed.cases import TOLERANCE, batches, case, new_group, world
 from tests.distributed.layers import Model, part_of
-from tests.layer_cases import arrays
-from tests.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
+from tests.support.amp_on_cpu import allow_amp
+from tests.support.layer_cases import arrays
+from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
 OLD_FLEET_WORKS = PADDLE_2 and hasattr(fleet.DistributedStrategy(), "hybrid_configs")  # not beside protobuf 7
 MODES = [("expert",), ("tensor",)]

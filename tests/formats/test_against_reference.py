@@ -11,7 +11,7 @@ from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.quant.encoder import row_order
 from paddle_moe_ops.quant.rounding import rounded_rows
 from paddle_moe_ops.reference import scaled, wintx
-from tests.tensors import assert_same_bits
+from tests.support.tensors import assert_same_bits
 
 VARIANTS = [
     (name, k_order, group_size)

@@ -11,7 +11,7 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops import formats
 from paddle_moe_ops._library import PADDLE_2
-from tests.tensors import assert_same_bits, to_numpy
+from tests.support.tensors import assert_same_bits, to_numpy
 
 RELEASE = Path(__file__).parents[1] / "data/released/0.1.0"
 NAMES = {

@@ -14,7 +14,7 @@ from paddle_moe_ops.formats.layout import Layout
 from paddle_moe_ops.formats.registry import formats_of
 from paddle_moe_ops.formats.table import STORED_FORMATS, StoredFormat
 from paddle_moe_ops.formats.windows import WindowsFormat
-from tests.tensors import to_numpy
+from tests.support.tensors import to_numpy
 
 MADE_UP = StoredFormat(99, "MadeUp", "made-up", "made_up", words=8)
 

@@ -1,0 +1,176 @@
+"""Every tile, split and path on the GPU, forced on inputs too small to choose it."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops.formats import FORMATS
+from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
+from tests.support.gradient_problems import Problem, random_quantized
+from tests.support.hooks import DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
+from tests.support.moe_cases import QUANTIZED, Case, Weight
+from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
+
+HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+
+
+@pytest.fixture
+def force(gpu):
+    with ExitStack() as stack:
+        yield lambda *choices, **named: stack.enter_context(confirmed_plan(*choices, **named))
+
+
+def ragged_case(tokens, hidden, intermediate, **options):
+    """Expert 2 is idle, and some pairs have no expert."""
+    case = Case.random(tokens, hidden, intermediate, experts=5, top_k=3, biases=(True, True), **options)
+    case.ids[case.ids == 2] = -1
+    return case
+
+
+@HALVES
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("tile_rows", [16, 32, 64, 128])
+def test_plain_tiles(force, tile_rows, gated, dtype):
+    force(tile_rows=tile_rows)
+    for tokens in (1, 300):
+        ragged_case(tokens, 328, 200, gated=gated, dtype=dtype).check("gpu")
+
+
+@HALVES
+@pytest.mark.parametrize("tile_rows", [16, 32, 64, 128])
+def test_gradient_tiles(force, tile_rows, dtype):
+    force(tile_rows=tile_rows)
+    problem = Problem.random(300, 328, 200, 5, 3, dtype)
+    problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
+    problem.check(problem.solve())
+
+
+@pytest.mark.parametrize(("gated", "bias"), [(True, False), (False, False), (True, True)])
+@pytest.mark.parametrize(("hidden", "width"), [(64, 64), (136, 328), (1160, 40)])
+def test_a_tile_is_stored_during_the_next(force, hidden, width, gated, bias):
+    """More tiles than multiprocessors, half of them half empty, with fewer steps than parts to store and with more."""
+    force(tile_rows=128)
+    problem = Problem.random(4800, hidden, width, 300, 4, "float16", gated=gated, bias=bias)
+    problem.check(problem.solve())
+
+
+@pytest.mark.parametrize("kind", ["plain", "w8a8", "fp8"])
+def test_many_tiles_without_a_gradient(force, kind):
+    force(tile_rows=128)
+    Case.random(4800, 192, 320, experts=150, top_k=2, kind=kind, biases=(True, True)).check("gpu")
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_rows_shared_evenly_between_tiles(force, bias):
+    force(tile_rows=128)
+    counts = [1, 64, 65, 127, 128, 129, 130, 255, 256, 257, 385, 0, 2561]
+    problem = Problem.random(sum(counts), 136, 72, len(counts), 1, "float16", bias=bias)
+    problem.inputs["topk_ids"][:, 0] = np.random.default_rng(0).permutation(np.repeat(range(len(counts)), counts))
+    problem.check(problem.solve())
+
+
+@HALVES
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, pmo.Activation("swiglu_clamped", limit=2.5, alpha=1)], ids=str)
+@pytest.mark.parametrize(("width", "gated"), [(72, True), (392, True), (328, False)])
+def test_activation_gradient_inside_its_product(force, width, gated, activation, dtype):
+    force(tile_rows=128)
+    gated = gated or "swiglu_clamped" in str(activation)
+    problem = Problem.random(300, 136, width, 5, 3, dtype, activation, gated, bias=False)
+    problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
+    problem.check(problem.solve())
+    assert last_plan(backward=True)["fuse_gradient"] == last_plan()["hopper"]
+
+
+@HALVES
+@pytest.mark.parametrize("tokens", [2, 150])
+@pytest.mark.parametrize("length", [2112, 4160, 8256])
+def test_staged_rows_longer_than_a_block(gpu, length, tokens, dtype):
+    """Few rows get a program of their own length, and many share smaller ones."""
+    for sizes in (length, 64), (64, length):
+        ragged_case(tokens, *sizes, kind="wint2", dtype=dtype).check("gpu")
+
+
+@HALVES
+@pytest.mark.parametrize("length", [448, 512, 576, 1536, 2048, 2112, 3136])
+def test_many_rows_are_activated_in_small_blocks(force, length, dtype):
+    force(DECODE)
+    ragged_case(1201, 64, length, kind="wint2", dtype=dtype).check("gpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kind", ["wint2", "w8a8", "fp8"])
+def test_many_rows_are_activated_and_quantised_by_small_programs(force, kind, dtype):
+    force(DECODE if kind == "wint2" and dtype != "float32" else 0)
+    ragged_case(1501, 64, 128, kind=kind, dtype=dtype).check("gpu")
+
+
+@pytest.mark.parametrize("kind", ["plain", "wint2-float", "w8a8", "fp8"])
+def test_wide_experts(force, kind):
+    """Few tokens get the wide tiles, and many are spread before the first product."""
+    ragged_case(9, 192, 2112, kind=kind).check("gpu")
+    force(EXPAND, 128)
+    ragged_case(300, 192, 2048, kind=kind).check("gpu")
+    assert last_plan()["spread"] == (last_plan()["hopper"] and kind != "fp8")
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (32, (1, 1)), (32, (2, 1)), (8, (1, 2)), (128, (0, 0))])
+def test_decoding_tiles(force, tile_rows, splits, kind):
+    force(DECODE, tile_rows, splits)
+    for tokens in (1, 150, 300):
+        ragged_case(tokens, 704, 320, kind=kind).check("gpu")
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.parametrize("tile_rows", [16, 128])
+def test_expansion(force, tile_rows, kind):
+    force(EXPAND, tile_rows)
+    ragged_case(150, 704, 320, kind=kind).check("gpu")
+
+
+@pytest.mark.parametrize(("kind", "path"), [("plain", 0), ("wint2", DECODE), ("wint2", EXPAND)])
+@pytest.mark.parametrize("chunk_tokens", [1, 11])
+def test_chunks(force, chunk_tokens, kind, path):
+    force(path, chunk_tokens=chunk_tokens)
+    ragged_case(45, 128, 64, kind=kind).check("gpu")
+
+
+@pytest.mark.parametrize("tile_rows", [8, 32, 128])
+@pytest.mark.parametrize(
+    ("format", "codes"), [("wint2", "integer"), ("wint2", "float"), ("wint2", "any"), ("wint2.5", ""), ("wint2.75", "")]
+)
+def test_decoding_is_exact_for_every_byte(force, format, codes, tile_rows):
+    """The inline assembly, which the interpreter cannot run. One-hot tokens read the weights back, row by row."""
+    force(DECODE, tile_rows)
+    rows, columns = 1024, 1024
+    packed = random_quantized(np.random.default_rng(0), format, (1, rows, columns), codes=codes).to_packed()
+    shape, unit = packed["qweight"].shape, np.dtype(FORMATS[format].qweight_type)
+    counting = np.arange(shape[1])[:, None] * (1 if unit.itemsize == 1 else 409) + np.arange(columns)
+    packed |= {"qweight": counting[None].astype(unit), "super_scale": np.full((1, columns), 2**-4, np.float32)}
+    w2 = pmo.QuantizedWeight.from_packed(format, **packed)
+    identity, ones = np.eye(rows, dtype=np.float16), np.ones((rows, 1), np.float32)
+    routing = to_tensor(ones), to_tensor(np.zeros((rows, 1), np.int32))
+    y = to_numpy(
+        pmo.fused_moe(to_tensor(identity), to_tensor(identity[None]), w2.to("gpu"), *routing, activation="relu")
+    )
+    expected = to_numpy(w2.dequantize())[0]
+    if format == "wint2.5":  # its 13-bit scale is rounded to float16, and then its product with a level
+        np.testing.assert_allclose(y, expected, rtol=2**-10)
+    else:
+        assert_same_bits(y + 0, expected.astype(np.float16) + 0)
+
+
+@pytest.mark.parametrize(("path", "tile_rows"), [(DECODE, 8), (DECODE, 128), (EXPAND, 16), (EXPAND, 128)])
+@pytest.mark.parametrize("kinds", [("plain", "plain"), ("wint4", "wint4"), ("plain", "wint2"), ("w8a8", "w8a8")])
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_float16_holds_the_weighted_sum_of_results_that_it_cannot_hold(device, tokens, kinds, path, tile_rows):
+    case = Case.random(tokens, 64, 64, 3, 2, dtype="float16", kind=kinds[0], biases=(False, True))
+    values = case.w2.values.astype(np.float32) * 1.2e5
+    quantized = None if kinds[1] == "plain" else pmo.quantize(values, kinds[1])
+    case.w2 = Weight(to_numpy(quantized.dequantize()), quantized) if quantized else Weight(values.astype(np.float16))
+    assert np.abs(case.expected()).max() > 65504
+    case.weights /= 20
+    with forced_plan(path, tile_rows):
+        case.check(device)

@@ -1,0 +1,57 @@
+"""The GPU's launch plan, which every build can make."""
+
+import itertools
+
+import pytest
+
+from paddle_moe_ops.formats.table import STORED_FORMATS
+from tests.support.hooks import DECODE, EXPAND, forced_plan, plan_for
+
+IDS = {"plain": 0} | {row.key: row.id for row in STORED_FORMATS}
+ERNIE, MIXTRAL = (2560, 1536, 64, 6), (4096, 14336, 8, 2)  # H, I, E and k
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "tokens", "layer", "expected"),
+    [
+        (90, "plain", 1, ERNIE, dict(tile_rows=16, sorted=0, decode=0)),
+        (90, "plain", 16, ERNIE, dict(tile_rows=16, sorted=1, wide=1, narrow=0)),
+        (90, "plain", 8192, ERNIE, dict(tile_rows=128, spread=0, chunk_tokens=8192)),
+        (90, "plain", 8192, MIXTRAL, dict(tile_rows=128, spread=1)),
+        (80, "plain", 8192, MIXTRAL, dict(tile_rows=128, spread=0, hopper=0)),
+        (90, "Fp8", 8192, MIXTRAL, dict(tile_rows=128, spread=0, quantize=1)),
+        (90, "Wint2", 1, ERNIE, dict(decode=1, tile_rows=8, splits=(2, 2), part_bytes=(4, 4), staging_warps=(16, 8))),
+        (90, "Wint2", 8192, ERNIE, dict(decode=1, tile_rows=128, splits=(1, 1), part_bytes=(2, 2))),
+        (80, "Wint2", 8192, ERNIE, dict(decode=0, tile_rows=128)),
+        (90, "Wint2", 16384, ERNIE, dict(decode=0)),
+    ],
+)
+def test_the_plans_of_published_layers(arch, format, tokens, layer, expected):
+    plan = plan_for(arch, IDS[format], tokens, *layer)
+    assert {name: plan[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("format", IDS)
+def test_any_size_gets_tiles_that_exist_and_a_bounded_workspace(format):
+    for arch, tokens, layer in itertools.product(
+        (89, 90), (1, 7, 300, 5000, 10**6), (ERNIE, MIXTRAL, (64, 64, 1024, 32))
+    ):
+        plan, (hidden, intermediate, _, top_k) = plan_for(arch, IDS[format], tokens, *layer), layer
+        assert plan["tile_rows"] in ((8, 32, 128) if plan["decode"] else (16, 32, 64, 128))
+        assert all(1 <= splits <= 4 for splits in plan["splits"])
+        assert 1 <= plan["chunk_tokens"] <= tokens
+        assert plan["chunk_tokens"] * top_k * 2 * (hidden + intermediate) <= 2**31
+
+
+def test_the_gradient_of_the_activation_is_fused_only_in_large_tiles_on_hopper():
+    plans = [plan_for(arch, 0, tokens, *ERNIE, backward=True) for arch, tokens in [(90, 8192), (90, 16), (80, 8192)]]
+    assert [(plan["fuse_gradient"], plan["exact_gradient"]) for plan in plans] == [(1, 0), (0, 1), (0, 0)]
+
+
+def test_a_forced_plan_holds_where_the_inputs_allow():
+    with forced_plan(EXPAND, 64, chunk_tokens=10):
+        plan = plan_for(90, IDS["Wint2"], 100, *ERNIE)
+    assert (plan["decode"], plan["tile_rows"], plan["chunk_tokens"]) == (0, 64, 10)
+    with forced_plan(DECODE, 8, (3, 1)):
+        assert plan_for(90, IDS["Wint2"], 100, *ERNIE)["splits"] == (3, 1)
+        assert not plan_for(90, IDS["Wint2"], 100, *ERNIE, dtype="float32")["decode"]
