@@ -9,8 +9,8 @@ import numpy as np
 import paddle
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import GROUP_ROWS
-from paddle_moe_ops.quant import host
 
 SHAPE = (8, 1024, 1024)  # a quarter of w1 in a Granite 3.1 1B layer
 GPU_SHAPE = (32, 2560, 3072)  # half of w1 in an ERNIE-21B layer

@@ -11,7 +11,7 @@ import paddle
 
 import paddle_moe_ops as pmo
 from benchmarks.shapes import Shape
-from paddle_moe_ops._library import call as call_op
+from paddle_moe_ops._paddle.calls import call as call_op
 
 # The host's work depends on the kernels that are launched, not on their sizes.
 SHAPE = Shape("small", 256, 128, 64, 6)

@@ -30,7 +30,7 @@ class PaddleSettings:
 
     @property
     def tag(self) -> str:
-        """Names the builds that this Paddle can load; paddle_moe_ops/_library.py forms the same tag."""
+        """Names the builds that this Paddle can load; paddle_moe_ops/_paddle/library.py forms the same tag."""
         return f"{self.version}-{'cuda' if self.cuda else 'cpu'}"
 
     @property

@@ -1,7 +1,7 @@
 """Fast Mixture-of-Experts operators for PaddlePaddle."""
 
-from paddle_moe_ops import _quiet_import, compat, distributed, nn  # noqa: F401
-from paddle_moe_ops._library import cpu_threads
+from paddle_moe_ops import _paddle, compat, distributed, nn  # noqa: F401
+from paddle_moe_ops._paddle.library import cpu_threads
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.integrations.paddleformers import patch
 from paddle_moe_ops.ops.activations import Activation

@@ -12,8 +12,8 @@ import paddle
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import FORMATS
-from paddle_moe_ops.quant import host
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 128, 4, 3
 # On a GPU: decode with no sort, small tiles, large tiles, and so many rows that quantised weights are expanded first.

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.moe_cases import TOLERANCE
 from tests.support.tensors import relative_error, to_numpy, to_tensor
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn._quantize import quantize_experts
-from paddle_moe_ops.quant import host
 
 PROBE_TOKENS = 128
 

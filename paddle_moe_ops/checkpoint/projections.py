@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.matrices import Index, Matrices, copy_floats
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.formats import Format, QuantizedWeight
-from paddle_moe_ops.quant import host
 
 # FastDeploy's suffix for each of a format's arrays. Any other array keeps its own name.
 _SUFFIXES = {

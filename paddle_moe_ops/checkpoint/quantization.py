@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from paddle_moe_ops._paddle.dtypes import FLOATS
 from paddle_moe_ops.checkpoint.config import Config
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.formats import K_ORDERS
-from paddle_moe_ops.ops._arguments import FLOATS
 
 KEY = "quantization_config"
 METHOD = "paddle_moe_ops"

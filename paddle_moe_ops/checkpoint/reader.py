@@ -14,7 +14,7 @@ from paddle_moe_ops.checkpoint.quantization import read_quantization
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.source import Source
 from paddle_moe_ops.nn.moe import checked_choice
-from paddle_moe_ops.ops._arguments import integer
+from paddle_moe_ops.ops.arguments import integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS
 
 _MOST_LAYERS = 2**12

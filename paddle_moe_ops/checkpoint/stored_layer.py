@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import FLOATS
 from paddle_moe_ops.checkpoint.config import CONFIG
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.matrices import Matrices, copy_floats, find_matrices, finite_array, float_type
@@ -15,8 +17,7 @@ from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.tensor_file import Entry
 from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight, find_format
-from paddle_moe_ops.ops._arguments import FLOATS, choice
-from paddle_moe_ops.quant import host
+from paddle_moe_ops.ops.arguments import choice
 
 
 class Share(NamedTuple):

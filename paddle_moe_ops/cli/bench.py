@@ -6,15 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import cpu_threads
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import FLOATS
+from paddle_moe_ops._paddle.library import cpu_threads
 from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.cli.timing import Experts, Weight, time_experts
 from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.ops._arguments import FLOATS, integer
+from paddle_moe_ops.ops.arguments import integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K
-from paddle_moe_ops.quant import host, quantize
+from paddle_moe_ops.quant import quantize
 
 PLAIN = "plain"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import paddle
 
-from paddle_moe_ops._library import cpu_instructions, cpu_threads, library_path
+from paddle_moe_ops._paddle.library import cpu_instructions, cpu_threads, library_path
 from paddle_moe_ops.cli.device import add_device_argument, gpu_count, use_device
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.formats import FORMATS

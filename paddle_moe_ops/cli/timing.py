@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.ops.fused_moe import fused_moe
 from paddle_moe_ops.ops.route import route
-from paddle_moe_ops.quant import host
 
 Weight: TypeAlias = paddle.Tensor | QuantizedWeight
 

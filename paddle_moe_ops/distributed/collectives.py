@@ -6,12 +6,12 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe_ops._library import record_all_reduce
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.amp import no_auto_cast
+from paddle_moe_ops._paddle.py_layer import apply_guarded
+from paddle_moe_ops._paddle.tracing import record_all_reduce
 from paddle_moe_ops.distributed import gloo
-from paddle_moe_ops.ops._amp import no_auto_cast
-from paddle_moe_ops.ops._arguments import widened
-from paddle_moe_ops.ops._py_layer import apply_guarded
-from paddle_moe_ops.quant import host
+from paddle_moe_ops.ops.arguments import widened
 
 Group = Any  # paddle.distributed's class has no public name
 Map = Callable[[paddle.Tensor], paddle.Tensor]

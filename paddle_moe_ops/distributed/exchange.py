@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import call
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.calls import call
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
 from paddle_moe_ops.distributed.collectives import Group, all_to_all
-from paddle_moe_ops.ops._arguments import FLOATS, dtype_name
 from paddle_moe_ops.ops.combine import moe_combine
-from paddle_moe_ops.quant import host
 
 
 class Plan(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe_ops.quant import host
+from paddle_moe_ops._paddle import host
 
 
 def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group: Any) -> paddle.Tensor:

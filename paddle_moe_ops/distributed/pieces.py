@@ -5,9 +5,9 @@ from typing import TypeAlias
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.distributed.sharding import Share
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight, assemble
-from paddle_moe_ops.quant import host
 
 Stack: TypeAlias = paddle.Tensor | np.ndarray | QuantizedWeight  # with a leading expert axis
 _Piece: TypeAlias = dict[str, np.ndarray]  # of one expert: its packed arrays, or its "values"

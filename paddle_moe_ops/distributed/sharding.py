@@ -10,15 +10,16 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe_ops._library import eager_under_sot, too_empty, wanted_gradients
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.amp import auto_cast, no_auto_cast
+from paddle_moe_ops._paddle.calls import too_empty, wanted_gradients
+from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.distributed import paddle_hooks, shards
 from paddle_moe_ops.distributed.collectives import Group, Map, all_reduce, apply_linear
 from paddle_moe_ops.distributed.exchange import Exchange, plan_for_all, plan_for_owners
 from paddle_moe_ops.formats import FORMATS, GROUP_ROWS
-from paddle_moe_ops.ops._amp import auto_cast, no_auto_cast
-from paddle_moe_ops.ops._arguments import choice
+from paddle_moe_ops.ops.arguments import choice
 from paddle_moe_ops.ops.combine import moe_combine
-from paddle_moe_ops.quant import host
 
 if TYPE_CHECKING:
     from paddle_moe_ops.nn import MoE

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import paddle
 
 from paddle_moe_ops.distributed.collectives import Group, all_reduce
-from paddle_moe_ops.ops._arguments import widened
+from paddle_moe_ops.ops.arguments import widened
 
 if TYPE_CHECKING:
     from paddle_moe_ops.distributed.sharding import Sharding

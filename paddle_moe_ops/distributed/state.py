@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.distributed.collectives import Group
 from paddle_moe_ops.distributed.pieces import Pieces, Stack
 from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
@@ -14,7 +15,6 @@ from paddle_moe_ops.distributed.state_checks import Agreement, require_others_fi
 from paddle_moe_ops.formats import QuantizedWeight, as_floats
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn._loading import stored_weight
-from paddle_moe_ops.quant import host
 
 
 def shard(layer: MoE, group: Group | None, mode: str = "expert", tokens: str = "split") -> MoE:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.distributed.pieces import Stack
 from paddle_moe_ops.distributed.sharding import Share
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.quant import host
 
 
 class Agreement:

@@ -11,7 +11,7 @@ from paddle_moe_ops.distributed import paddle_hooks, shards
 from paddle_moe_ops.distributed.collectives import Group, all_reduce
 from paddle_moe_ops.distributed.sharding import Sharding, checked_group
 from paddle_moe_ops.distributed.state import shardings_in
-from paddle_moe_ops.ops._arguments import finite
+from paddle_moe_ops.ops.arguments import finite
 
 
 def prepare_training(model: paddle.nn.Layer, copies: Group | None = None) -> paddle.nn.Layer:

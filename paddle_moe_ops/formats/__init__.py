@@ -1,6 +1,5 @@
 """Quantised weights and their formats. A format is its rows in table.py, and the module that they name."""
 
-import paddle_moe_ops.quant  # noqa: F401  (weight.py needs quant.host, and that package needs all of this one)
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, as_floats
 from paddle_moe_ops.formats.base import Format
 from paddle_moe_ops.formats.layout import K_ORDERS

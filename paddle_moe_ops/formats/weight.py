@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import eager_under_sot
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, Packed
 from paddle_moe_ops.formats.base import Format
 from paddle_moe_ops.formats.layout import Layout
 from paddle_moe_ops.formats.registry import find_format
-from paddle_moe_ops.quant import host
 
 
 class QuantizedWeight:

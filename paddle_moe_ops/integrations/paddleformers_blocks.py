@@ -2,9 +2,9 @@
 
 import paddle
 
+from paddle_moe_ops._paddle.amp import no_auto_cast
 from paddle_moe_ops.integrations.paddleformers_experts import forward_owner, require, require_no_hooks
-from paddle_moe_ops.ops._amp import no_auto_cast
-from paddle_moe_ops.ops._arguments import widened
+from paddle_moe_ops.ops.arguments import widened
 from paddle_moe_ops.ops.losses import count_pairs, load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K, route
 

@@ -6,9 +6,9 @@ from functools import partial
 import paddle
 from paddle.incubate.nn import FusedLinear
 
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
 from paddle_moe_ops.integrations.stacked_experts import OPTIMIZER_SETTINGS, StackedExperts, as_parameter
 from paddle_moe_ops.integrations.state_entries import Source, halves
-from paddle_moe_ops.ops._arguments import FLOATS, dtype_name
 
 Builder = Callable[[], StackedExperts]
 

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from paddle_moe_ops._library import eager_under_sot
+from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.integrations.state_entries import Entry, Parts, Source
 from paddle_moe_ops.integrations.trainer import check_running_trainer, in_trainers_flex_checkpoint
 from paddle_moe_ops.ops.fused_moe import fused_moe

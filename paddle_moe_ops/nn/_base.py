@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.jit.dy2static.program_translator import ProgramCache
 
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 
 
 class ExactBufferLayer(paddle.nn.Layer):

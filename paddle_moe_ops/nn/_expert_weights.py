@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import traced_whole
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import dtype_name
+from paddle_moe_ops._paddle.tracing import traced_whole
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
 from paddle_moe_ops.nn._base import ExactBufferLayer, drop_graphs_holding
 from paddle_moe_ops.nn._loading import Array, fill
 from paddle_moe_ops.nn._parts import Router, create_matrix
-from paddle_moe_ops.ops._arguments import dtype_name
-from paddle_moe_ops.quant import host
 from paddle_moe_ops.quant.metric import finite_floats
 
 if TYPE_CHECKING:

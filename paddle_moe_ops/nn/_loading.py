@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
-from paddle_moe_ops.quant import host
 
 Array: TypeAlias = paddle.Tensor | np.ndarray
 

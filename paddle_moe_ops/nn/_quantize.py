@@ -7,10 +7,11 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import call
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats import QuantizedWeight, find_format
 from paddle_moe_ops.ops.activations import find_kind, name_and_bits
-from paddle_moe_ops.quant import host, quantize
+from paddle_moe_ops.quant import quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
 from paddle_moe_ops.quant.metric import Array, finite_floats, metric_of

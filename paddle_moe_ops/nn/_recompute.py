@@ -11,7 +11,7 @@ from typing import Any
 
 import paddle
 
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 
 
 class HiddenRouting(Sequence[paddle.Tensor]):

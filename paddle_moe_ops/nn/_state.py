@@ -7,6 +7,8 @@ from typing import Any
 
 import paddle
 
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.nn._base import Load, load_in_progress
 from paddle_moe_ops.nn._expert_weights import EXPERT_WEIGHTS, ExpertWeightsLayer
@@ -19,8 +21,6 @@ from paddle_moe_ops.nn._loading import (
     stored_dtype,
     stored_weight,
 )
-from paddle_moe_ops.ops._arguments import dtype_name
-from paddle_moe_ops.quant import host
 
 # What a state_dict may hold for a layer, and the option that a layer needs to take it. smooth_scale follows its w2.
 _KEYS = {

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import eager_under_sot
+from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.nn._parts import Router, SharedExpert
 from paddle_moe_ops.nn._quantize import quantize_experts
 from paddle_moe_ops.nn._recompute import HiddenRouting, prepare_recompute
 from paddle_moe_ops.nn._state import LoadingLayer
-from paddle_moe_ops.ops._arguments import choice, constant, finite, flag, float_name, integer
 from paddle_moe_ops.ops.activations import Activation, find_kind, name_and_bits
+from paddle_moe_ops.ops.arguments import choice, constant, finite, flag, float_name, integer
 from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.losses import check_logits, count_pairs
 from paddle_moe_ops.ops.route import GROUP_SCORES, MAX_EXPERTS, MAX_TOP_K, SCORINGS, route

@@ -2,8 +2,9 @@
 
 import paddle
 
-from paddle_moe_ops._library import absent, call, export_options, traced_whole
-from paddle_moe_ops.ops._arguments import require_tensors
+from paddle_moe_ops._paddle.calls import absent, call, export_options
+from paddle_moe_ops._paddle.tracing import traced_whole
+from paddle_moe_ops.ops.arguments import require_tensors
 
 
 @traced_whole

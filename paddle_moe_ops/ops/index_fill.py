@@ -8,9 +8,11 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES, absent, call, eager_under_sot, export_options, traced_whole
-from paddle_moe_ops.ops._arguments import constant, dtype_name, integer, require_tensors
-from paddle_moe_ops.ops._py_layer import apply_guarded
+from paddle_moe_ops._paddle.calls import absent, call, export_options
+from paddle_moe_ops._paddle.dtypes import dtype_name
+from paddle_moe_ops._paddle.py_layer import apply_guarded
+from paddle_moe_ops._paddle.tracing import TENSOR_TYPES, eager_under_sot, traced_whole
+from paddle_moe_ops.ops.arguments import constant, integer, require_tensors
 
 _INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 _DTYPES = ("bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64", "complex128")

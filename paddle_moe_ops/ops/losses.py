@@ -2,9 +2,11 @@
 
 import paddle
 
-from paddle_moe_ops._library import too_empty, traced_whole
-from paddle_moe_ops.ops._amp import no_auto_cast
-from paddle_moe_ops.ops._arguments import FLOATS, choice, constant, dtype_name, require_tensors, widened
+from paddle_moe_ops._paddle.amp import no_auto_cast
+from paddle_moe_ops._paddle.calls import too_empty
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
+from paddle_moe_ops._paddle.tracing import traced_whole
+from paddle_moe_ops.ops.arguments import choice, constant, require_tensors, widened
 from paddle_moe_ops.ops.route import SCORINGS
 
 

@@ -4,8 +4,8 @@ import weakref
 
 import paddle
 
-from paddle_moe_ops._library import call
-from paddle_moe_ops.ops._arguments import constant
+from paddle_moe_ops._paddle.calls import call
+from paddle_moe_ops.ops.arguments import constant
 
 # By the id of a live qweight: what its result was made from, and that result.
 _results: dict[int, tuple[object, paddle.Tensor]] = {}

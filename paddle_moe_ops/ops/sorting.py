@@ -2,8 +2,9 @@
 
 import paddle
 
-from paddle_moe_ops._library import call_without_gradient, traced_whole
-from paddle_moe_ops.ops._arguments import constant, integer, optional_constant, require_tensors, widened
+from paddle_moe_ops._paddle.calls import call_without_gradient
+from paddle_moe_ops._paddle.tracing import traced_whole
+from paddle_moe_ops.ops.arguments import constant, integer, optional_constant, require_tensors, widened
 from paddle_moe_ops.ops.route import MAX_EXPERTS
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import paddle
 from tqdm import tqdm
 
-from paddle_moe_ops._library import call
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats.arrays import Packed, as_floats
 from paddle_moe_ops.formats.base import Format
 from paddle_moe_ops.formats.layout import ROW_AT
 from paddle_moe_ops.formats.registry import find_format
 from paddle_moe_ops.formats.table import GROUP_ROWS
 from paddle_moe_ops.formats.weight import QuantizedWeight, assemble
-from paddle_moe_ops.quant import host
 from paddle_moe_ops.quant.metric import Hessian, metric_of
 
 # Python sees Ctrl-C only between pieces, and each piece is copied.

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, require_finite
 from paddle_moe_ops.formats.table import GROUP_ROWS
-from paddle_moe_ops.quant import host
 
 Array: TypeAlias = paddle.Tensor | np.ndarray
 Hessian: TypeAlias = Array | Callable[[int], Array]

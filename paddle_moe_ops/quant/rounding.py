@@ -3,10 +3,10 @@
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats.arrays import Packed
 from paddle_moe_ops.formats.scaled import ScaledFormat
 from paddle_moe_ops.formats.table import GROUP_ROWS
-from paddle_moe_ops.quant import host
 
 
 def encode(matrix: np.ndarray, format: ScaledFormat, group_size: int | None, metric: paddle.Tensor | None) -> Packed:

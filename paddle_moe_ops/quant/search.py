@@ -3,10 +3,10 @@
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import call
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats.arrays import Packed
 from paddle_moe_ops.formats.windows import WindowsFormat
-from paddle_moe_ops.quant import host
 
 
 def encode(matrix: np.ndarray, format: WindowsFormat, group_size: int | None, metric: paddle.Tensor | None) -> Packed:

@@ -12,7 +12,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import formats, reference
-from paddle_moe_ops.quant import host
+from paddle_moe_ops._paddle import host
 from tests.support import checkpoints
 from tests.support.checkpoints import ERNIE, EXPERTS, HIDDEN, INDEX, WIDTH, ernie_tensors, save, stacked
 from tests.support.moe_cases import FORMATS

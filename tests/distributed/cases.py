@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.distributed.launcher import free_port
 from tests.support.layer_cases import HIDDEN
 from tests.support.tensors import rounded, to_numpy, to_tensor

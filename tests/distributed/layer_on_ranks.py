@@ -12,7 +12,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.distributed import collectives, exchange
 from tests.distributed.cases import TOLERANCE, WAYS, batches, case, new_group, step, world
 from tests.distributed.layers import EXPERTS, Model, part_of

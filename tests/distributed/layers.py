@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops.ops._arguments import dtype_name
+from paddle_moe_ops._paddle.dtypes import dtype_name
 from tests.support.layer_cases import EVERYTHING, HIDDEN
 from tests.support.tensors import rounded, to_tensor
 

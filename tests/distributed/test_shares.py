@@ -8,7 +8,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import call
+from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.distributed import set_state_dicts, shard
 from tests.distributed.layers import EXPERTS, Model, part_of
 from tests.support.layer_cases import HIDDEN, arrays, tokens

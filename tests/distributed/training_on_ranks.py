@@ -19,7 +19,7 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_u
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.distributed import prepare_training, shard
 from tests.distributed.cases import TOLERANCE, batches, case, new_group, world
 from tests.distributed.layers import Model, part_of

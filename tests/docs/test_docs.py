@@ -11,7 +11,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from benchmarks import __main__ as benchmarks
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.checkpoint.projections import packed_name
 from tests.distributed.launcher import launch
 from tests.support import checkpoints, documents

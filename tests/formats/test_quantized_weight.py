@@ -8,10 +8,10 @@ import paddle
 import pytest
 
 from paddle_moe_ops import QuantizedWeight
+from paddle_moe_ops._paddle.host import as_array, as_tensor
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.formats.layout import CodeKind
 from paddle_moe_ops.formats.wint2 import code_kind
-from paddle_moe_ops.quant.host import as_array, as_tensor
 from paddle_moe_ops.reference import wintx
 
 VECTORS = np.load(Path(__file__).parents[1] / "data/wintx_vectors.npz")

@@ -10,13 +10,14 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import formats
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.tensors import assert_same_bits, to_numpy
 
 RELEASE = Path(__file__).parents[1] / "data/released/0.1.0"
 NAMES = {
     "quant": "QuantizedWeight quantize",
     "quant.weight": "QuantizedWeight assemble",
+    "quant.host": "numpy_type require_array as_array expert_array as_tensor zeros place_of is_gpu moved contiguous",
     "quant.formats": "FORMATS FLOAT_TYPES GROUP_ROWS K_ORDERS Format ScaledFormat WeightOnlyFormat EightBitFormat "
     "find_format as_floats pack_local_scale unpack_local_scale",
     "quant.layout": "LAYOUT_VERSION STRIP_COLUMNS BUNDLE_RECORDS HEADER_BYTES CodeKind Header Layout code_kind "

@@ -8,10 +8,10 @@ import paddle
 import pytest
 
 from paddle_moe_ops import QuantizedWeight, quantize
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.host import as_array
+from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.quant import encoder
-from paddle_moe_ops.quant.host import as_array
 from paddle_moe_ops.reference import scaled
 from tests.formats.test_quantized_weight import VECTORS
 from tests.quant.test_calibration import correlated, covariance, normal

@@ -8,7 +8,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import HAS_SOT, PADDLE_2
+from paddle_moe_ops._paddle.version import HAS_SOT, PADDLE_2
 from tests.support.differentiate import fine_tuning
 from tests.support.gradient_problems import TOLERANCE
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, assert_all_close, gradients, tokens
@@ -96,7 +96,7 @@ def calls(monkeypatch):
     seen = []
 
     def spy(*arguments):
-        outputs = pmo._library.call(*arguments)
+        outputs = pmo._paddle.calls.call(*arguments)
         seen.append((arguments[-2], int(np.prod(outputs[1].shape))))
         return outputs
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library
+from paddle_moe_ops._paddle import calls, library
 from tests.support.moe_cases import Case
 from tests.support.tensors import to_numpy, to_tensor
 
@@ -151,23 +151,23 @@ def test_a_graph_from_elsewhere(change, message):
     arguments |= {"activation": 0, "w1_format": w1.op_attribute, "w2_format": w2.op_attribute}
     arguments |= {"out_dtype": 0, "wanted_gradients": 0, "options": []}
     with raises(ValueError, message):
-        _library.call("pmo_fused_moe", *as_tensors(arguments | change).values())
+        calls.call("pmo_fused_moe", *as_tensors(arguments | change).values())
 
 
 def test_a_missing_foreign_or_damaged_library(tmp_path):
     with raises(ImportError, "has no compiled library in"):
-        _library._load(tmp_path)
+        library._load(tmp_path)
     (tmp_path / "libops-1.8.5-cpu.so").touch()
     with raises(ImportError, f"was built for Paddle 1.8.5-cpu but this is Paddle {paddle.__version__}"):
-        _library._load(tmp_path)
-    (tmp_path / _library._LIBRARY.name).touch()
+        library._load(tmp_path)
+    (tmp_path / library._LIBRARY.name).touch()
     with raises(ImportError, "cannot load"):
-        _library._load(tmp_path)
+        library._load(tmp_path)
 
 
 def test_a_library_that_lacks_a_function():
     with raises(ImportError, "is older than"):
-        _library._direct_call("pmo_from_a_later_version")
+        library.direct_call("pmo_from_a_later_version")
 
 
 def distributed(tensor):

@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import HAS_SOT, PADDLE_2
+from paddle_moe_ops._paddle.version import HAS_SOT, PADDLE_2
 from tests.support.tensors import FLOATS, rounded, to_numpy, to_tensor
 
 LOSSES = ("softmax", "sigmoid", "none", "z")

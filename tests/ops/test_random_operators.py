@@ -3,7 +3,8 @@
 import numpy as np
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library, reference
+from paddle_moe_ops import reference
+from paddle_moe_ops._paddle import calls
 from paddle_moe_ops.ops.shuffle import shuffled
 from tests.ops import test_route, test_route_grad
 from tests.support.differentiate import ALL_FLOATS, TOLERANCE, differentiate
@@ -159,7 +160,7 @@ def exchange(draw, poisoned):
     experts, top_k = draw.size(1024), draw.size(32)
     ranks, ids = draw.size(min(experts, 64)), draw.ids(draw.size(20_000 // top_k), top_k, experts).astype(np.int32)
     sent, _, counts = poisoned(
-        lambda: [*map(to_numpy, _library.call("pmo_plan_exchange", to_tensor(ids), experts, ranks))]
+        lambda: [*map(to_numpy, calls.call("pmo_plan_exchange", to_tensor(ids), experts, ranks))]
     )
     firsts = np.arange(ranks + 1) * experts // ranks
     wanted = [np.flatnonzero(((ids >= firsts[rank]) & (ids < firsts[rank + 1])).any(-1)) for rank in range(ranks)]

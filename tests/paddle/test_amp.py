@@ -6,8 +6,8 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops._library import PADDLE_2
-from paddle_moe_ops.ops._arguments import dtype_name
+from paddle_moe_ops._paddle.dtypes import dtype_name
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.amp_on_cpu import HALVES, allow_amp
 from tests.support.gradient_problems import TOLERANCE, Problem
 from tests.support.layer_cases import EVERYTHING, Parent, arrays, assert_all_close, gradients, tokens

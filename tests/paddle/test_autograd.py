@@ -9,7 +9,7 @@ import pytest
 from paddle.autograd import saved_tensors_hooks
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library
+from paddle_moe_ops._paddle import version
 from tests.support.gradient_problems import Problem
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
 
@@ -105,7 +105,7 @@ def test_hooks_hold_what_is_kept_until_the_pass_ends(problem):
     assert (18, 32) in [item.values.shape for item in packed]  # the pre-activation
     y.backward(to_tensor(problem.y_grad))
     gc.collect()
-    assert not packed or _library.PADDLE_2  # whose node leaks them
+    assert not packed or version.PADDLE_2  # whose node leaks them
     assert_gradients(problem, tensors, NAMES)
 
 

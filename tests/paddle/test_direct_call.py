@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library
+from paddle_moe_ops._paddle import calls
 from tests.support.moe_cases import Case
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
 
@@ -18,8 +18,8 @@ BOTH = ["pmo_route", "pmo_fused_moe"]
 @pytest.fixture
 def dispatched(monkeypatch):
     """The names of the ops that reach the dispatcher."""
-    names, run = [], _library._run_eagerly
-    monkeypatch.setattr(_library, "_run_eagerly", lambda name, *rest: names.append(name) or run(name, *rest))
+    names, run = [], calls._run_eagerly
+    monkeypatch.setattr(calls, "_run_eagerly", lambda name, *rest: names.append(name) or run(name, *rest))
     return names
 
 
@@ -36,10 +36,10 @@ def test_only_a_gradient_or_an_unknown_paddle_needs_the_dispatcher(device, dispa
     logits.stop_gradient = arguments["b1"].stop_gradient = False
     with paddle.no_grad():
         unrecorded = layer()
-    assert dispatched == ([] if _library.DIRECT_CALLS else BOTH * 2)
+    assert dispatched == ([] if calls.DIRECT_CALLS else BOTH * 2)
     dispatched.clear()
     recorded = layer()
-    monkeypatch.setattr(_library, "DIRECT_CALLS", False)
+    monkeypatch.setattr(calls, "DIRECT_CALLS", False)
     with paddle.no_grad():
         unknown = layer()
     assert dispatched == BOTH * 2

@@ -12,7 +12,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import HAS_SOT, PADDLE_2
+from paddle_moe_ops._paddle.version import HAS_SOT, PADDLE_2
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, check, expected, slack, tokens
 from tests.support.moe_cases import TOLERANCE, Case, assert_close
 from tests.support.tensors import to_numpy, to_tensor

@@ -5,7 +5,7 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.layer_cases import HIDDEN, Parent, check, tokens
 from tests.support.serve import create_predictor
 from tests.support.tensors import to_tensor

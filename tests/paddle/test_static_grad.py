@@ -7,7 +7,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.differentiate import fine_tuning
 from tests.support.gradient_problems import TOLERANCE, Problem
 from tests.support.tensors import relative_error, to_numpy, to_tensor
@@ -117,7 +117,7 @@ def test_an_export_keeps_no_preactivation(monkeypatch, tmp_path):
     rows = []
 
     def spy(*arguments):
-        outputs = pmo._library.call(*arguments)
+        outputs = pmo._paddle.calls.call(*arguments)
         rows.append(outputs[1].shape[0])
         return outputs
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import paddle
 import pytest
 
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 
 
 def infer_symbolic_shapes(program):

@@ -5,7 +5,7 @@ import tempfile
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import PADDLE_2
+from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.tensors import to_numpy, to_tensor
 
 STATIC_MODES = ("full_graph", "sot", "loaded")

@@ -4,10 +4,10 @@ import ast
 import ctypes
 from contextlib import contextmanager
 
-from paddle_moe_ops import _library
+from paddle_moe_ops._paddle import library
 from tests.support.tensors import FLOATS
 
-_LIBRARY = ctypes.CDLL(str(_library.library_path()))
+_LIBRARY = ctypes.CDLL(str(library.library_path()))
 _LIBRARY.pmo_poison.restype = ctypes.c_int64
 _planners = [_LIBRARY]
 DECODE, EXPAND = 1, -1

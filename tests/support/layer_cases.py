@@ -5,7 +5,7 @@ import paddle
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops.ops._arguments import dtype_name
+from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops.reference.route import sigmoid
 from tests.support.moe_cases import TOLERANCE, assert_close, rounding_slack
 from tests.support.tensors import relative_error, rounded, to_numpy, to_tensor

@@ -9,8 +9,8 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from paddle_moe_ops._library import PADDLE_2
-from paddle_moe_ops.quant.host import as_tensor
+from paddle_moe_ops._paddle.host import as_tensor
+from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.reference import scaled
 from tests.paddle.test_export import FULL_GRAPH, export, serve_afresh, served
 from tests.support.gradient_problems import Problem

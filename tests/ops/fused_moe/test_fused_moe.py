@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library, reference
+from paddle_moe_ops import reference
+from paddle_moe_ops._paddle import calls
 from paddle_moe_ops.reference.fused_moe import activate
 from tests.support.moe_cases import ACTIVATIONS, FORMATS, QUANTIZED, TOLERANCE, UNGATED, Case, assert_close
 from tests.support.tensors import FLOATS, assert_same_bits, rounded, to_numpy, to_tensor
@@ -148,14 +149,14 @@ def test_preactivation_is_kept_by_pair_or_on_a_gpu_by_expert(device, tokens, kin
         ([w1, w2], [[], []]) if kind == "plain" else ([w1.data, w2.data], [w1.op_attribute, w2.op_attribute])
     )
     inputs = [to_tensor(case.x), *data, *map(to_tensor, (case.weights, case.ids, case.b1)), *[None] * 5]
-    y, kept = _library.call("pmo_fused_moe", *inputs, 0, *formats, 0, 1, [])
+    y, kept = calls.call("pmo_fused_moe", *inputs, 0, *formats, 0, 1, [])
     case.compare(to_numpy(y))
     products = np.einsum("th,ehn->ten", case.x.astype(float), case.w1.values.astype(float)) + case.b1.astype(float)
     expected = np.take_along_axis(products, case.ids[..., None], 1).reshape(case.ids.size, -1)
     if device == "gpu":
         expected = expected[np.argsort(case.ids.ravel(), kind="stable")]
     assert_close(to_numpy(kept), expected, TOLERANCE["bfloat16"])
-    assert _library.call("pmo_fused_moe", *inputs, 0, *formats, 0, 0, [])[1].shape[0] == 0
+    assert calls.call("pmo_fused_moe", *inputs, 0, *formats, 0, 0, [])[1].shape[0] == 0
 
 
 def test_reference_on_a_worked_example():

@@ -154,7 +154,7 @@ def test_the_preactivation_is_kept_only_for_a_backward_pass(device, monkeypatch)
     kept = []
 
     def spy(*arguments):
-        outputs = pmo._library.call(*arguments)
+        outputs = pmo._paddle.calls.call(*arguments)
         kept.append(outputs[1].shape)
         return outputs
 

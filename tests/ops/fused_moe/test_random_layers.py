@@ -7,7 +7,8 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import _library, reference
+from paddle_moe_ops import reference
+from paddle_moe_ops._paddle import calls
 from tests.support import hooks
 from tests.support.differentiate import misaligned
 from tests.support.gradient_problems import Problem
@@ -87,7 +88,7 @@ def test_the_poison_reaches_outputs_and_scratch(device, byte):
     tensors = map(to_tensor, (case.x, case.w1.values, case.w2.values, case.weights, case.ids))
     hooks.poison(byte)
     try:
-        _, preactivation = _library.call("pmo_fused_moe", *tensors, *[None] * 6, 0, [], [], 0, 1, [])
+        _, preactivation = calls.call("pmo_fused_moe", *tensors, *[None] * 6, 0, [], [], 0, 1, [])
     finally:
         scratch_bytes = hooks.poison(None)
     assert (to_numpy(preactivation).view(np.uint8) == byte).all(-1).tolist() == [False] * 2 + [True] * 98

@@ -2,21 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import paddle
+from paddle.base import core, framework
 from paddle.base.core import AmpLevel
 
-from paddle_moe_ops._library import amp_black_list, amp_settings
-from paddle_moe_ops.ops._arguments import FLOATS, dtype_name
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
+from paddle_moe_ops._paddle.version import PADDLE_2
+
+
+def _settings() -> Any:
+    """What holds auto_cast's `_amp_level` and `_amp_dtype`. None while Paddle 2 traces: it casts a graph later."""
+    return framework._dygraph_tracer() if PADDLE_2 else core._get_amp_attrs()
+
+
+def _black_list() -> set[str]:
+    _, names = framework._dygraph_tracer()._get_amp_op_list() if PADDLE_2 else core._get_amp_op_list()
+    return names
 
 
 def auto_cast(operator: str, *tensors: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
     """Cast the float tensors as auto_cast would for matmul, or to float32 if its black list names the operator."""
-    settings = amp_settings()
+    settings = _settings()
     # The dtype is float32 only outside auto_cast, and is several times quicker to ask for than the level.
     if settings is None or settings._amp_dtype == "float32" or settings._amp_level == AmpLevel.O0:
         return tensors
-    dtype = "float32" if operator in amp_black_list() else settings._amp_dtype
+    dtype = "float32" if operator in _black_list() else settings._amp_dtype
     others = [name for name in FLOATS if name != dtype]
     return tuple(t.astype(dtype) if t is not None and dtype_name(t) in others else t for t in tensors)
 
@@ -24,7 +36,7 @@ def auto_cast(operator: str, *tensors: paddle.Tensor | None) -> tuple[paddle.Ten
 @contextmanager
 def no_auto_cast() -> Iterator[None]:
     """Like auto_cast(enable=False), which is slow and overwrites the dtype that GradScaler reads."""
-    settings = amp_settings()
+    settings = _settings()
     if settings is None:
         yield
         return

@@ -1,6 +1,5 @@
 """Checks of what only Python can see. The ops check shapes, dtypes and places, for exported graphs too."""
 
-import functools
 import math
 import numbers
 import operator
@@ -10,10 +9,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe_ops._library import TENSOR_TYPES
-from paddle_moe_ops.quant.host import numpy_type
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
+from paddle_moe_ops._paddle.host import numpy_type
+from paddle_moe_ops._paddle.tracing import TENSOR_TYPES
 
-FLOATS = ("float32", "float16", "bfloat16")
 _INT32_MAX = 2**31 - 1
 
 
@@ -65,17 +64,6 @@ def float_name(name: str, dtype: Any) -> str:
     if found not in FLOATS:
         raise TypeError(f"{name} is {found or dtype!r} but must be float32, float16 or bfloat16")
     return found
-
-
-def dtype_name(tensor: paddle.Tensor) -> str:
-    """Such as "bfloat16", in every mode and version of Paddle."""
-    return _name_of(tensor.dtype)
-
-
-@functools.lru_cache(typed=True)  # Paddle searches for the name each time, which takes as long as a small op
-def _name_of(dtype: Any) -> str:
-    name = dtype.name.lower()
-    return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}.get(name, name)
 
 
 def widened(tensor: paddle.Tensor) -> paddle.Tensor:

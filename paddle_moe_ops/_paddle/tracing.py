@@ -1,0 +1,59 @@
+"""Living with to_static: what it records of our functions, and the operators that differ in a graph."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import paddle
+from paddle.base import framework
+
+from paddle_moe_ops._paddle.version import HAS_SOT, PADDLE_2
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+# What stands for a tensor in eager mode and in each kind of static graph.
+TENSOR_TYPES: tuple[type, ...] = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
+
+
+def traced_whole(function: _Function) -> _Function:
+    """Make to_static record a function of tensors and plain values as one step, where SOT would break the graph."""
+    if PADDLE_2:  # whose SOT aborts on a graph that holds a custom op
+        return eager_under_sot(function)
+    from paddle.jit.marker import unified
+
+    return unified(function)
+
+
+def eager_under_sot(function: _Function) -> _Function:
+    """Make SOT break the graph and run a function eagerly. A full graph records it as one step."""
+    if not HAS_SOT:
+        return paddle.jit.not_to_static(function)
+    from paddle.jit.sot.utils import no_eval_frame
+
+    # After the break, SOT would trace the function's own frame.
+    shielded: Any = functools.wraps(function)(no_eval_frame(function))
+    if not PADDLE_2:
+        from paddle.jit.marker import force_dynamic
+
+        shielded = force_dynamic(shielded)
+    return paddle.jit.not_to_static(shielded)
+
+
+def exporting() -> bool:
+    # jit.save traces exactly as training does, and sets no flag.
+    stack = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return ("paddle.jit.api", "save") in stack
+
+
+def full_like(tensor: paddle.Tensor, value: float, dtype: paddle.dtype) -> paddle.Tensor:
+    """In a graph, paddle.full_like asks for the tensor's place, and warns that it has none."""
+    if PADDLE_2 or paddle.in_dynamic_mode():
+        return paddle.full_like(tensor, value, dtype)
+    return paddle._C_ops.full_like(tensor, value, dtype, framework._current_expected_place())
+
+
+def record_all_reduce(tensor: paddle.Tensor, group_id: int) -> paddle.Tensor:
+    """Add a sum over a group to a static graph, where paddle.distributed.all_reduce takes no group."""
+    if PADDLE_2:
+        raise ValueError("a sharded layer enters a static graph only under Paddle 3; run it eagerly")
+    return paddle._C_ops.all_reduce(tensor, group_id, paddle.distributed.ReduceOp.SUM)
