@@ -15,8 +15,9 @@ Keys = str | tuple[str, ...]  # a key, or its spellings, which must agree
 class Config:
     """A JSON object. A key that is absent or null takes the default, and is an error where there is none."""
 
-    def __init__(self, path: Path, values: dict[str, Any], parent: str = "") -> None:
+    def __init__(self, path: Path, values: dict[str, Any], parent: str = "", top: "Config | None" = None) -> None:
         self.path, self.values, self._parent = path, values, parent
+        self.top: Config = top or self  # the whole file, of which this may be a section
         self.keys_read: set[str] = set()
 
     @classmethod
@@ -71,7 +72,7 @@ class Config:
         _, value = self._find(key, {})
         if not isinstance(value, dict):
             raise self.fault(key, "an object")
-        return Config(self.path, value, f"{self._parent}{key}.")
+        return Config(self.path, value, f"{self._parent}{key}.", self.top)
 
     def fault(self, key: str, wanted: str) -> CheckpointError:
         found = json.dumps(self.values.get(key))[:100]

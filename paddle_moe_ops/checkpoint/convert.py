@@ -89,7 +89,7 @@ class Conversion:
 
     def _recipe(self, layer: int | None) -> str:
         """Stands for all that decides a shard's bytes. Names, sizes and times of files do not tell two models apart."""
-        entries, config = self._shards[layer], self._checkpoint.config.values
+        entries, config = self._shards[layer], self._checkpoint.config.top.values
         tensors = [(entry.name, entry.dtype.name, entry.shape) for entry in entries]
         states = self._states and self._states.digests.get(layer)
         options = [self._layer_formats(layer), self._k_order, states, paddle.get_device().partition(":")[0]]

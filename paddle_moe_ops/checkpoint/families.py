@@ -5,6 +5,7 @@ A key that changes a block's result in transformers or PaddleFormers is either r
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from paddle_moe_ops.checkpoint.config import Config
@@ -60,13 +61,13 @@ class Family:
         return settings
 
 
-def _qwen_options(config: Config) -> dict[str, Any]:
-    return {"renormalize": config.flag("norm_topk_prob", False)}
+def _qwen_options(config: Config, renormalize: bool = False) -> dict[str, Any]:
+    return {"renormalize": config.flag("norm_topk_prob", renormalize)}
 
 
-def _qwen2_options(config: Config) -> dict[str, Any]:
+def _qwen2_options(config: Config, renormalize: bool = False) -> dict[str, Any]:
     shared = config.integer("shared_expert_intermediate_size", lowest=0)
-    return _qwen_options(config) | {"shared_intermediate_size": shared, "shared_gate": shared > 0}
+    return _qwen_options(config, renormalize) | {"shared_intermediate_size": shared, "shared_gate": shared > 0}
 
 
 def _qwen_has_experts(config: Config, layer: int) -> bool:
@@ -129,6 +130,19 @@ def _grouped(
     )
 
 
+def _deepseek_v2_options(config: Config) -> dict[str, Any]:
+    options = {"renormalize": False, "scale": config.number("routed_scaling_factor", 1.0)}
+    if config.text("topk_method", "greedy", ("greedy", "group_limited_greedy")) != "greedy":
+        groups = {"num_groups": config.integer("n_group"), "top_groups": config.integer("topk_group")}
+        options |= groups | {"group_score": "max"}
+    return options | _shared_width(config, "n_shared_experts", 2)
+
+
+def _gpt_oss_options(config: Config) -> dict[str, Any]:
+    return {"activation": "swiglu_clamped", "router_bias": True, "expert_bias": True}
+
+
+_DEEPSEEK_V3 = _grouped("DeepSeek-V3", tuple(_TOPK_METHODS), groups=8, top_groups=4, scale=2.5, dense_layers=3)
 _QWEN3 = Family(
     "Qwen3-MoE",
     options=_qwen_options,
@@ -141,6 +155,7 @@ _QWEN3 = Family(
         only("routed_scaling_factor", 1.0),
     ),
 )
+_QWEN2 = replace(_QWEN3, name="Qwen2-MoE", options=_qwen2_options, shared="shared_expert")
 
 # By config.json's model_type. A softmax over the k best logits equals a renormalised softmax, which is MoE's default.
 FAMILIES = {
@@ -150,8 +165,15 @@ FAMILIES = {
         width="intermediate_size",
         limits=(only("router_jitter_noise", 0, training_only=True),),
     ),
-    "qwen2_moe": replace(_QWEN3, name="Qwen2-MoE", options=_qwen2_options, shared="shared_expert"),
+    "qwen2_moe": _QWEN2,
     "qwen3_moe": _QWEN3,
+    "qwen3_next": replace(_QWEN2, name="Qwen3-Next", options=partial(_qwen2_options, renormalize=True)),
+    "qwen3_5_moe_text": Family(
+        "Qwen3.5-MoE",
+        options=lambda config: _qwen2_options(config) | {"renormalize": True},
+        limits=(only("norm_topk_prob", True), only("mlp_only_layers", []), only("decoder_sparse_step", 1)),
+        shared="shared_expert",
+    ),
     "olmoe": Family("OLMoE", width="intermediate_size", options=_qwen_options),
     "ernie4_5_moe": Family(
         "ERNIE-4.5",
@@ -175,21 +197,54 @@ FAMILIES = {
         selection_bias=("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias"),
         always_saves_selection_bias=True,
     ),
-    "deepseek_v3": _grouped("DeepSeek-V3", tuple(_TOPK_METHODS), groups=8, top_groups=4, scale=2.5, dense_layers=3),
+    "deepseek_v2": Family(
+        "DeepSeek-V2",
+        experts=("n_routed_experts", "num_experts"),
+        options=_deepseek_v2_options,
+        has_experts=lambda config, layer: layer >= config.integer("first_k_dense_replace", 0, 0),
+        limits=(
+            *_DEEPSEEK_V3.limits,
+            only("mlp_bias", False),
+            # The model's own code reads these and transformers does not, so other values have no one meaning.
+            only("norm_topk_prob", False),
+            only("scoring_func", "softmax"),
+        ),
+    ),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "kimi_k2": replace(_DEEPSEEK_V3, name="Kimi-K2"),
+    "minimax_m2": Family(
+        "MiniMax-M2",
+        ("mixtral", "stacked"),
+        width="intermediate_size",
+        options=lambda config: {"scoring": "sigmoid", "selection_bias": True},
+        limits=(
+            only("router_jitter_noise", 0, training_only=True),
+            only("scoring_func", "sigmoid"),
+            only("use_routing_bias", True),
+            only("shared_intermediate_size", 0),
+        ),
+        selection_bias=("e_score_correction_bias",),
+    ),
     "glm4_moe": _grouped("GLM-4.5", ("noaux_tc",), groups=1, top_groups=1, scale=1.0, dense_layers=1),
     "granitemoe": Family("GraniteMoE", ("granite", "granite_stacked"), width="intermediate_size"),
     "gpt_oss": Family(
         "gpt-oss",
         ("gpt_oss",),
         width="intermediate_size",
-        options=lambda config: {"activation": "swiglu_clamped", "router_bias": True, "expert_bias": True},
+        options=_gpt_oss_options,
         limits=(only("swiglu_limit", 7.0), only("swiglu_alpha", 1.702)),
     ),
 }
+# Models with further towers, which keep their language model's keys under text_config: its default model_type.
+NESTED = {"qwen3_5_moe": "qwen3_5_moe_text", "kimi_k25": "deepseek_v3"}
 
 
-def find_family(config: Config) -> Family:
+def find_language_model(config: Config) -> tuple[str, Config]:
+    """Its key in FAMILIES, and its part of config.json."""
     model_type = config.text("model_type")
+    if model_type in NESTED:
+        config = config.section("text_config")
+        model_type = config.text("model_type", NESTED[model_type])
     if model_type not in FAMILIES:
         raise config.fault("model_type", f"a known family: {', '.join(FAMILIES)}")
-    return FAMILIES[model_type]
+    return model_type, config

@@ -27,8 +27,13 @@ class Quantization:
     calibrated: bool = False
 
 
+def _section(config: Config) -> Config:
+    """A model with several towers states it for the whole, or else for its language model."""
+    return config.top.section(KEY) if config.top.get(KEY) else config.section(KEY)
+
+
 def read_quantization(config: Config, layers: int) -> Quantization:
-    section = config.section(KEY)
+    section = _section(config)
     if "moe_quant_config" in section.values:
         return Quantization(_fastdeploy_formats(section.section("moe_quant_config"), layers))
     if section.values.get("quant_method") != METHOD:
@@ -63,9 +68,9 @@ def converted_config(source: Config, quantization: Quantization) -> dict[str, An
         "dtype": quantization.dtype,
         "calibrated": quantization.calibrated,
         "formats": formats,
-        "source": source.section(KEY).values,  # which still describes the tensors that were copied
+        "source": _section(source).values,  # which still describes the tensors that were copied
     }
-    return source.values | {"is_quantized": True, KEY: section}
+    return source.top.values | {"is_quantized": True, KEY: section}
 
 
 def _expanded_at_load(section: Config) -> Quantization:

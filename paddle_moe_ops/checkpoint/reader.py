@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from paddle_moe_ops.checkpoint.config import CONFIG, Config
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.families import find_family
+from paddle_moe_ops.checkpoint.families import FAMILIES, find_language_model
 from paddle_moe_ops.checkpoint.limits import refuse_overrides
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.quantization import read_quantization
@@ -18,14 +18,17 @@ from paddle_moe_ops.ops.arguments import integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS
 
 _MOST_LAYERS = 2**12
-_ROOTS = ("model.", "ernie.", "")  # the last is a model saved without its head
+# What comes before "layers." in the language model's tensors. The last two are of models saved without their heads.
+_ROOTS = ("model.", "ernie.", "model.language_model.", "language_model.model.", "language_model.", "")
 
 
 class Checkpoint:
-    def __init__(self, name: str | os.PathLike[str], download: bool = True) -> None:
-        self.source = Source(name, download)
-        self.config = Config.read(self.source.folder / CONFIG)
-        self.family = find_family(self.config)
+    """`config` is the language model's, which may be a section of `config.top`. `model_type` is a key of FAMILIES."""
+
+    def __init__(self, name: str | os.PathLike[str], download: bool = True, revision: str | None = None) -> None:
+        self.source = Source(name, download, revision)
+        self.model_type, self.config = find_language_model(Config.read(self.source.folder / CONFIG))
+        self.family = FAMILIES[self.model_type]
         self.settings = self.family.settings(self.config)
         self._check_routing()
         self.shards = Shards(self.source)
@@ -39,7 +42,7 @@ class Checkpoint:
             raise CheckpointError(self.config.path, "describes no layer with experts")
         refuse_overrides(self.config)
         if not self.quantization.formats:  # a converted checkpoint repeats its source's keys
-            self.config.text("transformers_weights", self.shards.listing.name, [self.shards.listing.name])
+            self.config.top.text("transformers_weights", self.shards.listing.name, [self.shards.listing.name])
         self.root = next((root for root in _ROOTS if any(n.startswith(f"{root}layers.") for n in names)), _ROOTS[0])
         self.naming = self.quantization.naming or self._naming_in_use(names)
 
@@ -74,6 +77,8 @@ class Checkpoint:
             raise CheckpointError(self.config.path, f"describes a layer whose {error}") from error
 
     def _naming_in_use(self, names: list[str]) -> str:
+        # Layers that predict further tokens have another root, and may have another naming.
+        names = [name for name in names if name.startswith(f"{self.root}layers.")]
         for key in self.family.namings:
             naming = NAMINGS[key]
             stem = re.escape(f".{naming.block}.{naming.w1[0].removesuffix('weight')}").replace(r"\{e\}", r"\d+")

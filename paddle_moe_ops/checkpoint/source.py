@@ -16,15 +16,18 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source:
-    def __init__(self, name: str | os.PathLike[str], download: bool = True) -> None:
+    def __init__(self, name: str | os.PathLike[str], download: bool = True, revision: str | None = None) -> None:
         if not isinstance(name, str | os.PathLike):
             raise TypeError(f"the checkpoint is {name!r} but must be a folder or a name on the Hugging Face hub")
-        self.folder, self._download = Path(name).expanduser(), download
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise TypeError(f"revision is {revision!r} but must be a commit's hash, a branch or a tag")
+        self.folder, self._download, self._revision = Path(name).expanduser(), download, revision
         self._hub_name: str | None = None
-        self._revision: str | None = None
         if (self.folder / UNFINISHED).is_dir() and not (self.folder / CONFIG).exists():
             raise CheckpointError(name, "is an unfinished conversion; the command that began it resumes it")
         if self.folder.is_dir():
+            if revision:
+                raise CheckpointError(name, f"is a folder, but revision is {revision!r}, which needs a name on the hub")
             return
         if self.folder.exists():
             raise CheckpointError(name, f"is a file; name the folder that holds {CONFIG} and the safetensors files")
@@ -74,5 +77,6 @@ class Source:
         except Exception as error:  # the hub's errors, and those of the HTTP library that this version of it uses
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             failure = f"the hub did not give {patterns[0]} ({reason})" if self._download else "not downloaded"
+            failure += f" at revision {self._revision}" if self._revision else ""
             raise CheckpointError(self._hub_name, f"no such folder, and {failure}") from error
         self.folder = Path(folder)

@@ -77,7 +77,8 @@ class StoredLayer:
     @property
     def dtype(self) -> str:
         """That of the experts if they are floats, or else the one that the config states."""
-        stated = [self.checkpoint.config.values.get(key) for key in ("dtype", "torch_dtype")]
+        config = self.checkpoint.config
+        stated = [part.values.get(key) for part in (config, config.top) for key in ("dtype", "torch_dtype")]
         candidates = [self.checkpoint.quantization.dtype, *self.encodings, *stated, "bfloat16"]
         return next(str(dtype) for dtype in candidates if dtype in FLOATS)
 

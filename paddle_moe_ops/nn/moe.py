@@ -121,6 +121,7 @@ class MoE(LoadingLayer):
         layer: int,
         *,
         dtype: Any = None,
+        revision: str | None = None,
         k_order: str | None = None,
         group: Any = None,
         mode: str = "expert",
@@ -132,6 +133,7 @@ class MoE(LoadingLayer):
             checkpoint: a folder, or a name on the Hugging Face hub, from which only the needed shards are fetched.
             layer: the decoder layer's number, as in the tensors' names.
             dtype: float32, float16 or bfloat16. The checkpoint's own by default.
+            revision: a commit, branch or tag of a checkpoint on the hub. The latest commit by default.
             k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.
             group, mode, tokens: as in `distributed.shard`. With a group, only this rank's share is read.
         """
@@ -140,7 +142,8 @@ class MoE(LoadingLayer):
         from paddle_moe_ops.checkpoint.reader import Checkpoint
         from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
-        return load_layer(cls, StoredLayer(Checkpoint(checkpoint), layer), dtype, k_order, group, mode, tokens)
+        stored = StoredLayer(Checkpoint(checkpoint, revision=revision), layer)
+        return load_layer(cls, stored, dtype, k_order, group, mode, tokens)
 
     def forward(
         self, x: paddle.Tensor, return_routing: bool = False, token_mask: paddle.Tensor | None = None

@@ -127,6 +127,24 @@ def test_a_hub_name_fetches_only_what_the_layer_needs(tmp_path, monkeypatch):
     assert revisions == [None, "abc123"]
     assert_holds_layer_2(load(snapshot, 2))
 
+    (snapshot / "part-2.safetensors").unlink()
+    assert_holds_layer_2(load("someone/tiny", 2, revision="v1"))
+    assert revisions[2:] == ["v1", "abc123"]  # a tag can move between two files
+
+
+def test_a_revision_that_cannot_be_had(tmp_path, monkeypatch):
+    def snapshot_download(*arguments, **keywords):
+        raise OSError("404 Client Error.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    with pytest.raises(ValueError, match=r"the hub did not give config.json \(404 Client Error.\) at revision v9"):
+        load("someone/tiny", 2, revision="v9")
+    with pytest.raises(ValueError, match="is a folder, but revision is 'v1', which needs a name on the hub"):
+        load(save(tmp_path), 2, revision="v1")
+    for revision in (3, ""):
+        with pytest.raises(TypeError, match=f"revision is {revision!r} but must be a commit's hash"):
+            load("someone/tiny", 2, revision=revision)
+
 
 def random_levels(name, shape, **options):
     format, generator = formats.FORMATS[name], np.random.default_rng(0)

@@ -1,6 +1,7 @@
 """Checkpoints that transformers wrote, against the outputs of its own MoE blocks."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -20,7 +21,12 @@ FAMILIES = (
     "glm4_moe",
     "granitemoe",
     "gpt_oss",
+    "qwen3_next",
+    "qwen3_5_moe_text",
+    "deepseek_v2",
+    "minimax_m2",
 )
+NESTED = ("qwen3_5_moe",)
 ENCODED = ("gpt_oss-mxfp4", "deepseek_v3-fp8")
 
 
@@ -50,15 +56,53 @@ def assert_matches(folder, x, outputs):
 def test_every_family_is_covered():
     from paddle_moe_ops.checkpoint import families
 
-    assert set(families.FAMILIES) == set(FAMILIES)
+    assert set(families.FAMILIES) == {*FAMILIES, "kimi_k2"}
+    assert set(families.NESTED) == {*NESTED, "kimi_k25"}
 
 
 @pytest.mark.parametrize("variant", ["", "-sharded", "-stacked"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *NESTED])
 def test_outputs_equal_those_of_transformers(device, saved, family, variant):
     folder = saved / f"{family}{variant}"
     assert (folder / checkpoints.INDEX).exists() == (variant == "-sharded")
     assert_matches(folder, *expected_outputs(folder))
+
+
+def test_kimi_k2_is_deepseek_v3_under_another_name(saved, tmp_path):
+    shutil.copytree(saved / "deepseek_v3", tmp_path, dirs_exist_ok=True)
+    checkpoints.edit_json(tmp_path / "config.json", model_type="kimi_k2")
+    assert_matches(tmp_path, *expected_outputs(tmp_path))
+
+
+def test_kimi_k25_as_it_is_published(saved, tmp_path):
+    """transformers saves the language model's layers under the vision tower's word for them."""
+    source = saved / "kimi_k25"
+    tensors = {name.replace("model.blocks", "model.layers"): array for name, array in checkpoints.load(source).items()}
+    config = json.loads((source / "config.json").read_text())
+    config["text_config"]["model_type"] = "kimi_k2"
+    checkpoints.save(tmp_path, tensors, config, sharded=False)
+    for folder in (tmp_path, saved / "kimi_k25-stacked"):
+        assert_matches(folder, *expected_outputs(source))
+
+
+def test_layers_that_predict_further_tokens_may_have_another_naming(saved, tmp_path):
+    """As Qwen3.5 is published."""
+    source = saved / "qwen3_5_moe-stacked"
+    tensors = checkpoints.load(source) | {"mtp.layers.0.mlp.experts.0.gate_proj.weight": np.ones((64, 128), np.float32)}
+    checkpoints.save(tmp_path, tensors, json.loads((source / "config.json").read_text()), sharded=False)
+    assert_matches(tmp_path, *expected_outputs(source))
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_the_converter_keeps_the_other_towers_and_their_config(saved, tmp_path, name):
+    assert command("quantize", saved / name, tmp_path, "--format=wint8") == 0
+    before, after = (json.loads((folder / "config.json").read_text()) for folder in (saved / name, tmp_path))
+    assert {"vision_config", "text_config"} < before.keys()
+    assert {key: after[key] for key in before} == before
+    kept = {key: array for key, array in checkpoints.load(saved / name).items() if ".experts." not in key}
+    assert any("visual" in key or "vision" in key for key in kept)
+    converted = checkpoints.load(tmp_path)
+    assert all(converted[key].tobytes() == array.tobytes() for key, array in kept.items())
 
 
 @pytest.mark.parametrize("name", ENCODED)
@@ -99,7 +143,9 @@ def test_a_float32_router_over_bfloat16_experts_chooses_as_in_transformers(devic
         np.testing.assert_array_equal(np.sort(to_numpy(routing.ids)), np.sort(expected["ids"]))
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *ENCODED, "mixtral-stacked", "granitemoe-stacked", "qwen2_moe-sharded"])
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, *NESTED, *ENCODED, "mixtral-stacked", "granitemoe-stacked", "qwen2_moe-sharded"]
+)
 def test_a_converted_checkpoint_equals_the_quantised_layer(saved, tmp_path, name):
     x, outputs = expected_outputs(saved / name)
     first, last = outputs

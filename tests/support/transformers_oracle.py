@@ -5,13 +5,14 @@ greedy MODEL COUNT PROMPT...: prints each prompt's continuation as JSON, with fi
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -31,6 +32,8 @@ SPARSE = {"moe_intermediate_size": WIDTH, "intermediate_size": 32, "num_hidden_l
 GROUPED = SPARSE | {"n_routed_experts": 8, "num_experts_per_tok": 3, "first_k_dense_replace": 2}
 QWEN = SPARSE | {"num_experts": 5, "num_experts_per_tok": 2}
 RANKS = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+QWEN_NEXT = QWEN | DELTA | {"shared_expert_intermediate_size": 96, "head_dim": 16}
 MODELS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 96, "decoder_sparse_step": 2},
@@ -41,16 +44,31 @@ MODELS = {
     "glm4_moe": GROUPED | {"n_shared_experts": 2, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
     "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 3},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+    "qwen3_next": QWEN_NEXT | {"mlp_only_layers": [1, 2]},
+    "qwen3_5_moe_text": QWEN_NEXT | {"num_hidden_layers": 2},
+    "deepseek_v2": GROUPED
+    | RANKS
+    | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 16.0},
+    "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 16},
 }
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": HIDDEN}
+KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+# For each model with a vision tower: its language model, and the tower's config.
+NESTED = {"qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION), "kimi_k25": ("deepseek_v3", KIMI_VISION)}
 
 
 def moe_blocks(model):
-    blocks = [getattr(layer, "mlp", None) or layer.block_sparse_moe for layer in model.model.layers]
-    return {number: block for number, block in enumerate(blocks) if hasattr(block, "experts")}
+    blocks = {name: block for name, block in model.named_modules() if hasattr(block, "experts")}
+    return {int(re.search(r"layers\.(\d+)", name)[1]): block for name, block in blocks.items()}
 
 
 def random_model(model_type):
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | MODELS[model_type])).eval()
+    if model_type in NESTED:
+        text, vision = NESTED[model_type]
+        config = AutoConfig.for_model(model_type, text_config=COMMON | MODELS[text], vision_config=dict(vision))
+        model = AutoModelForImageTextToText.from_config(config).eval()
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | MODELS[model_type])).eval()
     for block in moe_blocks(model).values():
         for tensor in block.state_dict().values():
             tensor.normal_(std=0.3 if model_type == "gpt_oss" else 0.1)  # enough to reach gpt-oss's clamps
@@ -109,7 +127,7 @@ def save_mixed(folder):
 def tiny(root):
     root = Path(root)
     torch.manual_seed(0)
-    for model_type in MODELS:
+    for model_type in (*MODELS, *NESTED):
         model = random_model(model_type)
         variants = {"": {}, "-sharded": {"max_shard_size": "200KB"}, "-stacked": {"save_original_format": False}}
         for suffix, options in variants.items():
