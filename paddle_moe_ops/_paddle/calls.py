@@ -12,7 +12,8 @@ from paddle.utils.cpp_extension import extension_utils
 
 from paddle_moe_ops._paddle.exit import callers
 from paddle_moe_ops._paddle.library import direct_call
-from paddle_moe_ops._paddle.tracing import exporting, traced_whole
+from paddle_moe_ops._paddle.stack import exporting
+from paddle_moe_ops._paddle.tracing import traced_whole
 from paddle_moe_ops._paddle.version import PADDLE_2
 
 # Under any other, the dispatcher may do something for an op that a direct call would leave out.

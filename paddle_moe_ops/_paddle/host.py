@@ -1,12 +1,15 @@
 """Carries data between tensors and NumPy. It needs none of Paddle's operators, and copies only across devices."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle.dtypes import numpy_type, stored_type
+
+Array: TypeAlias = paddle.Tensor | np.ndarray
 Place = Any  # Paddle's place types share no public base
 
 
@@ -18,20 +21,12 @@ class _Memory:
         self.__array_interface__ = {"data": (tensor.data_ptr(), False), "shape": (size,), "typestr": "u1", "version": 3}
 
 
-def numpy_type(dtype: object) -> np.dtype:
-    """For a name, or a type of Paddle's or NumPy's."""
-    if isinstance(dtype, type | np.dtype):
-        return np.dtype(dtype)
-    name = str(dtype).rpartition(".")[2].lower()
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-
-
 def require_array(value: object, name: str) -> None:
-    if not isinstance(value, paddle.Tensor | np.ndarray):
+    if not isinstance(value, Array):
         raise TypeError(f"{name} is a {type(value).__name__} but must be a Tensor or a NumPy array")
 
 
-def as_array(value: paddle.Tensor | np.ndarray) -> np.ndarray:
+def as_array(value: Array) -> np.ndarray:
     """The result shares a contiguous CPU tensor's memory."""
     if isinstance(value, np.ndarray):
         return value
@@ -43,7 +38,7 @@ def as_array(value: paddle.Tensor | np.ndarray) -> np.ndarray:
     return np.asarray(_Memory(tensor, dtype.itemsize * int(np.prod(shape)))).view(dtype).reshape(shape)
 
 
-def expert_array(value: paddle.Tensor | np.ndarray, expert: int) -> np.ndarray:
+def expert_array(value: Array, expert: int) -> np.ndarray:
     """value[expert], without bringing the other experts off a GPU."""
     if isinstance(value, np.ndarray):
         return value[expert]
@@ -83,3 +78,27 @@ def moved(tensor: paddle.Tensor, place: Place) -> paddle.Tensor:
 def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
     # contiguous() changes its own tensor in some versions of Paddle.
     return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+
+def rows(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
+    """A view of part of a contiguous tensor's first axis, in any dtype and with no gradient."""
+    return tensor._slice(start, stop)
+
+
+def fill(tensor: paddle.Tensor, value: Array) -> None:
+    """In place, and on the tensor's own device."""
+    if not (isinstance(value, paddle.Tensor) and value.dtype == tensor.dtype):
+        array = as_array(value).view(stored_type(value.dtype))
+        value = as_tensor(array.astype(numpy_type(tensor.dtype), copy=False), paddle.CPUPlace())
+    if not tensor._is_initialized():  # built under LazyGuard
+        tensor.set_value(as_tensor(as_array(value), place_of()))
+    elif value is not tensor:
+        with paddle.no_grad():
+            tensor.copy_(moved(contiguous(value), tensor.place).detach(), True)
+
+
+def share_memory(tensor: paddle.Tensor, value: paddle.Tensor) -> None:
+    """Make a tensor take over another's memory, shape and device. A parameter keeps its identity."""
+    if not tensor.stop_gradient:
+        tensor.clear_gradient(False)
+    tensor.get_tensor()._share_data_with(contiguous(value).get_tensor())

@@ -14,7 +14,8 @@ _REBUILD = "reinstall it beside this Paddle with `pip install --force-reinstall 
 
 
 def _load(folder: Path) -> Path:
-    tag = f"{paddle.__version__}-{'cuda' if paddle.is_compiled_with_cuda() else 'cpu'}"
+    # As the builder reads it. is_compiled_with_cuda() is true of ROCm too, for which only the CPU kernels are built.
+    tag = f"{paddle.__version__}-{'cpu' if paddle.version.cuda_version == 'False' else 'cuda'}"
     library = folder / f"libops-{tag}.so"
     if not library.exists():
         others = " and ".join(sorted(path.stem.removeprefix("libops-") for path in folder.glob("libops-*.so")))

@@ -1,7 +1,6 @@
 """Living with to_static: what it records of our functions, and the operators that differ in a graph."""
 
 import functools
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,21 +38,8 @@ def eager_under_sot(function: _Function) -> _Function:
     return paddle.jit.not_to_static(shielded)
 
 
-def exporting() -> bool:
-    # jit.save traces exactly as training does, and sets no flag.
-    stack = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
-    return ("paddle.jit.api", "save") in stack
-
-
 def full_like(tensor: paddle.Tensor, value: float, dtype: paddle.dtype) -> paddle.Tensor:
     """In a graph, paddle.full_like asks for the tensor's place, and warns that it has none."""
     if PADDLE_2 or paddle.in_dynamic_mode():
         return paddle.full_like(tensor, value, dtype)
     return paddle._C_ops.full_like(tensor, value, dtype, framework._current_expected_place())
-
-
-def record_all_reduce(tensor: paddle.Tensor, group_id: int) -> paddle.Tensor:
-    """Add a sum over a group to a static graph, where paddle.distributed.all_reduce takes no group."""
-    if PADDLE_2:
-        raise ValueError("a sharded layer enters a static graph only under Paddle 3; run it eagerly")
-    return paddle._C_ops.all_reduce(tensor, group_id, paddle.distributed.ReduceOp.SUM)

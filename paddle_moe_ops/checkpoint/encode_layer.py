@@ -12,7 +12,7 @@ from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn._quantize import quantize_experts
+from paddle_moe_ops.nn.quantizing import quantize_experts
 
 PROBE_TOKENS = 128
 

@@ -2,21 +2,12 @@
 
 from typing import Any, TypeVar
 
-import paddle
-
 from paddle_moe_ops.checkpoint.stored_layer import WHOLE, Share, StoredLayer
 from paddle_moe_ops.distributed.sharding import Sharding
-from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn import MoE, axes
 from paddle_moe_ops.nn.moe import checked_dtype
 
 _Layer = TypeVar("_Layer", bound=MoE)
-
-
-class _Unallocated(paddle.nn.initializer.Initializer):
-    """Random values would cost more time than loading, and more memory than a quantised layer."""
-
-    def forward(self, *arguments: Any, **keywords: Any) -> None:
-        pass
 
 
 def load_layer(
@@ -33,17 +24,11 @@ def load_layer(
     settings = dict(stored.checkpoint.settings)
     if router_dtype := stored.router_dtype(dtype):  # left out unless needed: a subclass may not take it
         settings["router_dtype"] = router_dtype
-    layer = kind(**settings, weight_attr=_Unallocated(), dtype=dtype)
-    sharding = Sharding.of(layer, group, mode, tokens)
+    whole = axes.Share(range(settings["num_experts"]), range(settings["intermediate_size"]))
+    sharding = Sharding.of(whole, group, mode, tokens)
     share = Share(*sharding.share) if sharding else WHOLE
-    for key, tensor in stored.read_rest(dtype, share).items():
-        if key == "smooth_scale":
-            layer._set_smooth_scale(tensor)
-        else:
-            layer._adopt(key, tensor)
     if sharding:
-        sharding.check_formats(layer, stored.encodings)
-        sharding.attach(layer)
-    for name in stored.projections:
-        layer._adopt(name, stored.read_experts(name, dtype, k_order, share))
-    return layer
+        sharding.check_formats(whole, stored.encodings)
+    weights = stored.read_rest(dtype, share)
+    weights |= {name: stored.read_experts(name, dtype, k_order, share) for name in stored.projections}
+    return kind.from_weights(weights, **settings, dtype=dtype, sharding=sharding)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from paddle_moe_ops._paddle.dtypes import stored_type
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.tensor_file import Entry
 from paddle_moe_ops.formats import FLOAT_TYPES, as_floats
@@ -26,8 +27,7 @@ class Matrices(NamedTuple):
 
 
 def float_type(entry: Entry) -> np.dtype:
-    """Paddle writes bfloat16 as uint16."""
-    dtype = np.dtype(ml_dtypes.bfloat16) if entry.dtype == np.uint16 else entry.dtype
+    dtype = stored_type(entry.dtype)
     if dtype not in FLOAT_TYPES:
         raise entry.fault(f"is {entry.dtype} but must be float32, float16 or bfloat16")
     return dtype

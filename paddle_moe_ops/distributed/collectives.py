@@ -7,26 +7,12 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.all_reduce import Group
 from paddle_moe_ops._paddle.amp import no_auto_cast
 from paddle_moe_ops._paddle.py_layer import apply_guarded
-from paddle_moe_ops._paddle.tracing import record_all_reduce
 from paddle_moe_ops.distributed import gloo
-from paddle_moe_ops.ops.arguments import widened
 
-Group = Any  # paddle.distributed's class has no public name
 Map = Callable[[paddle.Tensor], paddle.Tensor]
-
-
-def all_reduce(tensor: paddle.Tensor, group: Group) -> paddle.Tensor:
-    """The sum over the group. It may overwrite the tensor."""
-    if 0 in tensor.shape:
-        return tensor
-    total = widened(tensor) if group.backend == "GLOO" else tensor  # gloo adds float16 wrongly
-    if paddle.in_dynamic_mode():
-        dist.all_reduce(total, group=group)
-    else:
-        total = record_all_reduce(total, group.id)
-    return total if total.dtype == tensor.dtype else total.astype(tensor.dtype)
 
 
 def all_to_all(rows: paddle.Tensor, sent: list[int], received: list[int], group: Group) -> paddle.Tensor:
@@ -57,7 +43,7 @@ def _view(tensor: paddle.Tensor) -> paddle.Tensor:
     """A PyLayer that returned its input, even detached, would be taken to have changed it."""
     if 0 in tensor.shape:
         return paddle.empty(tensor.shape, tensor.dtype)
-    return host.contiguous(tensor)._slice(0, tensor.shape[0])
+    return host.rows(host.contiguous(tensor), 0, tensor.shape[0])
 
 
 class _Linear(paddle.autograd.PyLayer):

@@ -6,9 +6,10 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.all_reduce import Group
 from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
-from paddle_moe_ops.distributed.collectives import Group, all_to_all
+from paddle_moe_ops.distributed.collectives import all_to_all
 from paddle_moe_ops.ops.combine import moe_combine
 
 
@@ -57,7 +58,7 @@ class Exchange:
         if self._plan.tokens is None:
             rows = paddle.empty([0, width], tokens.dtype)
         else:
-            rows = _gather(tokens.reshape([-1, width]), self._plan.tokens._slice(0, sum(self._sent)))
+            rows = _gather(tokens.reshape([-1, width]), host.rows(self._plan.tokens, 0, sum(self._sent)))
         return all_to_all(rows, self._sent, self._received, self._group)
 
     def collect(self, rows: paddle.Tensor) -> paddle.Tensor:

@@ -1,33 +1,34 @@
 """Builds one share of a layer's tensor from other shares, without changing any value."""
 
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 import paddle
 
 from paddle_moe_ops._paddle import host
-from paddle_moe_ops.distributed.sharding import Share
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight, assemble
+from paddle_moe_ops.nn.axes import AXES, Share
+from paddle_moe_ops.nn.experts import Experts
 
 Stack: TypeAlias = paddle.Tensor | np.ndarray | QuantizedWeight  # with a leading expert axis
 _Piece: TypeAlias = dict[str, np.ndarray]  # of one expert: its packed arrays, or its "values"
 
 
 class Pieces:
-    """Collects the wanted share of the tensor `name`, which is one of CUT_NAMES."""
+    """Collects the wanted share of the tensor `name`, which is one of `AXES`."""
 
-    def __init__(self, name: str, wanted: Share, hidden: int, gated: bool) -> None:
-        self._name, self._hidden = name, hidden
-        self._halves = 2 if gated and name in ("w1", "b1") else 1
+    def __init__(self, layer: Experts, name: str, wanted: Share) -> None:
+        axes = AXES[name].names[1:]  # of one expert
+        self._name, self._hidden, self.shape = name, layer.hidden_size, partial(layer.expert_shape, name)
+        self._halves = 2 if layer.gated and AXES[name].halves else 1
+        # A tensor with no channel axis is whole in every share. Its last axis stands in for one.
+        self._axis = axes.index("channel") if "channel" in axes else -1
+        self._all_channels = None if "channel" in axes else range(self.shape()[-1])
         self._wanted = self._with_own_channels(wanted)
         self._kind: tuple[str, str] | None = None  # a format and its k_order, or a dtype and ""
         # For each expert and run of channels, a piece of each half.
         self._found: dict[int, dict[range, list[_Piece]]] = {expert: {} for expert in wanted.experts}
-
-    def shape(self, share: Share) -> list[int]:
-        experts, channels = map(len, self._with_own_channels(share))
-        width = channels * self._halves
-        return [experts, *{"w1": [self._hidden, width], "w2": [width, self._hidden]}.get(self._name, [width])]
 
     def add(self, stack: Stack, held: Share) -> None:
         """Keep a copy of what `stack`, which is the share `held`, has of the wanted one."""
@@ -60,17 +61,16 @@ class Pieces:
         return host.moved(tensor, place)
 
     def _with_own_channels(self, share: Share) -> Share:
-        return share._replace(channels=range(self._hidden)) if self._name == "b2" else share
+        return share._replace(channels=self._all_channels or share.channels)
 
     def _cut(self, stack: Stack, expert: int, runs: list[range]) -> list[_Piece]:
         if not isinstance(stack, QuantizedWeight):
-            values, axis = host.expert_array(stack, expert), 0 if self._name == "w2" else -1
-            return [{"values": values.take(run, axis)} for run in runs]
+            return [{"values": host.expert_array(stack, expert).take(run, self._axis)} for run in runs]
         packed, hidden = stack.packed_expert(expert), range(self._hidden)
         if len(runs[0]) == len(self._wanted.channels) and stack.shape[1:] == self.shape(self._wanted)[1:]:
             return [{name: array.copy() for name, array in packed.items()}]
         cut = FORMATS[stack.format].cut
-        return [cut(packed, run, [hidden]) if self._name == "w2" else cut(packed, hidden, [run]) for run in runs]
+        return [cut(packed, run, [hidden]) if self._axis == 0 else cut(packed, hidden, [run]) for run in runs]
 
     def _joined(self, expert: int) -> _Piece:
         found = self._found.pop(expert)
@@ -85,8 +85,8 @@ class Pieces:
             return pieces[0]
         assert self._kind
         if format := FORMATS.get(self._kind[0]):
-            return format.join_rows(pieces) if self._name == "w2" else format.join_columns(pieces)
-        return {"values": np.concatenate([piece["values"] for piece in pieces], 0 if self._name == "w2" else -1)}
+            return format.join_rows(pieces) if self._axis == 0 else format.join_columns(pieces)
+        return {"values": np.concatenate([piece["values"] for piece in pieces], self._axis)}
 
 
 def _common(first: range, second: range) -> range:

@@ -4,63 +4,45 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle import shards, training_hooks
+from paddle_moe_ops._paddle.all_reduce import Group, all_reduce
 from paddle_moe_ops._paddle.amp import auto_cast, no_auto_cast
 from paddle_moe_ops._paddle.calls import too_empty, wanted_gradients
 from paddle_moe_ops._paddle.tracing import eager_under_sot
-from paddle_moe_ops.distributed import paddle_hooks, shards
-from paddle_moe_ops.distributed.collectives import Group, Map, all_reduce, apply_linear
+from paddle_moe_ops.distributed.collectives import Map, apply_linear
 from paddle_moe_ops.distributed.exchange import Exchange, plan_for_all, plan_for_owners
 from paddle_moe_ops.formats import FORMATS, GROUP_ROWS
+from paddle_moe_ops.nn.axes import AXES, Share
+from paddle_moe_ops.nn.experts import Experts
 from paddle_moe_ops.ops.arguments import choice
 from paddle_moe_ops.ops.combine import moe_combine
 
-if TYPE_CHECKING:
-    from paddle_moe_ops.nn import MoE
-
 MODES = ("expert", "tensor")
 TOKENS = ("split", "replicated")
-CUT_NAMES = ("w1", "w2", "b1", "smooth_scale", "b2")  # a layer's tensors that have an expert axis
-
-
-class Share(NamedTuple):
-    """Some intermediate channels of some experts."""
-
-    experts: range
-    channels: range
-
-    @classmethod
-    def whole(cls, layer: "MoE") -> "Share":
-        return cls(range(layer.num_experts), range(layer.intermediate_size))
-
-    @property
-    def bounds(self) -> list[int]:
-        """As a state_dict holds it."""
-        return [self.experts.start, self.experts.stop, self.channels.start, self.channels.stop]
 
 
 class Sharding:  # not a dataclass, whose methods SOT cannot call
     def __init__(self, group: Group, mode: str, tokens: str, share: Share) -> None:
         self.group, self.mode, self.tokens, self.share = group, mode, tokens, share
+        self.cut_names = tuple(name for name, axes in AXES.items() if mode == "expert" or "channel" in axes.names)
         self.parameters: list[paddle.Tensor] = []  # the layer's shards
         self.average: Map | None = None  # their gradients' hook, once they are prepared for training
 
     @classmethod
-    def of(cls, layer: "MoE", group: Group | None, mode: str, tokens: str) -> "Sharding | None":
+    def of(cls, whole: Share, group: Group | None, mode: str, tokens: str) -> "Sharding | None":
         """None for no group, or one of one rank. Every rank reaches the same verdict on bad arguments."""
         choice("mode", mode, MODES)
         choice("tokens", tokens, TOKENS)
         group = None if group is None else checked_group(group)
         if group is None:
             return None
-        whole, rank, ranks = Share.whole(layer), group.rank, group.nranks
-        size, what = (layer.num_experts, "experts") if mode == "expert" else (layer.intermediate_size, "channels")
+        rank, ranks = group.rank, group.nranks
+        size, what = (len(whole.experts), "experts") if mode == "expert" else (len(whole.channels), "channels")
         if ranks > size:
             raise ValueError(f"group has {ranks} ranks but must have at most {size}, the layer's number of {what}")
         mine = range(rank * size // ranks, (rank + 1) * size // ranks)
@@ -71,21 +53,12 @@ class Sharding:  # not a dataclass, whose methods SOT cannot call
     def __deepcopy__(self, memo: Any) -> "Sharding":
         """A group cannot be copied, and Paddle copies a parameter without its marks and hooks."""
         twin = copy.copy(self)
-        twin._keep(copy.deepcopy(self.parameters, memo))
+        twin.mark(copy.deepcopy(self.parameters, memo))
         return twin
 
-    def differs_within(self, group: Group | None) -> bool:
-        """Whether this group, or all ranks for None, has a rank with another share."""
-        return group is None or len({*group.ranks} & {*self.group.ranks}) > 1
-
-    @property
-    def cut_names(self) -> tuple[str, ...]:
-        """The layer's tensors that differ from rank to rank, where they exist."""
-        return CUT_NAMES if self.mode == "expert" else CUT_NAMES[:-1]
-
-    def check_formats(self, layer: "MoE", formats: Iterable[str]) -> None:
+    def check_formats(self, whole: Share, formats: Iterable[str]) -> None:
         """Refuse a degree at which these cannot be cut, on every rank and not just on those with a bad cut."""
-        width, ranks = layer.intermediate_size, self.group.nranks
+        width, ranks = len(whole.channels), self.group.nranks
         for format in formats:
             if self.mode == "tensor" and format in FORMATS and width % (ranks * GROUP_ROWS):
                 raise ValueError(
@@ -93,38 +66,22 @@ class Sharding:  # not a dataclass, whose methods SOT cannot call
                     f"multiples of {GROUP_ROWS}; use another degree, or mode='expert'"
                 )
 
-    def attach(self, layer: "MoE") -> None:
-        """Make the layer expect this share. The caller has it adopt the cut tensors."""
-        experts, channels = map(len, self.share)
-        place, hidden = layer.router.weight.place, layer.hidden_size
-        layer._shapes = {"w1": [experts, hidden, channels * (1 + layer.gated)], "w2": [experts, channels, hidden]}
-        layer._set_buffer("shard_bounds", host.as_tensor(np.array(self.share.bounds, np.int32), place))
-        if self.mode == "expert":
-            mask = np.isin(np.arange(layer.num_experts), self.share.experts).astype(np.int32)
-            layer.register_buffer("expert_mask", host.as_tensor(mask, place), persistable=False)
-        layer._sharding = self
-        paddle_hooks.install()
-        self.mark(layer)
-
-    def mark(self, layer: paddle.nn.Layer) -> None:
-        """Take the layer's cut parameters, which may be new ones, for shards."""
-        named = layer.named_parameters(include_sublayers=False)
-        self._keep([parameter for name, parameter in named if name in self.cut_names])
-
     def average_with(self, average: Map) -> None:
         """Pass the gradients of the shards, and of any that replace them, through this."""
         self.average = average
         for parameter in self.parameters:
             _add_hook(parameter, average)
 
-    def _keep(self, parameters: list[paddle.Tensor]) -> None:
+    def mark(self, parameters: list[paddle.Tensor]) -> None:
+        """Take the layer's cut parameters, which may be new ones, for shards."""
+        training_hooks.install()
         self.parameters = parameters
         for parameter in parameters:
             if self.average and shards.sharding_of(parameter) is not self:
                 _add_hook(parameter, self.average)
             shards.mark(parameter, self)
 
-    def run(self, layer: "MoE", x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
+    def run(self, layer: Experts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
         return _run(self, layer, x, weights, ids)
 
 
@@ -146,7 +103,7 @@ def _add_hook(parameter: paddle.Tensor, hook: Map) -> None:
 
 @eager_under_sot
 def _run(
-    sharding: Sharding, layer: "MoE", x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
+    sharding: Sharding, layer: Experts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
 ) -> paddle.Tensor:
     if not paddle.in_dynamic_mode() and (
         sharding.tokens == "split" or wanted_gradients(x, weights, layer.w1, layer.w2)
@@ -156,10 +113,7 @@ def _run(
             "run it eagerly or under to_static(full_graph=False)"
         )
     (x,) = auto_cast("fused_moe", x)  # before it is sent
-    if sharding.mode == "expert":
-        experts = functools.partial(layer._run_experts, b2=layer.b2, expert_mask=layer.expert_mask)
-    else:
-        experts = functools.partial(layer._run_experts, b2=None)
+    experts = functools.partial(layer.run_experts, adds_b2=sharding.mode == "expert")
     if sharding.tokens == "replicated":
         total = functools.partial(all_reduce, group=sharding.group)
         my_x, my_weights = apply_linear(_same, total, x, weights)

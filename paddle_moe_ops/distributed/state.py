@@ -8,13 +8,15 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_moe_ops._paddle import host
-from paddle_moe_ops.distributed.collectives import Group
+from paddle_moe_ops._paddle.all_reduce import Group
+from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops.distributed.pieces import Pieces, Stack
-from paddle_moe_ops.distributed.sharding import CUT_NAMES, Sharding, Share
+from paddle_moe_ops.distributed.sharding import Sharding
 from paddle_moe_ops.distributed.state_checks import Agreement, require_others_fit
 from paddle_moe_ops.formats import QuantizedWeight, as_floats
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn._loading import stored_weight
+from paddle_moe_ops.nn.axes import AXES, Share
+from paddle_moe_ops.nn.stored import stored_weight
 
 
 def shard(layer: MoE, group: Group | None, mode: str = "expert", tokens: str = "split") -> MoE:
@@ -28,27 +30,25 @@ def shard(layer: MoE, group: Group | None, mode: str = "expert", tokens: str = "
     """
     if not isinstance(layer, MoE):
         raise TypeError(f"layer is a {type(layer).__name__} but must be a paddle_moe_ops.nn.MoE")
-    if layer._sharding is not None:
+    if layer.sharding is not None:
         raise ValueError("layer is already sharded; load its state into a new layer with set_state_dicts")
     if group is None and dist.get_world_size() > 1:
         if not dist.is_initialized():
             raise ValueError("group is None but there is no default group; call paddle.distributed.init_parallel_env()")
         group = dist.get_group()
-    sharding = Sharding.of(layer, group, mode, tokens)
+    sharding = Sharding.of(layer.whole, group, mode, tokens)
     if sharding is None:
         return layer
-    stacks = {name: getattr(layer, name, None) for name in sharding.cut_names}
-    stacks["w1"], stacks["w2"] = layer.expert_weights()
-    sharding.check_formats(layer, (stack.format for stack in stacks.values() if isinstance(stack, QuantizedWeight)))
+    stacks = {name: stack for name, stack in layer.expert_tensors().items() if name in sharding.cut_names}
+    sharding.check_formats(
+        layer.whole, (stack.format for stack in stacks.values() if isinstance(stack, QuantizedWeight))
+    )
     kept = {}
     for name, stack in stacks.items():
-        if stack is not None:
-            pieces = Pieces(name, sharding.share, layer.hidden_size, layer.gated)
-            pieces.add(stack, Share.whole(layer))
-            kept[name] = pieces.result(layer.router.weight.place)
-    sharding.attach(layer)
-    for name, stack in kept.items():
-        layer._adopt(name, stack)
+        pieces = Pieces(layer, name, sharding.share)
+        pieces.add(stack, layer.whole)
+        kept[name] = pieces.result(layer.w1.place)
+    layer.adopt_experts(kept, sharding)
     return layer
 
 
@@ -76,15 +76,15 @@ def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, A
             raise TypeError(f"state_dicts holds a {type(source).__name__} but must hold dictionaries")
         rest = dict(source)
         for prefix, layer in layers.items():
-            held = _held_share(layer, rest.pop(f"{prefix}shard_bounds", None))
-            for name in (name for name in CUT_NAMES if prefix + name in rest):
+            held = _held_share(layer.whole, rest.pop(f"{prefix}shard_bounds", None))
+            for name in (name for name in AXES if prefix + name in rest):
                 if (prefix, name) not in collected:
-                    wanted = shardings[prefix].share if prefix in shardings else Share.whole(layer)
-                    collected[prefix, name] = Pieces(name, wanted, layer.hidden_size, layer.gated)
+                    wanted = shardings[prefix].share if prefix in shardings else layer.whole
+                    collected[prefix, name] = Pieces(layer, name, wanted)
                 pieces = collected[prefix, name]
                 stack = _stack(prefix + name, rest.pop(prefix + name), pieces.shape(held))
                 if prefix in shardings and isinstance(stack, QuantizedWeight):
-                    shardings[prefix].check_formats(layer, [stack.format])
+                    shardings[prefix].check_formats(layer.whole, [stack.format])
                 pieces.add(stack, held)
                 agreement.add_share(prefix + name, stack, held)
             for key in (prefix + name for name in layer.state_dict() if prefix + name in rest):
@@ -104,7 +104,8 @@ def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, A
 
 def shardings_in(model: paddle.nn.Layer) -> dict[str, Sharding]:
     """Those of the sharded layers, by the prefix of their keys."""
-    return {prefix: sharding for prefix, layer in _layers_by_prefix(model).items() if (sharding := layer._sharding)}
+    layers = _layers_by_prefix(model).items()
+    return {prefix: layer.sharding for prefix, layer in layers if isinstance(layer.sharding, Sharding)}
 
 
 def _layers_by_prefix(model: paddle.nn.Layer) -> dict[str, MoE]:
@@ -118,8 +119,7 @@ def _layers_by_prefix(model: paddle.nn.Layer) -> dict[str, MoE]:
     }
 
 
-def _held_share(layer: MoE, bounds: Any) -> Share:
-    whole = Share.whole(layer)
+def _held_share(whole: Share, bounds: Any) -> Share:
     if bounds is None:
         return whole
     host.require_array(bounds, "shard_bounds")
@@ -133,7 +133,6 @@ def _held_share(layer: MoE, bounds: Any) -> Share:
 
 def _stack(key: str, value: Any, shape: list[int]) -> Stack:
     host.require_array(value, key)
-    if host.numpy_type(value.dtype) == np.uint8:
-        data = host.as_tensor(value, paddle.CPUPlace()) if isinstance(value, np.ndarray) else value
-        return stored_weight(key, data, shape)
+    if dtype_name(value) == "uint8":
+        return stored_weight(key, value, shape)
     return as_floats(value, key) if isinstance(value, np.ndarray) else value

@@ -10,10 +10,11 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops.distributed.pieces import Stack
-from paddle_moe_ops.distributed.sharding import Share
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn.axes import Share
 
 
 class Agreement:
@@ -55,13 +56,8 @@ def require_others_fit(model: paddle.nn.Layer, layers: Mapping[str, MoE], state:
         host.require_array(value, key)
         if list(value.shape) != tensor.shape:
             raise ValueError(f"{key} has shape {list(value.shape)} but must have shape {tensor.shape}")
-        if _dtype(value) != _dtype(tensor):
-            raise TypeError(f"{key} is {_dtype(value)} but must be {_dtype(tensor)}, as in the model")
-
-
-def _dtype(value: paddle.Tensor | np.ndarray) -> str:
-    name = str(value.dtype).rpartition(".")[2].lower()
-    return "bfloat16" if name == "uint16" else name  # as Paddle hands it to NumPy
+        if dtype_name(value) != dtype_name(tensor):
+            raise TypeError(f"{key} is {dtype_name(value)} but must be {dtype_name(tensor)}, as in the model")
 
 
 def _checksum(array: np.ndarray) -> int:

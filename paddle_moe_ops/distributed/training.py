@@ -7,8 +7,8 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from paddle_moe_ops.distributed import paddle_hooks, shards
-from paddle_moe_ops.distributed.collectives import Group, all_reduce
+from paddle_moe_ops._paddle import shards, training_hooks
+from paddle_moe_ops._paddle.all_reduce import Group, all_reduce
 from paddle_moe_ops.distributed.sharding import Sharding, checked_group
 from paddle_moe_ops.distributed.state import shardings_in
 from paddle_moe_ops.ops.arguments import finite
@@ -28,7 +28,7 @@ def prepare_training(model: paddle.nn.Layer, copies: Group | None = None) -> pad
     given = None if copies is None else checked_group(copies, "copies")
     if dist.get_world_size() == 1:
         return model
-    stage, sequence_degree = paddle_hooks.fleet_position()
+    stage, sequence_degree = training_hooks.fleet_position()
     if sequence_degree > 1:
         raise ValueError(f"fleet's sep_degree is {sequence_degree} but must be 1: fleet sums gradients along it")
     if any(hasattr(parameter, "main_grad") for sharding in fresh.values() for parameter in sharding.parameters):

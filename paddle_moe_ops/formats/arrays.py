@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
+
+from paddle_moe_ops._paddle.dtypes import FLOATS, stored_type
 
 Packed: TypeAlias = Mapping[str, np.ndarray]  # public arrays by name; one expert's have no E axis
 # In the order of the kernels' DType.
-FLOAT_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+FLOAT_TYPES = tuple(map(np.dtype, FLOATS))
 
 
 def as_floats(array: np.ndarray, name: str) -> np.ndarray:
     """uint16 is taken as bfloat16, which is how Paddle hands that type to NumPy."""
-    array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+    array = array.view(stored_type(array.dtype))
     if array.dtype not in FLOAT_TYPES:
         raise TypeError(f"{name} is {array.dtype} but must be float32, float16 or bfloat16")
     return array

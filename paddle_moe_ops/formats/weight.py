@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, Packed
 from paddle_moe_ops.formats.base import Format
@@ -32,7 +33,7 @@ class QuantizedWeight:
             wanted = " or ".join(map(str, shapes))
             raise ValueError(f"data has shape {list(data.shape)} but must be {wanted} for {self!r}")
         self._layout = layouts[shapes.index(list(data.shape))]
-        if not str(data.dtype).lower().endswith("uint8"):
+        if dtype_name(data) != "uint8":
             raise TypeError(f"data is {data.dtype} but must be uint8")
         self.data = data
 

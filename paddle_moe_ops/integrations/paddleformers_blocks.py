@@ -3,8 +3,9 @@
 import paddle
 
 from paddle_moe_ops._paddle.amp import no_auto_cast
+from paddle_moe_ops._paddle.dtypes import widened
+from paddle_moe_ops._paddle.private import orthogonal_loss
 from paddle_moe_ops.integrations.paddleformers_experts import forward_owner, require, require_no_hooks
-from paddle_moe_ops.ops.arguments import widened
 from paddle_moe_ops.ops.losses import count_pairs, load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K, route
 
@@ -84,7 +85,7 @@ def _ernie_router_loss(block: paddle.nn.Layer, logits: paddle.Tensor) -> paddle.
         balance = load_balancing_loss(logits, unbiased, scoring=scoring)
         loss = loss + balance_factor * block.k * balance
     if config.moe_orthogonal_loss_lambda:
-        loss = loss + config.moe_orthogonal_loss_lambda * block.gate._cal_orthogonal_loss(0, False)
+        loss = loss + config.moe_orthogonal_loss_lambda * orthogonal_loss(block.gate)
     if z_factor:
         loss = loss + z_factor * router_z_loss(logits)
     return loss

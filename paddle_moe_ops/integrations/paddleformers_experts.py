@@ -7,6 +7,7 @@ import paddle
 from paddle.incubate.nn import FusedLinear
 
 from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
+from paddle_moe_ops._paddle.private import approximates_by_tanh, has_forward_hooks
 from paddle_moe_ops.integrations.stacked_experts import OPTIMIZER_SETTINGS, StackedExperts, as_parameter
 from paddle_moe_ops.integrations.state_entries import Source, halves
 
@@ -123,13 +124,12 @@ def _require_plain(experts: paddle.nn.Layer, keys: list[str]) -> None:
 
 
 def require_no_hooks(layer: paddle.nn.Layer, name: str) -> None:
-    hooked = any(part._forward_pre_hooks or part._forward_post_hooks for part in layer.sublayers(include_self=True))
-    require(not hooked, f"a forward hook on {name} would no longer run")
+    require(not has_forward_hooks(layer), f"a forward hook on {name} would no longer run")
 
 
 def _activation(function: paddle.nn.Layer) -> str:
     if type(function) is paddle.nn.GELU:
-        return "gelu_tanh" if function._approximate in (True, "tanh") else "gelu"
+        return "gelu_tanh" if approximates_by_tanh(function) else "gelu"
     names = {paddle.nn.Silu: "silu", paddle.nn.ReLU: "relu"}
     require(type(function) in names, f"its activation is {type(function).__name__} but must be Silu, GELU or ReLU")
     return names[type(function)]

@@ -1,16 +1,18 @@
 """Experts held as `fused_moe` takes them, which still save and load under the keys and layouts that they came from."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
 
+from paddle_moe_ops._paddle.dtypes import dtype_name
+from paddle_moe_ops._paddle.stack import in_trainers_flex_checkpoint
+from paddle_moe_ops._paddle.state import SavesEntries
 from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.integrations.state_entries import Entry, Parts, Source
-from paddle_moe_ops.integrations.trainer import check_running_trainer, in_trainers_flex_checkpoint
-from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.integrations.trainer import check_running_trainer
+from paddle_moe_ops.nn.experts import Experts
 
 # What an optimiser reads from a parameter, besides its gradient.
 OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
@@ -30,15 +32,16 @@ class StackedProjection(paddle.nn.Layer):
         return "pmo.patch has stacked the routed experts, so leave them out of target_modules: a stacked projection "
 
 
-class StackedExperts(paddle.nn.Layer):
+class StackedExperts(SavesEntries, Experts):
     """Its parameters are w1 and w2, and w1_bias and w2_bias where there are any. Trainers look for "bias" in names."""
 
     def __init__(
         self, stacks: Mapping[str, paddle.Tensor], sources: Mapping[str, Source], activation: str, dense_weights: bool
     ) -> None:
         """With `dense_weights`, forward gets a weight for every expert, not only for the chosen ones."""
-        super().__init__()
-        self.sources, self.activation, self.dense_weights = dict(sources), activation, dense_weights
+        experts, width, hidden = stacks["w2"].shape
+        super().__init__(hidden, width, experts, activation, True, dtype_name(stacks["w2"]))
+        self.sources, self.dense_weights = dict(sources), dense_weights
         self.w1_bias = self.w2_bias = None
         self.parts: dict[str, Parts] = {}  # of the parameters that are not one original tensor
         for name, stack in stacks.items():
@@ -51,6 +54,14 @@ class StackedExperts(paddle.nn.Layer):
                 self.add_sublayer(number, paddle.nn.Layer())
             getattr(self, number).add_sublayer(projection, StackedProjection())
 
+    @property
+    def b1(self) -> paddle.Tensor | None:
+        return self.w1_bias
+
+    @property
+    def b2(self) -> paddle.Tensor | None:
+        return self.w2_bias
+
     def __repr__(self) -> str:
         return f"StackedExperts(w1={self.w1.shape}, w2={self.w2.shape}, activation={self.activation})"
 
@@ -62,15 +73,12 @@ class StackedExperts(paddle.nn.Layer):
         if self.dense_weights:
             routing_weights = routing_weights.astype("float32").take_along_axis(router_indices.detach(), -1, False)
         tokens = hidden_states.reshape([-1, hidden_states.shape[-1]])
-        biases = {"b1": self.w1_bias, "b2": self.w2_bias}
-        y = fused_moe(tokens, self.w1, self.w2, routing_weights, router_indices, activation=self.activation, **biases)
-        return y.reshape(hidden_states.shape)
+        return self.run_experts(tokens, routing_weights, router_indices).reshape(hidden_states.shape)
 
     @eager_under_sot
     def _settle(self) -> None:
         """Take in what was done through state_dict(), and refuse training that would go wrong."""
-        for parts in self.parts.values():
-            parts.write_back()
+        self._write_back()
         if not (self.training and paddle.is_grad_enabled()):
             return
         for name, parts in self.parts.items():
@@ -95,23 +103,13 @@ class StackedExperts(paddle.nn.Layer):
             tensors[name] = stack
         return dict(paddle.distributed.build_sharded_state_dict(tensors, prefix=structured_name_prefix))
 
-    # A parent layer calls this, never a child's state_dict or set_state_dict.
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        keep_vars: bool = True,
-    ) -> Any:
+    def _write_back(self) -> None:
         for parts in self.parts.values():
             parts.write_back()
-        if include_non_persistable_buffer:  # to_static, which needs the parameters themselves
-            return super()._state_dict_impl(destination, False, structured_name_prefix, True, use_hook)
-        destination = OrderedDict() if destination is None else destination
+
+    def _entries(self) -> dict[str, paddle.Tensor]:
+        entries = {}
         for key, source in self.sources.items():
             stacked = getattr(self, source.parameter)
-            tensor = stacked if source.whole else Entry(stacked, self.parts[source.parameter], key)
-            destination[structured_name_prefix + key] = tensor if keep_vars else tensor.detach()
-        return destination
+            entries[key] = stacked if source.whole else Entry(stacked, self.parts[source.parameter], key)
+        return entries

@@ -1,22 +1,30 @@
 """The Mixture-of-Experts layer."""
 
 import os
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import paddle
 
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import dtype_name
+from paddle_moe_ops._paddle.layer import Unallocated
+from paddle_moe_ops._paddle.recompute import HiddenRouting, prepare_recompute
+from paddle_moe_ops._paddle.state import ChecksLoads, Load, StandIn
 from paddle_moe_ops._paddle.tracing import eager_under_sot
-from paddle_moe_ops.nn._parts import Router, SharedExpert
-from paddle_moe_ops.nn._quantize import quantize_experts
-from paddle_moe_ops.nn._recompute import HiddenRouting, prepare_recompute
-from paddle_moe_ops.nn._state import LoadingLayer
-from paddle_moe_ops.ops.activations import Activation, find_kind, name_and_bits
+from paddle_moe_ops.nn.axes import AXES
+from paddle_moe_ops.nn.experts import Experts, Sharding, Weight
+from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
+from paddle_moe_ops.nn.quantizing import quantize_experts
+from paddle_moe_ops.nn.state import KEYS, stand_ins
+from paddle_moe_ops.nn.stored import require_like
+from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.arguments import choice, constant, finite, flag, float_name, integer
-from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.losses import check_logits, count_pairs
 from paddle_moe_ops.ops.route import GROUP_SCORES, MAX_EXPERTS, MAX_TOP_K, SCORINGS, route
-from paddle_moe_ops.ops.signature import Tensors
+
+_Layer = TypeVar("_Layer", bound="MoE")
 
 
 class Routing(NamedTuple):
@@ -34,7 +42,7 @@ def _routing(*fields: paddle.Tensor) -> Routing:
     return cast(Routing, HiddenRouting(routing)) if prepare_recompute() else routing
 
 
-class MoE(LoadingLayer):
+class MoE(ChecksLoads, Experts):
     """A router, its experts and optionally a shared expert: [..., hidden_size] to [..., hidden_size].
 
     Args:
@@ -80,13 +88,8 @@ class MoE(LoadingLayer):
         router_dtype: Any = None,
     ) -> None:
         dtype, attr = checked_dtype(dtype), _checked_attr(weight_attr)
-        super().__init__(dtype=dtype)
-        self.hidden_size = hidden = integer("hidden_size", hidden_size)
-        self.intermediate_size = intermediate = integer("intermediate_size", intermediate_size)
-        self.num_experts = experts = integer("num_experts", num_experts, 1, MAX_EXPERTS)
-        self.activation, self.gated = activation, flag("gated", gated)
-        if (kind := find_kind(name_and_bits(activation)[0])).needs_gate and not gated:
-            raise ValueError(f"gated is False but must be True for the activation {kind.name}")
+        experts = integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        super().__init__(hidden_size, intermediate_size, experts, activation, gated, dtype)
         shared = integer("shared_intermediate_size", shared_intermediate_size, 0)
         if flag("shared_gate", shared_gate) and not shared:
             raise ValueError("shared_gate is True but there is no shared expert; set shared_intermediate_size")
@@ -96,23 +99,45 @@ class MoE(LoadingLayer):
         self.router_dtype = None if router_dtype is None else float_name("router_dtype", router_dtype)
         self.renormalize, self.scale = flag("renormalize", renormalize), finite("scale", scale)
 
-        halves = 2 if gated else 1
+        hidden, halves = self.hidden_size, 2 if gated else 1
         self.router = Router(
             hidden, experts, flag("router_bias", router_bias), attr, self.router_dtype or dtype, bool(self.router_dtype)
         )
-        self._create_expert_weights(
-            [experts, hidden, halves * intermediate], [experts, intermediate, hidden], attr, dtype
-        )
+        self.w1 = create_matrix(self, "w1", self.expert_shape("w1"), attr, dtype)
+        self.w2 = create_matrix(self, "w2", self.expert_shape("w2"), attr, dtype)
         self.b1 = self.b2 = self.selection_bias = self.shared = None
         if flag("expert_bias", expert_bias):
-            self.b1 = self.create_parameter([experts, halves * intermediate], dtype=dtype, is_bias=True)
-            self.b2 = self.create_parameter([experts, hidden], dtype=dtype, is_bias=True)
+            self.b1 = self.create_parameter(self.expert_shape("b1"), dtype=dtype, is_bias=True)
+            self.b2 = self.create_parameter(self.expert_shape("b2"), dtype=dtype, is_bias=True)
         if flag("selection_bias", selection_bias):
             self._set_buffer("selection_bias", paddle.to_tensor(np.zeros(experts, np.float32)))
         if shared:
             self.shared = SharedExpert(
                 [hidden, halves * shared], [shared, hidden], activation, shared_gate, attr, dtype
             )
+
+    @classmethod
+    def from_weights(
+        cls: type[_Layer], weights: Mapping[str, Weight], *sizes: int, sharding: Sharding | None = None, **options: Any
+    ) -> _Layer:
+        """Build a layer round the memory of these tensors. No experts are allocated, initialised or copied.
+
+        Args:
+            weights: every tensor of the layer, by its key in the state_dict. w1 and w2 may be QuantizedWeights.
+            sizes, options: the constructor's arguments, without `weight_attr`.
+            sharding: how the layer is spread over a group, if the experts' tensors are one rank's share.
+        """
+        layer = cls(*sizes, **options, weight_attr=Unallocated())  # type: ignore[misc]
+        own = {key: tensor for key, tensor in layer.state_dict().items() if key in KEYS}  # a subclass may have more
+        if weights.keys() - {"smooth_scale"} != own.keys():
+            raise ValueError(
+                f"weights holds {sorted(weights)} but must hold {sorted(own)}, for a layer of these options"
+            )
+        for key in own.keys() - AXES:
+            require_like(key, weights[key], own[key].shape, dtype_name(own[key]), quantizable=False)
+            host.share_memory(own[key], weights[key])
+        layer.adopt_experts({name: weights[name] for name in AXES if name in weights}, sharding)
+        return layer
 
     @classmethod
     def from_pretrained(
@@ -149,15 +174,11 @@ class MoE(LoadingLayer):
         self, x: paddle.Tensor, return_routing: bool = False, token_mask: paddle.Tensor | None = None
     ) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
         """`token_mask` has the tokens' shape. Where it is zero or False, a token is left out of `routing.counts`."""
-        self._note_tracing()
         logits = self.router(x)
         if token_mask is not None:
             check_logits(logits, token_mask)
-        weights, ids = self._route(logits)
-        if self._sharding is None:
-            y = self._run_experts(x, weights, ids, self.b2)
-        else:
-            y = self._sharding.run(self, x, weights, ids)
+        weights, ids = self.choose_experts(logits)
+        y = self.run_experts(x, weights, ids) if self.sharding is None else self.sharding.run(self, x, weights, ids)
         if self.shared is not None:
             y = self.shared(x, y)
         if return_routing:
@@ -172,26 +193,15 @@ class MoE(LoadingLayer):
         `calibration` holds inputs of this layer, [..., H]. With them the error of the output is kept small, not that
         of the weights, and w8a8 and fp8 get a `smooth_scale`. `group_size` is as in `quantize`.
         """
-        if self._sharding and (self._sharding.mode == "tensor" or calibration is not None):
+        if self.sharding and (self.sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
         self.set_expert_weights(
             **quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size)
         )
         return self
 
-    def _run_experts(
-        self,
-        x: paddle.Tensor,
-        weights: paddle.Tensor,
-        ids: paddle.Tensor,
-        b2: paddle.Tensor | None,
-        expert_mask: paddle.Tensor | None = None,
-    ) -> paddle.Tensor:
-        tensors = Tensors(x, self.w1, self.w2, weights, ids, self.b1, b2, expert_mask, smooth_scale=self.smooth_scale)
-        name, bits = name_and_bits(self.activation)
-        return run_fused_moe(tensors, Options(name, bits, self._op_attributes["w1"], self._op_attributes["w2"]))
-
-    def _route(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    def choose_experts(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """`route` with the layer's settings: each token's weights and ids."""
         if self.top_k == 1 and self.renormalize and (not self.training or self.router.weight.stop_gradient):
             logits = constant(logits)  # their gradient is zero, of which route warns those who train the router
         return route(
@@ -205,6 +215,9 @@ class MoE(LoadingLayer):
             group_score=self.group_score,
             scale=self.scale,
         )
+
+    def _stand_ins(self, load: Load, prefix: str, tensors: Mapping[str, Any]) -> Mapping[str, StandIn | None]:
+        return stand_ins(self, load, prefix, tensors)
 
     def extra_repr(self) -> str:
         names = ("hidden_size", "intermediate_size", "num_experts", "top_k", "activation")

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
-from paddle_moe_ops._paddle.host import numpy_type
+from paddle_moe_ops._paddle.dtypes import FLOATS, numpy_type
 from paddle_moe_ops._paddle.tracing import TENSOR_TYPES
 
 _INT32_MAX = 2**31 - 1
@@ -64,13 +63,6 @@ def float_name(name: str, dtype: Any) -> str:
     if found not in FLOATS:
         raise TypeError(f"{name} is {found or dtype!r} but must be float32, float16 or bfloat16")
     return found
-
-
-def widened(tensor: paddle.Tensor) -> paddle.Tensor:
-    """A 16-bit float tensor as float32; any other as it is."""
-    if type(tensor) is paddle.Tensor and tensor.element_size() != 2:  # comparing a dtype takes microseconds
-        return tensor
-    return tensor.astype("float32") if dtype_name(tensor) in ("float16", "bfloat16") else tensor
 
 
 def constant(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -7,11 +7,11 @@ import paddle
 
 from paddle_moe_ops._paddle.amp import auto_cast
 from paddle_moe_ops._paddle.calls import absent, call, call_directly, export_options, wanted_gradients
-from paddle_moe_ops._paddle.dtypes import FLOATS
+from paddle_moe_ops._paddle.dtypes import FLOATS, widened
 from paddle_moe_ops._paddle.tracing import TENSOR_TYPES, traced_whole
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.ops.activations import KINDS, Activation, find_kind, name_and_bits
-from paddle_moe_ops.ops.arguments import constant, float_name, integer, require_tensors, widened
+from paddle_moe_ops.ops.arguments import constant, float_name, integer, require_tensors
 from paddle_moe_ops.ops.signature import DIFFERENTIABLE, OPTIONAL, Attributes, Tensors
 
 ACTIVATIONS = tuple(KINDS)

@@ -2,8 +2,10 @@
 
 import paddle
 
-from paddle_moe_ops._library import call, call_for_results, traced_whole, wanted_gradients
-from paddle_moe_ops.ops._arguments import require_tensors, widened
+from paddle_moe_ops._paddle.calls import call, call_for_results, wanted_gradients
+from paddle_moe_ops._paddle.dtypes import widened
+from paddle_moe_ops._paddle.tracing import traced_whole
+from paddle_moe_ops.ops.arguments import require_tensors
 
 
 @traced_whole

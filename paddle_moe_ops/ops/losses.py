@@ -4,9 +4,9 @@ import paddle
 
 from paddle_moe_ops._paddle.amp import no_auto_cast
 from paddle_moe_ops._paddle.calls import too_empty
-from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name, widened
 from paddle_moe_ops._paddle.tracing import traced_whole
-from paddle_moe_ops.ops.arguments import choice, constant, require_tensors, widened
+from paddle_moe_ops.ops.arguments import choice, constant, require_tensors
 from paddle_moe_ops.ops.route import SCORINGS
 
 

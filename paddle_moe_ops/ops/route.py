@@ -5,8 +5,9 @@ import warnings
 import paddle
 
 from paddle_moe_ops._paddle.calls import call, call_for_results, wanted_gradients
+from paddle_moe_ops._paddle.dtypes import widened
 from paddle_moe_ops._paddle.tracing import traced_whole
-from paddle_moe_ops.ops.arguments import choice, constant, finite, flag, integer, require_tensors, widened
+from paddle_moe_ops.ops.arguments import choice, constant, finite, flag, integer, require_tensors
 
 SCORINGS = ("softmax", "sigmoid", "none")  # in the order of Scoring in kernels/route/route.h
 GROUP_SCORES = ("top2", "max")  # in the order of GroupScore

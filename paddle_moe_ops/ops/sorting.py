@@ -3,8 +3,9 @@
 import paddle
 
 from paddle_moe_ops._paddle.calls import call_without_gradient
+from paddle_moe_ops._paddle.dtypes import widened
 from paddle_moe_ops._paddle.tracing import traced_whole
-from paddle_moe_ops.ops.arguments import constant, integer, optional_constant, require_tensors, widened
+from paddle_moe_ops.ops.arguments import constant, integer, optional_constant, require_tensors
 from paddle_moe_ops.ops.route import MAX_EXPERTS
 
 

@@ -98,7 +98,7 @@ def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, 
     with _progress_bar(format, w.shape) as bar:
         for first in range(0, len(w), step):
             piece = array[first : first + step]
-            data._slice(first, first + len(piece)).copy_(encode(host.as_tensor(piece, place), first), True)
+            host.rows(data, first, first + len(piece)).copy_(encode(host.as_tensor(piece, place), first), True)
             bar.update(piece.size)
     return data
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 import paddle
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops._paddle.dtypes import stored_type
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, require_finite
 from paddle_moe_ops.formats.table import GROUP_ROWS
 
@@ -37,7 +37,7 @@ def metric_of(hessian: Array, name: str, row_at: np.ndarray) -> paddle.Tensor | 
 
 def finite_floats(value: Array, name: str) -> np.ndarray:
     array = host.as_array(value)
-    array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+    array = array.view(stored_type(array.dtype))
     if array.dtype not in (*FLOAT_TYPES, np.float64):
         raise TypeError(f"{name} is {array.dtype} but must be float64, float32, float16 or bfloat16")
     require_finite(array, name)

@@ -261,7 +261,7 @@ def under_recompute(mode, tokens):
 @case(*WAYS[::3], paddle_2=False)
 def under_sot(mode, tokens):
     def run(model, batch):
-        return step(paddle.jit.to_static(model, full_graph=False) if model.moe._sharding else model, batch)
+        return step(paddle.jit.to_static(model, full_graph=False) if model.moe.sharding else model, batch)
 
     compare(mode, tokens, run=run)
 

@@ -88,11 +88,9 @@ def test_the_work_of_eight_ranks_sums_to_the_whole_layers(device, mode, format):
     whole = Model(8 * 192 if mode == "tensor" else 64, format, experts=9, dtype="bfloat16")
     x = to_tensor(tokens(21, dtype="bfloat16"))
     routing = pmo.route(to_tensor(tokens(21)[:, :9]), 3)
-    expected, total = to_numpy(whole.moe._run_experts(x, *routing, None)), 0
+    expected, total = to_numpy(whole.moe.run_experts(x, *routing, adds_b2=False)), 0
     for model in shards(whole, mode, 8):
-        total += to_numpy(model.moe._run_experts(x, *routing, None, getattr(model.moe, "expert_mask", None))).astype(
-            float
-        )
+        total += to_numpy(model.moe.run_experts(x, *routing, adds_b2=False)).astype(float)
     assert relative_error(total, expected) <= 1e-2
 
 
@@ -120,7 +118,7 @@ def test_from_pretrained_reads_one_share(device, tmp_path, mode, format):
     for rank in range(3):
         expected = shard(pmo.nn.MoE.from_pretrained(folder, 2), group(rank, 3), mode)
         layer = pmo.nn.MoE.from_pretrained(folder, 2, group=group(rank, 3), mode=mode, tokens="replicated")
-        assert layer._sharding.tokens == "replicated"
+        assert layer.sharding.tokens == "replicated"
         assert format != "keep" or (layer.w1.no_sync and layer.w2.no_sync)
         assert arrays(layer).keys() == arrays(expected).keys()
         for name, array in arrays(expected).items():
@@ -320,7 +318,7 @@ def test_each_rank_quantises_its_own_channels(device, format):
     w2 = state["moe.w2"] * state["moe.smooth_scale"][..., None]
     exact = reference.fused_moe(x, state["moe.w1"], w2, *map(to_numpy, routing))
     alone, *parts = (
-        to_numpy(model.moe._run_experts(to_tensor(x), *routing, None)).astype(float)
+        to_numpy(model.moe.run_experts(to_tensor(x), *routing, adds_b2=False)).astype(float)
         for model in (whole, *shards(whole, "tensor", 4))
     )
     assert relative_error(sum(parts), exact) <= 1.05 * relative_error(alone, exact) < 0.1

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops.nn import _quantize
+from paddle_moe_ops.nn import quantizing
 from paddle_moe_ops.quant.calibration import smoothing
 from tests.nn.test_layer import CASTS, assert_same_state
 from tests.paddle.test_export import FULL_GRAPH
@@ -38,7 +38,7 @@ def test_smoothing_helps_with_outlier_channels(device, monkeypatch):
         return relative_error(check(parent, x), exact)
 
     plain, calibrated = error(None), error(seen)
-    monkeypatch.setattr(_quantize, "smoothing", lambda activations, *_: np.ones(activations.shape[1], np.float32))
+    monkeypatch.setattr(quantizing, "smoothing", lambda activations, *_: np.ones(activations.shape[1], np.float32))
     assert calibrated < 0.03 < 0.1 < min(plain, error(seen))
 
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops.nn._quantize import quantize_experts
+from paddle_moe_ops.nn.quantizing import quantize_experts
 from paddle_moe_ops.quant import encoder
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, expected
 from tests.support.processes import run_with

@@ -1,27 +1,30 @@
 """A shard is a parameter of which each rank of a group holds a different part. This marks them, and measures them."""
 
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import paddle
 
-from paddle_moe_ops.distributed.collectives import Group, all_reduce
-from paddle_moe_ops.ops.arguments import widened
-
-if TYPE_CHECKING:
-    from paddle_moe_ops.distributed.sharding import Sharding
+from paddle_moe_ops._paddle.all_reduce import Group, all_reduce
+from paddle_moe_ops._paddle.dtypes import widened
 
 Pair = tuple[paddle.Tensor, paddle.Tensor]  # a parameter and its gradient
 
 
-def mark(parameter: paddle.Tensor, sharding: "Sharding") -> None:
+class Sharding(Protocol):
+    group: Group
+    mode: str
+    average: Callable[[paddle.Tensor], paddle.Tensor] | None  # the gradients' hook, once prepared for training
+
+
+def mark(parameter: paddle.Tensor, sharding: Sharding) -> None:
     parameter.no_sync = parameter.is_distributed = True  # so DataParallel neither broadcasts nor averages it
     parameter.expert = sharding.mode == "expert"
     parameter.pmo_sharding = weakref.ref(sharding)
 
 
-def sharding_of(parameter: paddle.Tensor) -> "Sharding | None":
+def sharding_of(parameter: paddle.Tensor) -> Sharding | None:
     """None for a whole parameter."""
     reference = getattr(parameter, "pmo_sharding", None)
     return reference() if reference else None
@@ -36,7 +39,7 @@ def is_prepared(parameter: paddle.Tensor) -> bool:
 def differs_within(group: Group | None, parameter: paddle.Tensor) -> bool:
     """Whether the group, or all ranks for None, would mix different parts if it averaged or broadcast this."""
     sharding = sharding_of(parameter)
-    return sharding is not None and sharding.differs_within(group)
+    return sharding is not None and (group is None or len({*group.ranks} & {*sharding.group.ranks}) > 1)
 
 
 def squared_norm(pairs: Iterable[Pair]) -> paddle.Tensor:

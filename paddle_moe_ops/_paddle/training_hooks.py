@@ -1,4 +1,4 @@
-"""Teaches Paddle's training tools about shards. All that this knows of their private names is here.
+"""Teaches Paddle's training tools about shards.
 
 Apart from DataParallel, they take a parameter to be the same on every rank and have no way to be told otherwise. So
 the first sharded layer wraps the functions listed in `install`. A call that involves no shard passes straight through.
@@ -20,8 +20,8 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2, group_sharded_stage3
 from paddle.distributed.fleet.utils import hybrid_parallel_util, tensor_fusion_helper
 
-from paddle_moe_ops.distributed.collectives import Group, all_reduce
-from paddle_moe_ops.distributed.shards import (
+from paddle_moe_ops._paddle.all_reduce import Group, all_reduce
+from paddle_moe_ops._paddle.shards import (
     Pair,
     differs_within,
     is_prepared,

@@ -7,11 +7,11 @@ import paddle
 
 from paddle_moe_ops._paddle.amp import no_auto_cast
 from paddle_moe_ops._paddle.calls import too_empty
-from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
+from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name, widened
+from paddle_moe_ops._paddle.layer import ExactBufferLayer
 from paddle_moe_ops._paddle.tracing import full_like, traced_whole
-from paddle_moe_ops.nn._base import ExactBufferLayer
 from paddle_moe_ops.ops.activations import Activation, name_and_bits
-from paddle_moe_ops.ops.arguments import require_tensors, widened
+from paddle_moe_ops.ops.arguments import require_tensors
 from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.ops.signature import Tensors

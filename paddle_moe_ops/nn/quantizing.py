@@ -1,7 +1,7 @@
 """Quantises a layer's routed experts, plainly or to suit a sample of its inputs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -10,21 +10,19 @@ import paddle
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats import QuantizedWeight, find_format
+from paddle_moe_ops.nn.axes import QUANTIZABLE
+from paddle_moe_ops.nn.experts import Experts, Weight
 from paddle_moe_ops.ops.activations import find_kind, name_and_bits
 from paddle_moe_ops.quant import quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
 from paddle_moe_ops.quant.metric import Array, finite_floats, metric_of
 
-if TYPE_CHECKING:
-    from paddle_moe_ops.nn.moe import MoE
-
-_Weight: TypeAlias = paddle.Tensor | QuantizedWeight
 ROUTED_AT_ONCE = 8192  # tokens
 
 
 def quantize_experts(
-    layer: "MoE",
+    layer: Experts,
     formats: Mapping[str, str],
     calibration: Array | None = None,
     k_order: str = "natural",
@@ -32,9 +30,9 @@ def quantize_experts(
 ) -> dict[str, Any]:
     """Those of "w1" and "w2" that `formats` names, quantised; the layer is not changed. `k_order` is wint2's.
 
-    A calibrated w8a8 or fp8 w2 comes with its "smooth_scale".
+    A calibrated w8a8 or fp8 w2 comes with its "smooth_scale". To calibrate, the layer must have a router, as MoE has.
     """
-    weights = dict(zip(("w1", "w2"), layer.expert_weights(), strict=True))
+    weights = layer.expert_tensors()
     orders = {}
     for name, format in formats.items():
         weight, found = weights[name], find_format(format)
@@ -49,13 +47,13 @@ def quantize_experts(
             for name, format in formats.items()
         }
 
-    for name, weight in weights.items():
-        if isinstance(weight, paddle.Tensor):
-            require_finite(weight, name)
+    for name in QUANTIZABLE:
+        if isinstance(weights[name], paddle.Tensor):
+            require_finite(weights[name], name)
     sample = _sample(layer, calibration)
     results: dict[str, Any] = {}
     if "w2" in formats and find_format(formats["w2"]).quantizes_activations:
-        results["smooth_scale"], factors = host.zeros(weights["w2"].shape[:2], np.dtype(np.float32))
+        results["smooth_scale"], factors = host.zeros(layer.expert_shape("smooth_scale"), np.dtype(np.float32))
 
     def w1_hessian(expert: int) -> np.ndarray:
         tokens, importance = sample.tokens(expert)
@@ -90,7 +88,7 @@ def quantize_experts(
     return results
 
 
-def _sample(layer: "MoE", calibration: Array) -> Sample:
+def _sample(layer: Experts, calibration: Array) -> Sample:
     host.require_array(calibration, "calibration")
     shape = list(calibration.shape)
     if shape[-1:] != [layer.hidden_size] or 0 in shape:
@@ -99,17 +97,15 @@ def _sample(layer: "MoE", calibration: Array) -> Sample:
     routings = []
     with paddle.no_grad():
         for first in range(0, len(states), ROUTED_AT_ONCE):
-            tokens = host.as_tensor(
-                states[first : first + ROUTED_AT_ONCE].astype(np.float32), layer.router.weight.place
-            )
-            routings.append([*map(host.as_array, layer._route(layer.router(tokens)))])
+            tokens = host.as_tensor(states[first : first + ROUTED_AT_ONCE].astype(np.float32), layer.w1.place)
+            routings.append([*map(host.as_array, layer.choose_experts(layer.router(tokens)))])
     weights, ids = map(np.concatenate, zip(*routings, strict=True))
     if not np.isfinite(weights).all():
         raise ValueError("calibration gives routing weights that are not finite; check it and the router's weights")
     return Sample(states, weights, ids, layer.num_experts)
 
 
-def _activations(layer: "MoE", w1: _Weight, expert: int, tokens: np.ndarray) -> np.ndarray:
+def _activations(layer: Experts, w1: Weight, expert: int, tokens: np.ndarray) -> np.ndarray:
     matrix = w1.dequantize_expert(expert) if isinstance(w1, QuantizedWeight) else host.expert_array(w1, expert)
     preactivation = tokens @ matrix.astype(np.float32, copy=False)
     if layer.b1 is not None:

@@ -1,0 +1,31 @@
+"""The axes of each tensor of the routed experts. A tensor with a row here is sharded, merged and checked by it."""
+
+from typing import NamedTuple
+
+
+class Axes(NamedTuple):
+    names: tuple[str, ...]  # "expert", which comes first; "hidden"; and "channel", for the intermediate width
+    halves: bool = False  # in a gated layer, the channel axis holds all the gate's channels and then all the up ones
+    quantizable: bool = False  # it may be a QuantizedWeight
+
+
+AXES = {
+    "w1": Axes(("expert", "hidden", "channel"), halves=True, quantizable=True),
+    "w2": Axes(("expert", "channel", "hidden"), quantizable=True),
+    "b1": Axes(("expert", "channel"), halves=True),
+    "b2": Axes(("expert", "hidden")),
+    "smooth_scale": Axes(("expert", "channel")),
+}
+QUANTIZABLE = tuple(name for name, axes in AXES.items() if axes.quantizable)
+
+
+class Share(NamedTuple):
+    """Some intermediate channels of some experts."""
+
+    experts: range
+    channels: range
+
+    @property
+    def bounds(self) -> list[int]:
+        """As a state_dict holds it."""
+        return [self.experts.start, self.experts.stop, self.channels.start, self.channels.stop]
