@@ -167,8 +167,8 @@ void Encode(const StackedQuantizeArgs& args, const Tuning& tuning, const Device&
               device.Scratch<float>(most * args.columns),
               device.Scratch<int>(most * args.columns),
               device.Scratch<float>(most * layout.groups * args.columns * kMostChoices)};
-  Fill(args.stored, 0, args.experts * layout.expert_bytes, device.stream);
-  Fill(args.not_finite, 0, args.experts * sizeof(int32_t), device.stream);
+  FillBytes(args.stored, 0, args.experts * layout.expert_bytes, device);
+  FillBytes(args.not_finite, 0, args.experts * sizeof(int32_t), device);
   for (int64_t first = 0; first < args.experts; first += most) {
     batch.experts = std::min(most, args.experts - first);
     batch.weights = static_cast<const char*>(args.weights) + first * expert_weights * SizeOf(args.dtype);

@@ -62,10 +62,6 @@ __device__ void StorePack(P* to, const P& pack) {
 
 __device__ inline int64_t ThreadInGrid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
-inline void FillBytes(void* to, int byte, int64_t count, const Device& device) {
-  if (count > 0) Check(cudaMemsetAsync(to, byte, count, static_cast<cudaStream_t>(device.stream)), "filling memory");
-}
-
 // The largest power of two, up to a pack, that divides a row's bytes and each of the addresses.
 template <typename... Pointers>
 int CommonAlignment(int64_t row_bytes, Pointers... pointers) {

@@ -55,8 +55,10 @@ const GpuProperties& PropertiesOf(const Device& device) {
   return all.at(device.index);
 }
 
-void Fill(void* data, int byte, int64_t bytes, GpuStream stream) {
-  Check(cudaMemsetAsync(data, byte, bytes, static_cast<cudaStream_t>(AfterHeldLaunches(stream))), "filling memory");
+void FillBytes(void* to, int byte, int64_t count, const Device& device) {
+  if (count <= 0) return;
+  Check(cudaMemsetAsync(to, byte, count, static_cast<cudaStream_t>(AfterHeldLaunches(device.stream))),
+        "filling memory");
 }
 
 void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device) {

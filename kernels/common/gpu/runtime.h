@@ -12,8 +12,7 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 
 void Check(cudaError_t status, const char* what);
 
-// cudaMemsetAsync.
-void Fill(void* data, int byte, int64_t bytes, GpuStream stream);
+void FillBytes(void* to, int byte, int64_t count, const Device& device);
 
 // The CUfunction of a __global__ function, allowed this much shared memory.
 void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device);

@@ -16,7 +16,7 @@ std::atomic<int64_t> scratch_bytes{0};
 void Fill(void* data, int64_t bytes, const paddle::Place& place, [[maybe_unused]] GpuStream stream) {
   if (place.GetType() == phi::AllocationType::CPU) std::memset(data, poison, bytes);
 #ifdef PADDLE_WITH_CUDA
-  if (place.GetType() == phi::AllocationType::GPU) gpu::Fill(data, poison, bytes, stream);
+  if (place.GetType() == phi::AllocationType::GPU) gpu::FillBytes(data, poison, bytes, {stream});
 #endif
 }
 
