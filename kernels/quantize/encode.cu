@@ -175,7 +175,7 @@ void Encode(const StackedQuantizeArgs& args, const Tuning& tuning, const Device&
     batch.stored = args.stored + first * layout.expert_bytes;
     batch.not_finite = args.not_finite + first;
     const int64_t columns = batch.experts * args.columns, blocks = CeilDiv(columns * layout.groups, kThreads);
-    clear(batch.largest_steps, columns * sizeof(float));
+    FillBytes(batch.largest_steps, 0, columns * sizeof(float), device);
     Launch(FindLargestSteps, blocks, kThreads, 0, device, batch);
     Launch(TryChoices<Codes>, blocks, kThreads, 0, device, batch);
     Launch(Choose<Codes>, CeilDiv(columns, kThreads), kThreads, 0, device, batch);
