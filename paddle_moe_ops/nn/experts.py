@@ -10,6 +10,7 @@ import paddle
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.layer import ExactBufferLayer
+from paddle_moe_ops._paddle.load_hook import guard_smooth_scale
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
 from paddle_moe_ops.nn.axes import AXES, QUANTIZABLE, Share
 from paddle_moe_ops.nn.stored import require_fit, require_like, stored_weight
@@ -170,6 +171,8 @@ class Experts(ExactBufferLayer):
         self._dtype = self.dtype  # for when no parameter is left to tell it
         self._set_buffer(name, data)
         self._formats[name], self._op_attributes[name] = weight.format, weight.op_attribute
+        if FORMATS[weight.format].quantizes_activations:
+            guard_smooth_scale()
 
     def _plain(self, name: str) -> paddle.Tensor:
         """The parameter of this name, which replaces any quantised weight."""

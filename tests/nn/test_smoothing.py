@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.nn import quantizing
 from paddle_moe_ops.quant.calibration import smoothing
 from tests.nn.test_layer import CASTS, assert_same_state
@@ -134,3 +135,16 @@ def test_group_size_reaches_both_weights():
         assert [weight.group_size for weight in layer.expert_weights()] == [64, 128]  # 64 rows are one group of either
     with pytest.raises(ValueError, match="group_size is 128 but must be None for w8a8"):
         Parent().moe.quantize("w8a8", tokens(5), group_size=128)
+
+
+def test_paddles_distributed_loader_cannot_skip_it(tmp_path):
+    x = paddle.randn([32, 64])
+    saved, calibrated, plain = (pmo.nn.MoE(64, 64, 2, 2).quantize("w8a8", given) for given in (x, x[:1], None))
+    paddle.distributed.save_state_dict(saved.state_dict(structured_name_prefix="moe."), str(tmp_path))
+    before = plain(x)
+    with pytest.raises(ValueError, match=r"moe\.smooth_scale, which its w2 needs"):
+        paddle.distributed.load_state_dict({"moe": plain.state_dict()}, str(tmp_path))
+    assert paddle.equal_all(plain(x), before)
+    if not PADDLE_2:  # whose loader needs a GPU
+        paddle.distributed.load_state_dict(calibrated.state_dict(structured_name_prefix="moe."), str(tmp_path))
+        assert paddle.equal_all(calibrated(x), saved(x))
