@@ -50,6 +50,7 @@ test-sanitized: $(VENV)/tools
 lint: $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) && echo "clang-format: no changes"
 

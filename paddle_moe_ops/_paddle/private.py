@@ -1,6 +1,17 @@
-"""Plain names for what other layers keep private."""
+"""Plain names for what Paddle's and PaddleFormers' layers and parameters keep private."""
 
 import paddle
+from paddle.base.framework import EagerParamBase
+
+# What an optimiser reads from a parameter, besides its gradient.
+OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
+
+
+def as_parameter(stack: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
+    settings = {name: getattr(like, name) for name in OPTIMIZER_SETTINGS}
+    parameter = EagerParamBase.from_tensor(stack.detach(), **settings)
+    parameter.stop_gradient = like.stop_gradient
+    return parameter
 
 
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:

@@ -17,6 +17,7 @@ from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.tensor_file import Entry
 from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight, find_format
+from paddle_moe_ops.nn.axes import AXES
 from paddle_moe_ops.ops.arguments import choice
 
 
@@ -116,8 +117,8 @@ class StoredLayer:
                 raise entry.fault("holds NaN")
             if key == "b1" and self._naming.interleaved:
                 values = np.concatenate([values[:, 0::2], values[:, 1::2]], axis=1)
-            if key in ("b1", "b2"):
-                selection = self._select(key.replace("b", "w"), share)
+            if key in AXES:
+                selection = self._select(key, share)
                 values = values[list(selection.experts)][:, np.concatenate(selection.columns)]
             else:
                 values = values.reshape(-1)
@@ -138,9 +139,10 @@ class StoredLayer:
             raise ValueError(f"experts is {chosen} but must be one or more numbers from 0 to {experts - 1}")
         if channels.step != 1 or not 0 <= channels.start < channels.stop <= width:
             raise ValueError(f"channels is {channels} but must be a run within range({width})")
-        if weight == "w2":
-            return Selection(chosen, channels, [range(hidden)])
-        return Selection(chosen, range(hidden), [channels, range(width + channels.start, width + channels.stop)])
+        halves = [channels, range(width + channels.start, width + channels.stop)]
+        runs = {"hidden": [range(hidden)], "channel": halves if AXES[weight].halves else halves[:1]}
+        *rows, columns = (runs[axis] for axis in AXES[weight].names[1:])
+        return Selection(chosen, rows[0][0] if rows else range(1), columns)
 
     def _k_order(self, projection: PackedProjection, asked: str | None) -> str | None:
         config, stated = self.checkpoint.config, self.checkpoint.quantization.k_order

@@ -7,8 +7,8 @@ import paddle
 from paddle.incubate.nn import FusedLinear
 
 from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
-from paddle_moe_ops._paddle.private import approximates_by_tanh, has_forward_hooks
-from paddle_moe_ops.integrations.stacked_experts import OPTIMIZER_SETTINGS, StackedExperts, as_parameter
+from paddle_moe_ops._paddle.private import OPTIMIZER_SETTINGS, approximates_by_tanh, as_parameter, has_forward_hooks
+from paddle_moe_ops.integrations.stacked_experts import StackedExperts
 from paddle_moe_ops.integrations.state_entries import Source, halves
 
 Builder = Callable[[], StackedExperts]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import paddle
-from paddle.base.framework import EagerParamBase
 
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.stack import in_trainers_flex_checkpoint
@@ -13,16 +12,6 @@ from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.integrations.state_entries import Entry, Parts, Source
 from paddle_moe_ops.integrations.trainer import check_running_trainer
 from paddle_moe_ops.nn.experts import Experts
-
-# What an optimiser reads from a parameter, besides its gradient.
-OPTIMIZER_SETTINGS = ("optimize_attr", "regularizer", "need_clip")
-
-
-def as_parameter(stack: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
-    settings = {name: getattr(like, name) for name in OPTIMIZER_SETTINGS}
-    parameter = EagerParamBase.from_tensor(stack.detach(), **settings)
-    parameter.stop_gradient = like.stop_gradient
-    return parameter
 
 
 class StackedProjection(paddle.nn.Layer):

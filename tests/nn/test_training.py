@@ -100,7 +100,7 @@ def calls(monkeypatch):
         seen.append((arguments[-2], int(np.prod(outputs[1].shape))))
         return outputs
 
-    for name in ("call", "call_for_results", "call_recording"):
+    for name in ("call", "call_directly"):
         monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
     return seen
 

@@ -197,3 +197,11 @@ def test_a_distributed_tensor_is_refused_with_a_way_that_works(call, gradients):
 def test_a_sparse_tensor_is_refused():
     with raises(TypeError, "route cannot take a sparse tensor"):
         pmo.route(paddle.sparse.sparse_coo_tensor([[0], [1]], [1.0], [3, 8]), 2)
+
+
+def test_a_rocm_paddle_looks_for_the_cpu_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.version, "cuda_version", "False")
+    (tmp_path / "libops-0.1-cuda.so").touch()
+    with pytest.raises(ImportError, match=f"this is Paddle {paddle.__version__}-cpu"):
+        library._load(tmp_path)
