@@ -35,7 +35,7 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sani
 UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 FLAGS_use_system_allocator=1 \
   LD_LIBRARY_PATH="$$($(abspath $(BIN))/python -c 'import paddle; print(paddle.sysconfig.get_lib())')" \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
-SANITIZED_TESTS := random_layers random_operators odd_shapes quantize calibration eight_bit fused_moe_faults autograd
+SANITIZED_TESTS := random_layers random_operators quantize calibration eight_bit fused_moe_faults autograd
 SANITIZED_SOURCES := setup.py pyproject.toml builder kernels paddle_moe_ops tests
 # In a copy, so that the usual library stays.
 test-sanitized: $(VENV)/tools

@@ -17,6 +17,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import ERNIE, EXPERTS, HIDDEN, INDEX, WIDTH, ernie_tensors, save, stacked
 from tests.support.moe_cases import FORMATS
 from tests.support.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
+from tests.support.weights import random_packed
 
 load = pmo.nn.MoE.from_pretrained
 X = np.random.default_rng(1).standard_normal((9, HIDDEN), np.float32)
@@ -147,12 +148,7 @@ def test_a_revision_that_cannot_be_had(tmp_path, monkeypatch):
 
 
 def random_levels(name, shape, **options):
-    format, generator = formats.FORMATS[name], np.random.default_rng(0)
-    shapes = format.packed_shapes(shape, **options)
-    qweight = generator.integers(-100, -2, shapes["qweight"], np.int8)
-    return pmo.QuantizedWeight.from_packed(
-        name, qweight=qweight, scale=rounded(generator.random(shapes["scale"]), "bfloat16")
-    )
+    return pmo.QuantizedWeight.from_packed(name, **random_packed(name, shape, dtype="bfloat16", **options))
 
 
 def fastdeploy(folder, k_order):

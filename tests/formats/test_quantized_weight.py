@@ -13,26 +13,11 @@ from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.formats.layout import CodeKind
 from paddle_moe_ops.formats.wint2 import code_kind
 from paddle_moe_ops.reference import wintx
+from tests.support.weights import random_packed
 
 VECTORS = np.load(Path(__file__).parents[1] / "data/wintx_vectors.npz")
 VARIANTS = [("wint2", "natural"), ("wint2", "permuted"), ("wint2.5", None), ("wint2.75", None)]
 variants = pytest.mark.parametrize(("format", "k_order"), VARIANTS)
-
-
-def random_packed(format, shape, scale_type=np.float32):
-    rng = np.random.default_rng(0)
-    shapes = FORMATS[format].packed_shapes(shape)
-    packed = {
-        "qweight": rng.integers(0, 2**16, shapes["qweight"]).astype(FORMATS[format].qweight_type),
-        "super_scale": rng.normal(0, 1e-3, shapes["super_scale"]).astype(scale_type),
-    }
-    if format == "wint2":
-        packed["local_scale"] = rng.integers(0, 256, shapes["local_scale"], np.uint8)
-        if shape[1] % 128:
-            packed["local_scale"][:, -1] &= 0xF0
-        packed["code_scale"] = rng.uniform(-128, 128, shapes["code_scale"]).astype(np.float32)
-        packed["code_zp"] = rng.uniform(-999, 999, shapes["code_zp"]).astype(np.float32)
-    return packed
 
 
 @variants
@@ -55,7 +40,7 @@ def test_published_vectors(device, format, k_order):
 @pytest.mark.parametrize("shape", [(1, 64, 1), (3, 192, 33), (2, 128, 64)])
 @pytest.mark.parametrize("scale_type", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_to_packed_is_lossless(device, format, k_order, shape, scale_type):
-    packed = random_packed(format, shape, scale_type)
+    packed = random_packed(format, shape, dtype=scale_type)
     weight = QuantizedWeight.from_packed(format, k_order=k_order, **packed)
     keywords = weight.to_packed()
     assert keywords.get("k_order") == k_order
@@ -91,7 +76,7 @@ def test_stored_bytes_are_where_the_layout_says(format, k_order):
 
 
 def test_other_signs_and_strides_give_the_same_weight():
-    packed = random_packed("wint2", (2, 128, 8), ml_dtypes.bfloat16)
+    packed = random_packed("wint2", (2, 128, 8), dtype="bfloat16")
     expected = as_array(QuantizedWeight.from_packed("wint2", k_order="natural", **packed).data)
     viewed = {
         "qweight": np.asfortranarray(packed["qweight"].view(np.int8)),

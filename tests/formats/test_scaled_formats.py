@@ -10,23 +10,15 @@ import pytest
 from paddle_moe_ops import QuantizedWeight, quantize
 from paddle_moe_ops._paddle.host import as_array
 from paddle_moe_ops._paddle.version import PADDLE_2
-from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.quant import encoder
 from paddle_moe_ops.reference import scaled
 from tests.formats.test_quantized_weight import VECTORS
 from tests.quant.test_calibration import correlated, covariance, normal
 from tests.support.tensors import FLOATS, assert_same_bits, relative_error, rounded, to_tensor
+from tests.support.weights import random_packed
 
 WEIGHT_ONLY = [(format, size) for format in ("wint4", "wint8") for size in (None, 64, 128)]
 variants = pytest.mark.parametrize(("format", "group_size"), [*WEIGHT_ONLY, ("w8a8", None), ("fp8", None)])
-
-
-def random_packed(format, shape, group_size=None, dtype="float32"):
-    rng, shapes = np.random.default_rng(0), FORMATS[format].packed_shapes(shape, group_size)
-    qweight = rng.integers(0, 256, shapes["qweight"], np.uint8)
-    if format == "fp8":
-        qweight[qweight & 127 == 127] = 0
-    return {"qweight": qweight.view(np.int8), "scale": rounded(rng.normal(0, 0.01, shapes["scale"]), dtype)}
 
 
 def values(weight):

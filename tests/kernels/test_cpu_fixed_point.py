@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import paddle_moe_ops as pmo
-from tests.support.moe_cases import WEIGHT_ONLY, Case, Weight
-from tests.support.tensors import FLOATS, relative_error, rounded, to_numpy
+from tests.support.moe_cases import WEIGHT_ONLY, Case
+from tests.support.tensors import FLOATS, relative_error, rounded
 
 
 def one_expert(tokens, kind, hidden=128):
@@ -34,26 +34,26 @@ def test_the_error_stays_near_that_of_rounding_the_result(kind, outlier):
 )
 def test_an_outlier_with_small_weights_does_not_drown_its_neighbours(device, hidden, channels, outlier, kind, dtype):
     case = Case.random(4, hidden, 64, 1, 1, dtype=dtype)
-    values = case.w1.values.astype(np.float32)
+    values = case.w1.astype(np.float32)
     values[:, channels] /= outlier
     weight = pmo.quantize(values, kind)
-    case.w1, case.x[:, channels] = Weight(to_numpy(weight.dequantize()), weight), outlier
+    case.w1, case.x[:, channels] = weight, outlier
     case.check(device)
 
 
 def test_an_outlier_beyond_two_roundings():
     case = Case.random(2, 128, 64, 1, 1, dtype="bfloat16")
-    case.w1.values[:, 3] = 0
-    weight = pmo.quantize(case.w1.values, "wint8")
-    case.w1, case.x[:, 3] = Weight(to_numpy(weight.dequantize()), weight), 1e20
+    case.w1[:, 3] = 0
+    weight = pmo.quantize(case.w1, "wint8")
+    case.w1, case.x[:, 3] = weight, 1e20
     case.check("cpu")
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_sum_of_a_group_does_not_overflow(sign):
     case = one_expert(2, "wint8")
-    weight = pmo.quantize(np.full(case.w1.values.shape, sign / 128, np.float32), "wint8")
-    case.w1, case.x[:] = Weight(to_numpy(weight.dequantize()), weight), sign * (2 - 2**-10)
+    weight = pmo.quantize(np.full(case.w1.shape, sign / 128, np.float32), "wint8")
+    case.w1, case.x[:] = weight, sign * (2 - 2**-10)
     case.check("cpu")
 
 

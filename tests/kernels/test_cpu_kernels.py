@@ -14,7 +14,7 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
-from tests.support.gradient_problems import Problem
+from tests.support.moe_cases import Case
 from tests.support.processes import run_with
 from tests.support.tensors import FLOATS, assert_same_bits, to_numpy, to_tensor
 
@@ -27,30 +27,33 @@ MANY_EXPERTS = 400, 300, 141, 23, 3  # threads take whole ones, and help each ot
 LARGE_GRADIENTS = 21, 1100, 520, 4, 2  # in huge pages; only the rows of w1 start at cache lines, and are streamed
 
 
-def problems():
+def cases():
     for dtype in FLOATS:
-        for shape in (FEW_ROWS, SLICED_BLOCKS, SEVERAL_BLOCKS, SEVERAL_WAVES, MANY_EXPERTS, (1, 1, 1, 1, 1)):
-            yield Problem.random(*shape, dtype)
+        for shape in (FEW_ROWS, SLICED_BLOCKS, SEVERAL_BLOCKS, SEVERAL_WAVES, MANY_EXPERTS):
+            yield Case.random(*shape, dtype, biases=True)
+        yield Case.random(1, 1, 1, 1, 1, dtype, biases=True, seed=1)  # x's gradient cancels under seed 0
         for rows in range(5, 10):
-            yield Problem.random(rows, 141, 43, 1, 1, dtype)
-    yield Problem.random(*LARGE_GRADIENTS, "float32")
+            yield Case.random(rows, 141, 43, 1, 1, dtype, biases=True)
+    yield Case.random(*LARGE_GRADIENTS, "float32", biases=True)
     for activation in ACTIVATIONS[1:]:
-        yield Problem.random(9, 33, 19, 3, 2, "float32", activation, gated=activation != "gelu")
-    yield Problem.random(60, 128, 64, 11, 3, "bfloat16").quantize("w1", "w8a8").quantize("w2", "wint2")
+        yield Case.random(
+            9, 33, 19, 3, 2, "float32", activation=activation, gated=activation != "gelu", biases=True
+        ).safe_from_jumps()
+    yield Case.random(60, 128, 64, 11, 3, "bfloat16", kind="w8a8", w2_kind="wint2-bytes", biases=True)
     for tokens, dtype in ((2, "float32"), (40, "float32"), (2, "bfloat16"), (11, "float16"), (40, "bfloat16")):
         shape = tokens, 576, 192, 3, 2, dtype
-        yield Problem.random(*shape).quantize("w1", "wint2.5").quantize("w2", "wint2.75")
-        yield Problem.random(*shape).quantize("w1", "wint2").quantize("w2", "wint2", k_order="permuted", codes="float")
-        yield Problem.random(tokens, 77, 64, 3, 2, dtype).quantize("w2", "wint2", codes="any")
-        yield Problem.random(*shape).quantize("w1", "wint4-64-float16").quantize("w2", "wint8-128-bfloat16")
-        yield Problem.random(tokens, 1088, 64, 3, 2, dtype).quantize("w1", "w8a8").quantize("w2", "fp8")
-        yield Problem.random(tokens, 576, 37, 3, 2, dtype).quantize("w1", "fp8")
-        yield Problem.random(tokens, 77, 64, 3, 2, dtype).quantize("w2", "w8a8")
+        yield Case.random(*shape, kind="wint2.5-bytes", w2_kind="wint2.75-bytes", biases=True)
+        yield Case.random(*shape, kind="wint2-bytes", w2_kind="wint2-float-permuted", biases=True)
+        yield Case.random(tokens, 77, 64, 3, 2, dtype, w2_kind="wint2-any", biases=True)
+        yield Case.random(*shape, kind="wint4-64-float16", w2_kind="wint8-128-bfloat16", biases=True)
+        yield Case.random(tokens, 1088, 64, 3, 2, dtype, kind="w8a8", w2_kind="fp8", biases=True)
+        yield Case.random(tokens, 576, 37, 3, 2, dtype, kind="fp8", w2_kind="plain", biases=True)
+        yield Case.random(tokens, 77, 64, 3, 2, dtype, w2_kind="w8a8", biases=True)
 
 
 def checked_results():
-    for problem in problems():
-        yield from problem.check(problem.solve()).values()
+    for case in cases():
+        yield from case.safe_from_cancelling().check_gradients().values()
     rng = np.random.default_rng(0)
     logits, upstream = rng.standard_normal((3000, 37), np.float32), rng.standard_normal((3000, 4), np.float32)
     tensor = to_tensor(logits, stop_gradient=False)
@@ -79,7 +82,7 @@ def test_results_are_right_and_threads_change_no_bit(isa, thread_counts):
 
 def solve_several_blocks():
     paddle.set_device("cpu")
-    return pmo.cpu_threads(), Problem.random(*SEVERAL_BLOCKS, "float32").solve()
+    return pmo.cpu_threads(), Case.random(*SEVERAL_BLOCKS, "float32", biases=True).solve()
 
 
 def fork_after_using_threads():
@@ -98,7 +101,7 @@ def test_a_forked_child_gives_the_same_bits():
 
 def correct_bad_settings():
     paddle.set_device("cpu")
-    problem = Problem.random(*FEW_ROWS, "float32")
+    case = Case.random(*FEW_ROWS, "float32", biases=True)
     for name, bad_values in (
         ("PADDLE_MOE_OPS_NUM_THREADS", ["0", "two", "2.5", "1025"]),
         ("PADDLE_MOE_OPS_ISA", ["sse"]),
@@ -106,9 +109,9 @@ def correct_bad_settings():
         for value in bad_values:
             os.environ[name] = value
             with pytest.raises(ValueError, match=f"{name} is '{value}' but must be"):
-                problem.solve()
+                case.solve()
         os.environ[name] = ""
-    problem.check(problem.solve())
+    case.check_gradients()
 
 
 def test_a_bad_setting_is_named_and_can_be_corrected():

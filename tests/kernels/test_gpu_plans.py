@@ -7,11 +7,10 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.formats import FORMATS
-from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
-from tests.support.gradient_problems import Problem, random_quantized
 from tests.support.hooks import DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
-from tests.support.moe_cases import QUANTIZED, Case, Weight
+from tests.support.moe_cases import ACTIVATIONS, QUANTIZED, RANDOM_BITS, UNGATED, Case
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
+from tests.support.weights import random_quantized
 
 HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
@@ -24,8 +23,8 @@ def force(gpu):
 
 def ragged_case(tokens, hidden, intermediate, **options):
     """Expert 2 is idle, and some pairs have no expert."""
-    case = Case.random(tokens, hidden, intermediate, experts=5, top_k=3, biases=(True, True), **options)
-    case.ids[case.ids == 2] = -1
+    case = Case.random(tokens, hidden, intermediate, experts=5, top_k=3, biases=True, **options)
+    case.topk_ids[case.topk_ids == 2] = -1
     return case
 
 
@@ -42,9 +41,9 @@ def test_plain_tiles(force, tile_rows, gated, dtype):
 @pytest.mark.parametrize("tile_rows", [16, 32, 64, 128])
 def test_gradient_tiles(force, tile_rows, dtype):
     force(tile_rows=tile_rows)
-    problem = Problem.random(300, 328, 200, 5, 3, dtype)
-    problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
-    problem.check(problem.solve())
+    case = Case.random(300, 328, 200, 5, 3, dtype, biases=True)
+    case.topk_ids[case.topk_ids == 2] = 5
+    case.check_gradients()
 
 
 @pytest.mark.parametrize(("gated", "bias"), [(True, False), (False, False), (True, True)])
@@ -52,23 +51,23 @@ def test_gradient_tiles(force, tile_rows, dtype):
 def test_a_tile_is_stored_during_the_next(force, hidden, width, gated, bias):
     """More tiles than multiprocessors, half of them half empty, with fewer steps than parts to store and with more."""
     force(tile_rows=128)
-    problem = Problem.random(4800, hidden, width, 300, 4, "float16", gated=gated, bias=bias)
-    problem.check(problem.solve())
+    case = Case.random(4800, hidden, width, 300, 4, "float16", gated=gated, biases=bias)
+    case.check_gradients()
 
 
 @pytest.mark.parametrize("kind", ["plain", "w8a8", "fp8"])
 def test_many_tiles_without_a_gradient(force, kind):
     force(tile_rows=128)
-    Case.random(4800, 192, 320, experts=150, top_k=2, kind=kind, biases=(True, True)).check("gpu")
+    Case.random(4800, 192, 320, experts=150, top_k=2, kind=kind, biases=True).check("gpu")
 
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_rows_shared_evenly_between_tiles(force, bias):
     force(tile_rows=128)
     counts = [1, 64, 65, 127, 128, 129, 130, 255, 256, 257, 385, 0, 2561]
-    problem = Problem.random(sum(counts), 136, 72, len(counts), 1, "float16", bias=bias)
-    problem.inputs["topk_ids"][:, 0] = np.random.default_rng(0).permutation(np.repeat(range(len(counts)), counts))
-    problem.check(problem.solve())
+    case = Case.random(sum(counts), 136, 72, len(counts), 1, "float16", biases=bias)
+    case.topk_ids[:, 0] = np.random.default_rng(0).permutation(np.repeat(range(len(counts)), counts))
+    case.check_gradients()
 
 
 @HALVES
@@ -76,10 +75,10 @@ def test_rows_shared_evenly_between_tiles(force, bias):
 @pytest.mark.parametrize(("width", "gated"), [(72, True), (392, True), (328, False)])
 def test_activation_gradient_inside_its_product(force, width, gated, activation, dtype):
     force(tile_rows=128)
-    gated = gated or "swiglu_clamped" in str(activation)
-    problem = Problem.random(300, 136, width, 5, 3, dtype, activation, gated, bias=False)
-    problem.inputs["topk_ids"][problem.inputs["topk_ids"] == 2] = 5
-    problem.check(problem.solve())
+    gated = gated or activation not in UNGATED
+    case = Case.random(300, 136, width, 5, 3, dtype, activation=activation, gated=gated).safe_from_jumps()
+    case.topk_ids[case.topk_ids == 2] = 5
+    case.check_gradients()
     assert last_plan(backward=True)["fuse_gradient"] == last_plan()["hopper"]
 
 
@@ -138,14 +137,12 @@ def test_chunks(force, chunk_tokens, kind, path):
 
 
 @pytest.mark.parametrize("tile_rows", [8, 32, 128])
-@pytest.mark.parametrize(
-    ("format", "codes"), [("wint2", "integer"), ("wint2", "float"), ("wint2", "any"), ("wint2.5", ""), ("wint2.75", "")]
-)
-def test_decoding_is_exact_for_every_byte(force, format, codes, tile_rows):
+@pytest.mark.parametrize("kind", [kind for kind in RANDOM_BITS if "permuted" not in kind])
+def test_decoding_is_exact_for_every_byte(force, kind, tile_rows):
     """The inline assembly, which the interpreter cannot run. One-hot tokens read the weights back, row by row."""
     force(DECODE, tile_rows)
     rows, columns = 1024, 1024
-    packed = random_quantized(np.random.default_rng(0), format, (1, rows, columns), codes=codes).to_packed()
+    format, packed = kind.split("-")[0], random_quantized((1, rows, columns), kind).to_packed()
     shape, unit = packed["qweight"].shape, np.dtype(FORMATS[format].qweight_type)
     counting = np.arange(shape[1])[:, None] * (1 if unit.itemsize == 1 else 409) + np.arange(columns)
     packed |= {"qweight": counting[None].astype(unit), "super_scale": np.full((1, columns), 2**-4, np.float32)}
@@ -166,11 +163,10 @@ def test_decoding_is_exact_for_every_byte(force, format, codes, tile_rows):
 @pytest.mark.parametrize("kinds", [("plain", "plain"), ("wint4", "wint4"), ("plain", "wint2"), ("w8a8", "w8a8")])
 @pytest.mark.parametrize("tokens", [1, 150])
 def test_float16_holds_the_weighted_sum_of_results_that_it_cannot_hold(device, tokens, kinds, path, tile_rows):
-    case = Case.random(tokens, 64, 64, 3, 2, dtype="float16", kind=kinds[0], biases=(False, True))
-    values = case.w2.values.astype(np.float32) * 1.2e5
-    quantized = None if kinds[1] == "plain" else pmo.quantize(values, kinds[1])
-    case.w2 = Weight(to_numpy(quantized.dequantize()), quantized) if quantized else Weight(values.astype(np.float16))
+    case = Case.random(tokens, 64, 64, 3, 2, dtype="float16", kind=kinds[0], w2_kind="plain", biases=(False, True))
+    values = case.w2.astype(np.float32) * 1.2e5
+    case.w2 = values.astype(np.float16) if kinds[1] == "plain" else pmo.quantize(values, kinds[1])
     assert np.abs(case.expected()).max() > 65504
-    case.weights /= 20
+    case.topk_weights /= 20
     with forced_plan(path, tile_rows):
         case.check(device)

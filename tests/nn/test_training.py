@@ -10,9 +10,8 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._paddle.version import HAS_SOT, PADDLE_2
 from tests.support.differentiate import fine_tuning
-from tests.support.gradient_problems import TOLERANCE
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, assert_all_close, gradients, tokens
-from tests.support.moe_cases import WEIGHT_ONLY
+from tests.support.moe_cases import TOLERANCE, WEIGHT_ONLY
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
 
 FULL_GRAPH = [True, False] if HAS_SOT else [True]

@@ -104,7 +104,7 @@ def test_numpy_scalars_are_taken_as_options(device):
 
 @pytest.mark.parametrize("name", ["w1", "w2", "topk_weights", "topk_ids", "b1", "b2"])
 def test_a_tensor_on_another_device(gpu, name):
-    case = Case.random(biases=(True, True))
+    case = Case.random(biases=True)
     with pytest.raises(ValueError, match=rf"{name} is on Place\(cpu\) but must be on Place\(gpu:0\), like x"):
         pmo.fused_moe(**case.arguments(gpu) | {name: case.arguments("cpu")[name]})
 
@@ -145,8 +145,14 @@ def test_in_a_static_graph(change, message):
 )
 def test_a_graph_from_elsewhere(change, message):
     case = Case.random(kind="wint2-float")
-    w1, w2 = case.w1.quantized, case.w2.quantized
-    arguments = {"x": case.x, "w1": w1.data, "w2": w2.data, "topk_weights": case.weights, "topk_ids": case.ids}
+    w1, w2 = case.w1, case.w2
+    arguments = {
+        "x": case.x,
+        "w1": w1.data,
+        "w2": w2.data,
+        "topk_weights": case.topk_weights,
+        "topk_ids": case.topk_ids,
+    }
     arguments |= dict.fromkeys(["b1", "b2", "expert_mask", "num_tokens", "x_scale", "smooth_scale"])
     arguments |= {"activation": 0, "w1_format": w1.op_attribute, "w2_format": w2.op_attribute}
     arguments |= {"out_dtype": 0, "wanted_gradients": 0, "options": []}

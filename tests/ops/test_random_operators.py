@@ -1,12 +1,14 @@
 """Seeded random calls of every operator but fused_moe, in poisoned memory, against the references."""
 
 import numpy as np
+import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._paddle import calls
 from paddle_moe_ops.ops.shuffle import shuffled
-from tests.ops import test_route, test_route_grad
+from tests.ops import test_route_grad
+from tests.ops.test_route import check_route, run_route
 from tests.support.differentiate import ALL_FLOATS, TOLERANCE, differentiate
 from tests.support.moe_cases import WINT2_FAMILY
 from tests.support.random_layers import Draw
@@ -29,20 +31,24 @@ def assert_sums(actual, expected, magnitudes, dtype):
         assert np.linalg.norm(found.astype(np.float64) - wanted) <= tolerance
 
 
-def route(draw, poisoned):
+def test_route(device, poisoned, case_seed):
+    draw = Draw(case_seed)
     num_groups = draw.one_of(1, draw.size(64))
     experts, top_groups = num_groups * draw.size(1024 // num_groups), draw.size(num_groups)
     top_k = draw.size(min(32, experts // num_groups * top_groups))
     rule = {"scoring": draw.one_of("softmax", "sigmoid", "none"), "renormalize": draw.chance(0.5)}
-    rule["scale"] = draw.one_of(1.0, 2.5)
+    rule["scale"] = draw.one_of(1.0, 2.5, -0.5)
     bias = draw.normal(experts, "float32") / 10 if draw.chance(0.5) else None
     steering = {"bias": bias, "num_groups": num_groups, "top_groups": top_groups}
     steering["group_score"] = draw.one_of("top2", "max")
-    logits = draw.normal((draw.size(MOST_ELEMENTS // max(experts, 32)), experts), draw.one_of(*FLOATS))
+    leading = draw.one_of(
+        [draw.size(MOST_ELEMENTS // max(experts, 32))], draw.rng.integers(0, 10, draw.one_of(0, 1, 2))
+    )
+    logits = draw.normal((*leading, experts), draw.one_of(*FLOATS))
     if rule["scoring"] == "none":  # raw scores of both signs could sum to nearly 0
-        logits = rounded(np.abs(logits) + 0.5, logits.dtype.name)
-    weights, _ = poisoned(lambda: test_route.run_route(logits, top_k, **rule, **steering))
-    test_route.check_route(logits, top_k, **rule, **steering)
+        logits = rounded(np.abs(logits) + draw.one_of(0, 0.5), logits.dtype.name)
+    weights, _ = poisoned(lambda: run_route(logits, top_k, **rule, **steering))
+    check_route(logits, top_k, **rule, **steering)
 
     upstream = draw.normal(weights.shape, "float32")
     found, ids = poisoned(lambda: test_route_grad.differentiate(logits, upstream, **rule, **steering))
@@ -51,6 +57,15 @@ def route(draw, poisoned):
     tolerance = test_route_grad.TOLERANCE[found.dtype.name] * np.linalg.norm(expected)
     tolerance += test_route_grad.TOLERANCE["float32"] * np.linalg.norm(upstream * weights)
     assert np.linalg.norm(found.astype(np.float64) - expected) <= tolerance
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "num_groups"), [(1, 3, 3, 1), (7, 45, 5, 3), (131, 1001, 31, 7)]
+)
+def test_route_with_ragged_tiles(device, tokens, experts, top_k, num_groups):
+    logits, upstream = test_route_grad.sample((tokens, experts), top_k, "float16")
+    check_route(logits, top_k, bias=Draw(0).normal(experts, "float32") / 10, num_groups=num_groups)
+    test_route_grad.check(logits, upstream, {}, num_groups=num_groups)
 
 
 def sorting(draw, poisoned):
@@ -168,7 +183,7 @@ def exchange(draw, poisoned):
     assert sent.tolist() == [*np.concatenate(wanted), *[-1] * (ids.size - counts.sum())]
 
 
-OPERATORS = (route, sorting, gate_dispatch, combine, dot_interaction, index_fill, encoder, shuffle, exchange)
+OPERATORS = (sorting, gate_dispatch, combine, dot_interaction, index_fill, encoder, shuffle, exchange)
 
 
 def test_operator(device, poisoned, case_seed):

@@ -3,8 +3,6 @@
 import numpy as np
 import paddle
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
@@ -53,30 +51,6 @@ def test_model_families(device, family, dtype, tokens):
     if "bias" in options:
         options = options | {"bias": generator.normal(0, 0.05, experts).astype(np.float32)}
     check_route(rounded(generator.normal(0, 2, (tokens, experts)), dtype), top_k, **options)
-
-
-@settings(max_examples=150)
-@given(data=st.data())
-def test_any_rule(device, data):
-    num_groups = data.draw(st.just(1) | st.integers(1, 40))
-    experts = num_groups * data.draw(st.integers(1, 25) | st.integers(1, 1024 // num_groups))
-    top_groups = data.draw(st.integers(1, num_groups))
-    top_k = data.draw(st.integers(1, min(32, experts // num_groups * top_groups)))
-    scoring = data.draw(st.sampled_from(["softmax", "sigmoid", "none"]))
-    generator = np.random.default_rng(data.draw(st.integers(0, 2**16)))
-    logits = generator.standard_normal((*data.draw(st.lists(st.integers(0, 9), max_size=2)), experts))
-    check_route(
-        # Raw scores of both signs could sum to nearly 0.
-        rounded(np.abs(logits) if scoring == "none" else logits, data.draw(st.sampled_from(FLOATS))),
-        top_k,
-        scoring=scoring,
-        renormalize=data.draw(st.booleans()),
-        bias=generator.normal(0, 0.1, experts).astype(np.float32) if data.draw(st.booleans()) else None,
-        num_groups=num_groups,
-        top_groups=top_groups,
-        group_score=data.draw(st.sampled_from(["top2", "max"])),
-        scale=data.draw(st.sampled_from([1.0, 2.5, -0.5])),
-    )
 
 
 def test_over_100000_tokens(device):

@@ -9,8 +9,8 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.amp_on_cpu import HALVES, allow_amp
-from tests.support.gradient_problems import TOLERANCE, Problem
 from tests.support.layer_cases import EVERYTHING, Parent, arrays, assert_all_close, gradients, tokens
+from tests.support.moe_cases import TOLERANCE, Case
 from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
 
@@ -38,20 +38,20 @@ def widened_copy(dtype, format=None):
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_the_operator_computes_in_16_bits_and_gives_float32_gradients(device, dtype, level):
-    problem = Problem.random(40, 64, 32, 4, 2, dtype)
-    expected, names = problem.solve(), problem.names()
-    problem.inputs |= {name: problem.inputs[name].astype(np.float32) for name in names}
-    tensors = problem.tensors(names)
+    case = Case.random(40, 64, 32, 4, 2, dtype, biases=True)
+    expected, names = case.solve(), case.differentiable()
+    case = case.but(**{name: case.inputs[name].astype(np.float32) for name in names})
+    tensors = case.tensors(names)
     y = under(pmo.fused_moe, level=level, dtype=dtype)(**tensors)
-    y.backward(to_tensor(problem.y_grad))
+    y.backward(to_tensor(case.y_grad))
     assert_same_bits(to_numpy(y), expected["y"])
     for name in names:
         assert_same_bits(to_numpy(tensors[name].grad), expected[name].astype(np.float32))
 
 
 def test_the_black_list_and_a_disabled_auto_cast(device):
-    problem = Problem.random(9, 64, 32, 4, 2, "float32")
-    expected, tensors = problem.solve()["y"], problem.tensors([])
+    case = Case.random(9, 64, 32, 4, 2, "float32", biases=True)
+    expected, tensors = case.solve()["y"], case.tensors()
     for settings in ({"custom_black_list": {"fused_moe"}}, {"enable": False}, {"level": "O0"}):
         assert_same_bits(to_numpy(under(pmo.fused_moe, **settings)(**tensors)), expected)
 

@@ -10,19 +10,19 @@ from paddle.autograd import saved_tensors_hooks
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops._paddle import version
-from tests.support.gradient_problems import Problem
+from tests.support.moe_cases import Case
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
 
 NAMES = ("x", "w1", "w2", "topk_weights", "b1", "b2")
 
 
 @pytest.fixture
-def problem(device):
-    return Problem.random(9, 32, 16, 3, 2, "float32")
+def case(device):
+    return Case.random(9, 32, 16, 3, 2, "float32", biases=True)
 
 
-def assert_gradients(problem, tensors, names, times=1):
-    expected = problem.check(problem.solve(names))
+def assert_gradients(case, tensors, names, times=1):
+    expected = case.check_gradients(names)
     for name in NAMES:
         if name in names:
             assert_same_bits(to_numpy(tensors[name].grad), times * expected[name])
@@ -31,61 +31,61 @@ def assert_gradients(problem, tensors, names, times=1):
 
 
 @pytest.mark.parametrize("names", [NAMES, *([name] for name in NAMES), ["w1", "b2"], ["x", "topk_weights", "b1"]])
-def test_each_gradient_reaches_its_input(problem, names):
-    tensors = problem.tensors(names)
-    pmo.fused_moe(**tensors).backward(to_tensor(problem.y_grad))
-    assert_gradients(problem, tensors, names)
+def test_each_gradient_reaches_its_input(case, names):
+    tensors = case.tensors(names)
+    pmo.fused_moe(**tensors).backward(to_tensor(case.y_grad))
+    assert_gradients(case, tensors, names)
 
 
-def test_grad_and_backward_in_turns(problem):
-    tensors, y_grad = problem.tensors(NAMES), to_tensor(problem.y_grad)
+def test_grad_and_backward_in_turns(case):
+    tensors, y_grad = case.tensors(NAMES), to_tensor(case.y_grad)
     y = pmo.fused_moe(**tensors)
     for name in ("w2", "x"):
         (found,) = paddle.grad(y, tensors[name], y_grad, retain_graph=True)
         y.backward(y_grad, retain_graph=True)
-        assert_same_bits(to_numpy(found), problem.solve([name])[name])
-    assert_gradients(problem, tensors, NAMES, times=2)
+        assert_same_bits(to_numpy(found), case.solve([name])[name])
+    assert_gradients(case, tensors, NAMES, times=2)
 
 
-def test_a_pass_over_a_freed_graph_is_an_error(problem):
-    y, y_grad = pmo.fused_moe(**problem.tensors(["x"])), to_tensor(problem.y_grad)
+def test_a_pass_over_a_freed_graph_is_an_error(case):
+    y, y_grad = pmo.fused_moe(**case.tensors(["x"])), to_tensor(case.y_grad)
     y.backward(y_grad)
     with pytest.raises(RuntimeError, match="give retain_graph=True"):
         y.backward(y_grad)
 
 
-def test_hooks_on_the_result_and_on_an_input(problem):
-    tensors, seen = problem.tensors(NAMES), []
+def test_hooks_on_the_result_and_on_an_input(case):
+    tensors, seen = case.tensors(NAMES), []
     y = pmo.fused_moe(**tensors)
     y.register_hook(lambda gradient: gradient.scale(2))
     y.retain_grads()
     tensors["w1"].register_hook(lambda gradient: seen.append(gradient.shape))
-    y.backward(to_tensor(problem.y_grad))
-    assert_gradients(problem, tensors, NAMES, times=2)
-    assert_same_bits(to_numpy(y.grad), 2 * problem.y_grad)
+    y.backward(to_tensor(case.y_grad))
+    assert_gradients(case, tensors, NAMES, times=2)
+    assert_same_bits(to_numpy(y.grad), 2 * case.y_grad)
     assert seen == [tensors["w1"].shape]
 
 
-def test_a_gradient_that_is_a_view(problem):
-    tensors = problem.tensors(NAMES)
-    pmo.fused_moe(**tensors).transpose([1, 0]).backward(to_tensor(np.ascontiguousarray(problem.y_grad.T)))
-    assert_gradients(problem, tensors, NAMES)
+def test_a_gradient_that_is_a_view(case):
+    tensors = case.tensors(NAMES)
+    pmo.fused_moe(**tensors).transpose([1, 0]).backward(to_tensor(np.ascontiguousarray(case.y_grad.T)))
+    assert_gradients(case, tensors, NAMES)
 
 
-def test_one_tensor_as_both_weights(problem):
-    square = Problem.random(9, 32, 32, 3, 2, "float32", gated=False, bias=False)
-    square.inputs["w2"] = square.inputs["w1"]
+def test_one_tensor_as_both_weights(case):
+    square = Case.random(9, 32, 32, 3, 2, "float32", gated=False)
+    square.w2 = square.w1
     tensors, apart = square.tensors(["w1"]), square.solve(["w1", "w2"])
     pmo.fused_moe(**tensors | {"w2": tensors["w1"]}).backward(to_tensor(square.y_grad))
     assert_same_bits(to_numpy(tensors["w1"].grad), apart["w1"] + apart["w2"])
 
 
-def test_an_input_changed_in_place_is_an_error(problem):
-    tensors = problem.tensors(["w1"])
+def test_an_input_changed_in_place_is_an_error(case):
+    tensors = case.tensors(["w1"])
     y = pmo.fused_moe(**tensors)
     tensors["x"].scale_(2)
     with pytest.raises(RuntimeError, match="inplace"):
-        y.backward(to_tensor(problem.y_grad))
+        y.backward(to_tensor(case.y_grad))
 
 
 class Packed:
@@ -93,8 +93,8 @@ class Packed:
         self.values = to_numpy(tensor)
 
 
-def test_hooks_hold_what_is_kept_until_the_pass_ends(problem):
-    tensors, packed = problem.tensors(NAMES), weakref.WeakSet()
+def test_hooks_hold_what_is_kept_until_the_pass_ends(case):
+    tensors, packed = case.tensors(NAMES), weakref.WeakSet()
 
     def pack(tensor):
         packed.add(item := Packed(tensor))
@@ -103,17 +103,17 @@ def test_hooks_hold_what_is_kept_until_the_pass_ends(problem):
     with saved_tensors_hooks(pack, lambda item: to_tensor(item.values)):
         y = pmo.fused_moe(**tensors)
     assert (18, 32) in [item.values.shape for item in packed]  # the pre-activation
-    y.backward(to_tensor(problem.y_grad))
+    y.backward(to_tensor(case.y_grad))
     gc.collect()
     assert not packed or version.PADDLE_2  # whose node leaks them
-    assert_gradients(problem, tensors, NAMES)
+    assert_gradients(case, tensors, NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_second_derivative_is_refused(problem, name):
-    tensors, y_grad = problem.tensors([name]), to_tensor(problem.y_grad)
+def test_a_second_derivative_is_refused(case, name):
+    tensors, y_grad = case.tensors([name]), to_tensor(case.y_grad)
     (gradient,) = paddle.grad(pmo.fused_moe(**tensors), tensors[name], y_grad, create_graph=True)
-    assert_same_bits(to_numpy(gradient), problem.solve([name])[name])
+    assert_same_bits(to_numpy(gradient), case.solve([name])[name])
     with pytest.raises((RuntimeError, OSError), match="fused_moe has no second-order gradient"):
         gradient.square().sum().backward()
 
@@ -132,7 +132,7 @@ def test_a_gradient_penalty_and_jvp_are_refused(device, part):
         paddle.incubate.autograd.jvp(function, x)
 
 
-def test_python_can_walk_the_graph(problem):
-    node = pmo.fused_moe(**problem.tensors(["x", "w2"])).grad_fn
+def test_python_can_walk_the_graph(case):
+    node = pmo.fused_moe(**case.tensors(["x", "w2"])).grad_fn
     assert "fused_moe" in node.name()
     assert sum(earlier is not None for earlier in node.next_functions) == 2

@@ -8,7 +8,6 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from tests.support.gradient_problems import Problem
 from tests.support.moe_cases import Case
 from tests.support.processes import run_with
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
@@ -17,19 +16,20 @@ KINDS = ("plain", "wint2.5", "wint4", "w8a8")
 
 
 def test_several_threads(device):
-    problems = [Problem.random(tokens, 320, 128, 3, 2, "float16", seed=tokens) for tokens in (1, 9, 70, 300)]
-    for problem, kind in zip(problems[1:], KINDS[1:], strict=True):
-        problem.quantize("w2", kind)
+    cases = [
+        Case.random(tokens, 320, 128, 3, 2, "float16", w2_kind=kind, biases=True, seed=tokens)
+        for tokens, kind in zip((1, 9, 70, 300), KINDS, strict=True)
+    ]
 
-    def solve(problem, tensors):
+    def solve(case, tensors):
         y = pmo.fused_moe(**tensors)
-        y.backward(to_tensor(problem.y_grad, device))  # paddle.grad is not thread-safe, whatever the operators
-        return {"y": to_numpy(y)} | {name: to_numpy(tensors[name].grad) for name in problem.names()}
+        y.backward(to_tensor(case.y_grad, device))  # paddle.grad is not thread-safe, whatever the operators
+        return {"y": to_numpy(y)} | {name: to_numpy(tensors[name].grad) for name in case.differentiable()}
 
-    alone = [problem.check(problem.solve()) for problem in problems] * 6
-    inputs = [problem.tensors(problem.names()) for problem in problems * 6]
+    alone = [case.check_gradients() for case in cases] * 6
+    inputs = [case.tensors(case.differentiable()) for case in cases * 6]
     with ThreadPoolExecutor(4) as pool:
-        for results, expected in zip(pool.map(solve, problems * 6, inputs), alone, strict=True):
+        for results, expected in zip(pool.map(solve, cases * 6, inputs), alone, strict=True):
             for name in expected:
                 assert_same_bits(results[name], expected[name])
 

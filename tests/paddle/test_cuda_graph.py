@@ -16,7 +16,7 @@ def test_replay_with_new_routing(gpu, kind, tokens):
     from paddle.device.cuda.graphs import CUDAGraph
 
     case, generator = Case.random(tokens, 256, 128, experts=6, kind=kind), np.random.default_rng(0)
-    w1, w2 = case.w1.on(gpu), case.w2.on(gpu)
+    w1, w2 = (case.tensors()[name] for name in ("w1", "w2"))
     x, logits = to_tensor(case.x), to_tensor(np.zeros((tokens, 6), np.float32))
 
     def layer():
@@ -31,7 +31,7 @@ def test_replay_with_new_routing(gpu, kind, tokens):
         for skew in ([0] * 6, [0, 0, 0, 0, 9, 9], [0, 3, -9, 0, 0, -9]):
             new_logits = (generator.standard_normal((tokens, 6)) + skew).astype(np.float32)
             case.x = generator.permutation(case.x, axis=1)
-            case.weights, case.ids = reference.route(new_logits, 2)
+            case.topk_weights, case.topk_ids = reference.route(new_logits, 2)
             addresses = x.data_ptr(), logits.data_ptr()
             x.copy_(to_tensor(case.x), True)
             logits.copy_(to_tensor(new_logits), True)

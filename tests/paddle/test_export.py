@@ -111,13 +111,13 @@ def routed_cases(*token_counts):
     for count in token_counts:
         case = Case.random(count, kind="wint2")
         logits = np.random.default_rng(count).standard_normal((count, 5), np.float32)
-        case.weights, case.ids = reference.route(logits, 2)
+        case.topk_weights, case.topk_ids = reference.route(logits, 2)
         yield case, logits
 
 
 def test_exported_operators_in_the_predictor(device, tmp_path):
     cases = list(routed_cases(1, 33, 700))
-    layer = Experts(cases[0][0].w1.on(device), cases[0][0].w2.on(device))
+    layer = Experts(cases[0][0].w1.to(device), cases[0][0].w2.to(device))
     specs = [InputSpec([None, 128], "bfloat16", "x", True), InputSpec([None, 5], "float32", "logits", True)]
     export(layer, specs, [[case.x, logits] for case, logits in cases], tmp_path)
     serve_afresh(device, tmp_path)
@@ -140,5 +140,5 @@ class HeldWeights(paddle.nn.Layer):
 @pytest.mark.parametrize("layer", [Experts, HeldWeights])
 def test_quantized_weights_under_to_static(layer, full_graph):
     ((case, logits),) = routed_cases(9)
-    static = paddle.jit.to_static(layer(case.w1.on("cpu"), case.w2.on("cpu")), full_graph=full_graph)
+    static = paddle.jit.to_static(layer(case.w1.to("cpu"), case.w2.to("cpu")), full_graph=full_graph)
     case.compare(to_numpy(static(to_tensor(case.x), to_tensor(logits))))

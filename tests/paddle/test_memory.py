@@ -12,7 +12,6 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from tests.support.gradient_problems import Problem
 from tests.support.moe_cases import Case
 from tests.support.processes import run_with
 from tests.support.tensors import to_tensor
@@ -42,14 +41,14 @@ def memory_in_use(device):
 
 
 def test_memory_is_flat_over_10000_calls(device):
-    problem = Problem.random(5, 64, 64, 4, 2, "float16")
-    trained, y_grad = problem.tensors(problem.names()), to_tensor(problem.y_grad)
+    case = Case.random(5, 64, 64, 4, 2, "float16", biases=True)
+    trained, y_grad = case.tensors(case.differentiable()), to_tensor(case.y_grad)
     served = [Case.random(tokens, kind=kind).arguments(device) for tokens, kind in ((1, "wint2.5"), (9, "w8a8"))]
     logits = to_tensor(np.eye(5, 4, dtype=np.float32))
 
     def five_calls():
         trained["topk_ids"] = pmo.route(logits, 2)[1]
-        paddle.grad(pmo.fused_moe(**trained), [trained[name] for name in problem.names()], y_grad)
+        paddle.grad(pmo.fused_moe(**trained), [trained[name] for name in case.differentiable()], y_grad)
         pmo.fused_moe(**trained)  # whose backward pass never comes
         pmo.fused_moe(**served[0])
         with paddle.no_grad():
@@ -91,11 +90,11 @@ def little_memory(device):
 
 def run_out_of_memory(device):
     paddle.set_device(device)
-    small = Problem.random(70, 128, 64, 3, 2, "float32")
-    small.check(small.solve())
+    small = Case.random(70, 128, 64, 3, 2, "float32", biases=True)
+    small.check_gradients()
     # Under 2 MiB of inputs, whose pre-activation takes 256 MiB.
-    wide = Problem.random(32, 2, 65536, 1, 32, "float32", "relu", gated=False, bias=False)
-    frozen, trained, y_grad = wide.tensors([]), wide.tensors(["x"]), to_tensor(wide.y_grad)
+    wide = Case.random(32, 2, 65536, 1, 32, "float32", activation="relu", gated=False)
+    frozen, trained, y_grad = wide.tensors(), wide.tensors(["x"]), to_tensor(wide.y_grad)
     y, scores = pmo.fused_moe(**trained), to_tensor(np.ones((32, 4), np.float32))
     calls = {
         "scratch": lambda: pmo.fused_moe(**frozen),
@@ -108,7 +107,7 @@ def run_out_of_memory(device):
         with little_memory(device):
             with pytest.raises(MemoryError):
                 call()
-            small.check(small.solve())
+            small.check_gradients()
         call()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.distributed.collectives import apply_linear
-from tests.support.gradient_problems import Problem
+from tests.support.moe_cases import Case
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
 
 
@@ -31,11 +31,11 @@ def test_only_paddle_grad_can_be_repeated(function, name):
 
 
 def test_fused_moe_allows_any_number(device):
-    problem = Problem.random(9, 32, 16, 3, 2, "float32")
-    tensors, expected = problem.tensors(["x"]), problem.solve(["x"])["x"]
+    case = Case.random(9, 32, 16, 3, 2, "float32", biases=True)
+    tensors, expected = case.tensors(["x"]), case.solve(["x"])["x"]
     y = pmo.fused_moe(**tensors)
     for _ in range(2):
-        y.backward(to_tensor(problem.y_grad), retain_graph=True)
+        y.backward(to_tensor(case.y_grad), retain_graph=True)
     assert_same_bits(to_numpy(tensors["x"].grad), 2 * expected)
 
 

@@ -9,7 +9,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.differentiate import fine_tuning
-from tests.support.gradient_problems import TOLERANCE, Problem
+from tests.support.moe_cases import TOLERANCE, Case
 from tests.support.tensors import relative_error, to_numpy, to_tensor
 
 HIDDEN, EXPERTS, TOP_K = 128, 5, 2
@@ -17,14 +17,14 @@ WEIGHTS = ("w1", "w2", "b1", "b2")
 
 
 class Experts(paddle.nn.Layer):
-    def __init__(self, problem, frozen=()):
+    def __init__(self, case, frozen=()):
         super().__init__()
         self.quantized = None
         for name in WEIGHTS:
-            value = problem.inputs.get(name)
+            value = case.inputs.get(name)
             if isinstance(value, pmo.QuantizedWeight):
                 self.quantized = value.format, value.shape
-                self.register_buffer(name, value.data)
+                self.register_buffer(name, value.to(paddle.get_device()).data)
             elif value is None:
                 setattr(self, name, None)
             else:
@@ -58,59 +58,59 @@ def make_static(request, tmp_path):
     return convert
 
 
-def check_backward(static, problem, trained):
+def check_backward(static, case, trained):
     """`trained` names the parameters that must get a gradient."""
-    logits = np.random.default_rng(0).standard_normal((len(problem.y_grad), EXPERTS)).astype(np.float32)
+    logits = np.random.default_rng(0).standard_normal((len(case.y_grad), EXPERTS)).astype(np.float32)
     weights, ids = reference.route(logits, TOP_K)
-    problem.inputs |= {"topk_weights": weights, "topk_ids": ids}
-    x_leaf, logits_leaf = to_tensor(problem.inputs["x"], stop_gradient=False), to_tensor(logits, stop_gradient=False)
+    case = case.but(topk_weights=weights, topk_ids=ids)
+    x_leaf, logits_leaf = to_tensor(case.x, stop_gradient=False), to_tensor(logits, stop_gradient=False)
     y = static(x_leaf, logits_leaf)
-    y.backward(to_tensor(problem.y_grad))
+    y.backward(to_tensor(case.y_grad))
 
     # A loaded layer has other names for its parameters, but their shapes all differ.
     grads = {tuple(weight.shape): weight.grad for weight in static.parameters() if weight.grad is not None}
     assert len(grads) == len(trained)
-    results = {"y": y, "x": x_leaf.grad} | {name: grads[problem.inputs[name].shape] for name in trained}
-    problem.check({name: to_numpy(tensor) for name, tensor in results.items()})
-    expected = reference.route_grad(logits, ids, problem.expected()["topk_weights"])
-    assert relative_error(to_numpy(logits_leaf.grad), expected) <= TOLERANCE[problem.y_grad.dtype.name]
+    results = {"y": y, "x": x_leaf.grad} | {name: grads[case.inputs[name].shape] for name in trained}
+    case.compare_gradients({name: to_numpy(tensor) for name, tensor in results.items()})
+    expected = reference.route_grad(logits, ids, case.expected_gradients()["topk_weights"])
+    assert relative_error(to_numpy(logits_leaf.grad), expected) <= TOLERANCE[case.dtype]
 
 
-def make_problem(dtype, tokens=33, bias=True):
-    return Problem.random(tokens, HIDDEN, 48, EXPERTS, TOP_K, dtype, bias=bias)
+def make_case(dtype, tokens=33, bias=True, **kinds):
+    return Case.random(tokens, HIDDEN, 48, EXPERTS, TOP_K, dtype, biases=bias, **kinds)
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [("float32", True), ("float32", False), ("bfloat16", True)])
 def test_every_input(device, make_static, dtype, bias):
-    problem = make_problem(dtype, bias=bias)
-    check_backward(make_static(Experts(problem), dtype), problem, WEIGHTS if bias else WEIGHTS[:2])
+    case = make_case(dtype, bias=bias)
+    check_backward(make_static(Experts(case), dtype), case, WEIGHTS if bias else WEIGHTS[:2])
 
 
 def test_frozen_weights(device, make_static):
-    problem = make_problem("float32")
-    check_backward(make_static(Experts(problem, frozen=("w1", "b2")), "float32"), problem, ("w2", "b1"))
+    case = make_case("float32")
+    check_backward(make_static(Experts(case, frozen=("w1", "b2")), "float32"), case, ("w2", "b1"))
 
 
 def test_quantised_weights(device, make_static):
-    problem = make_problem("float32").quantize("w1", "wint2")
-    check_backward(make_static(Experts(problem), "float32"), problem, WEIGHTS[1:])
+    case = make_case("float32", kind="wint2-bytes", w2_kind="plain")
+    check_backward(make_static(Experts(case), "float32"), case, WEIGHTS[1:])
 
 
 def test_no_tokens(device, make_static):
-    problem = make_problem("float32", tokens=0)
-    check_backward(make_static(Experts(problem), "float32"), problem, WEIGHTS)
+    case = make_case("float32", tokens=0)
+    check_backward(make_static(Experts(case), "float32"), case, WEIGHTS)
 
 
 @RETRACES
 def test_a_graph_first_traced_under_no_grad_still_trains(device, make_static):
-    problem = make_problem("float32")
-    static = make_static(Experts(problem), "float32")
+    case = make_case("float32")
+    static = make_static(Experts(case), "float32")
     with paddle.no_grad():
         static(
-            to_tensor(problem.inputs["x"], stop_gradient=False),
+            to_tensor(case.x, stop_gradient=False),
             to_tensor(np.zeros((33, EXPERTS), np.float32), stop_gradient=False),
         )
-    check_backward(static, problem, WEIGHTS)
+    check_backward(static, case, WEIGHTS)
 
 
 def test_an_export_keeps_no_preactivation(monkeypatch, tmp_path):
@@ -122,5 +122,5 @@ def test_an_export_keeps_no_preactivation(monkeypatch, tmp_path):
         return outputs
 
     monkeypatch.setattr("paddle_moe_ops.ops.fused_moe.call", spy)
-    paddle.jit.save(Experts(make_problem("float32")), str(tmp_path / "layer"), input_spec=specs("float32"))
+    paddle.jit.save(Experts(make_case("float32")), str(tmp_path / "layer"), input_spec=specs("float32"))
     assert rows == [0]

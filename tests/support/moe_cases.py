@@ -1,94 +1,60 @@
-"""Seeded inputs for fused_moe, and its comparison with the reference."""
+"""Seeded inputs for fused_moe, and the comparison of its result and gradients with the reference."""
 
 import dataclasses
-import functools
+import itertools
+import types
 
 import numpy as np
+import paddle
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import reference
+from paddle_moe_ops import formats, reference
+from paddle_moe_ops.formats.windows import WindowsFormat
 from paddle_moe_ops.ops.activations import KINDS
 from paddle_moe_ops.reference import scaled
 from paddle_moe_ops.reference.fused_moe import activate
 from tests.support.tensors import relative_error, rounded, to_numpy, to_tensor
+from tests.support.weights import dequantized, random_quantized
 
 # Of the whole result's norm. Weights, the activation and the result may each be rounded once to a 16-bit dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
+DIFFERENTIABLE = ("x", "w1", "w2", "topk_weights", "b1", "b2")
+
 ACTIVATIONS = tuple(KINDS)
 UNGATED = tuple(name for name, kind in KINDS.items() if not kind.needs_gate)
-EIGHT_BIT = ("w8a8", "fp8")
-WINT2_FAMILY = ("wint2", "wint2.5", "wint2.75")
-WEIGHT_ONLY = (*WINT2_FAMILY, "wint4", "wint8")
-FORMATS = (*WEIGHT_ONLY, *EIGHT_BIT)
-# A wint2 weight's variants: the other row order, and a code map of arbitrary floats in place of the encoder's.
-_WINT2 = ("wint2-permuted", "wint2-float", "wint2-float-permuted")
-# Scales for groups of rows, and their type.
-GROUPED = ("wint4-64-float16", "wint4-128-float32", "wint8-64-float32", "wint8-128-bfloat16")
-QUANTIZED = (*FORMATS, *_WINT2, *GROUPED)
+JUMPING = ("relu", "swiglu_clamped")  # in their derivatives
+
+FORMATS = tuple(formats.FORMATS)
+EIGHT_BIT = tuple(name for name in FORMATS if formats.FORMATS[name].quantizes_activations)
+WEIGHT_ONLY = tuple(name for name in FORMATS if name not in EIGHT_BIT)
+WINT2_FAMILY = tuple(name for name in FORMATS if isinstance(formats.FORMATS[name], WindowsFormat))
+# The kinds of weight that random_quantized makes.
+_SCALE_TYPES = itertools.cycle(["float16", "float32", "float32", "bfloat16"])
+GROUPED = tuple(
+    f"{name}-{size}-{next(_SCALE_TYPES)}" for name in FORMATS for size in formats.FORMATS[name].group_sizes if size
+)
+REORDERED = tuple(f"{name}-{order}" for name in FORMATS for order in formats.FORMATS[name].k_orders[1:])
+RANDOM_BITS = (*(f"{name}-bytes" for name in WINT2_FAMILY), "wint2-float", "wint2-float-permuted", "wint2-any")
+QUANTIZED = (*FORMATS, *GROUPED, *REORDERED, *RANDOM_BITS)
 
 
-def random_wint2(generator, shape, k_order):
-    experts, rows, columns = shape
-    return pmo.QuantizedWeight.from_packed(
-        "wint2",
-        k_order=k_order,
-        qweight=generator.integers(0, 256, (experts, rows // 4, columns), np.uint8),
-        local_scale=generator.integers(0, 256, (experts, (rows + 127) // 128, columns), np.uint8),
-        super_scale=rounded(generator.uniform(0.5, 1.5, (experts, columns)) / 160 / rows**0.5, "bfloat16"),
-        code_scale=generator.uniform(-130, 130, (experts, columns)).astype(np.float32),
-        code_zp=generator.uniform(-500, 500, (experts, columns)).astype(np.float32),
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _quantized(shape, kind):
-    generator = np.random.default_rng(shape)
-    format, *variant = kind.split("-")
-    k_order = "permuted" if "permuted" in variant else "natural"
-    if "float" in variant:
-        weight = random_wint2(generator, shape, k_order)
-    elif variant and variant[0].isdigit():
-        sizes = generator.uniform(0.5, 1.5, (shape[0], shape[1] // 64, shape[2])).repeat(64, axis=1)
-        values = rounded(generator.standard_normal(shape, np.float32) * sizes / shape[1] ** 0.5, variant[1])
-        weight = pmo.quantize(values, format, group_size=int(variant[0]))
-    else:
-        weight = pmo.quantize(generator.standard_normal(shape, np.float32) / shape[1] ** 0.5, format, k_order=k_order)
-    weight = weight.to("cpu")
-    return weight, to_numpy(weight.dequantize())
-
-
-@dataclasses.dataclass
-class Weight:
-    values: np.ndarray
-    quantized: pmo.QuantizedWeight | None = None
-
-    @classmethod
-    def random(cls, generator, shape, kind, dtype):
-        """`kind` is "plain" or one of QUANTIZED."""
-        if kind == "plain":
-            return cls(rounded(generator.standard_normal(shape, np.float32) / shape[1] ** 0.5, dtype))
-        weight, values = _quantized(shape, kind)
-        return cls(values, weight)
-
-    @property
-    def format(self):
-        return self.quantized and self.quantized.format
-
-    def on(self, device):
-        return self.quantized.to(device) if self.quantized else to_tensor(self.values, device)
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Case:
+    """fused_moe's arguments as arrays, and a gradient for its result. A test changes them as it likes."""
+
     x: np.ndarray
-    w1: Weight
-    w2: Weight
-    weights: np.ndarray
-    ids: np.ndarray
-    activation: str = "silu"
+    w1: np.ndarray | pmo.QuantizedWeight
+    w2: np.ndarray | pmo.QuantizedWeight
+    topk_weights: np.ndarray
+    topk_ids: np.ndarray
+    y_grad: np.ndarray  # it has the result's shape and dtype
+    activation: str | pmo.Activation = "silu"
     b1: np.ndarray | None = None
     b2: np.ndarray | None = None
     smooth_scale: np.ndarray | None = None
+    x_scale: np.ndarray | None = None
+    expert_mask: np.ndarray | None = None
+    num_tokens: np.ndarray | None = None
 
     @classmethod
     def random(
@@ -98,61 +64,144 @@ class Case:
         intermediate=64,
         experts=5,
         top_k=2,
-        *,
         dtype="bfloat16",
+        *,
         kind="plain",
         w2_kind=None,
         activation="silu",
         gated=True,
-        biases=(False, False),
+        biases=False,
         seed=0,
     ):
-        generator = np.random.default_rng(seed)
-        columns = intermediate * (2 if gated else 1)
+        """A kind is "plain" or one of QUANTIZED. `biases` may be a pair, for b1 and b2."""
+        rng, columns = np.random.default_rng(seed), intermediate * (2 if gated else 1)
+        has_b1, has_b2 = np.broadcast_to(biases, 2)
+
+        def normal(*shape, deviation=1):
+            return rounded(rng.standard_normal(shape, np.float32) * deviation, dtype)
+
+        def weight(kind, *shape):
+            return normal(*shape, deviation=shape[1] ** -0.5) if kind == "plain" else random_quantized(shape, kind)
+
+        # Every third token repeats an id, and another third have negative weights. No token's weights cancel.
+        ids = np.argsort(rng.random((tokens, max(experts, top_k))))[:, :top_k] % experts
+        weights = rng.uniform(0.1, 1, (tokens, top_k))
+        ids[1::3, -1], weights[2::3] = ids[1::3, 0], -weights[2::3]
         return cls(
-            x=rounded(generator.standard_normal((tokens, hidden), np.float32), dtype),
-            w1=Weight.random(generator, (experts, hidden, columns), kind, dtype),
-            w2=Weight.random(generator, (experts, intermediate, hidden), w2_kind or kind, dtype),
-            weights=generator.uniform(0.1, 1, (tokens, top_k)).astype(np.float32),
-            ids=np.argsort(generator.random((tokens, experts)))[:, :top_k].astype(np.int32),
+            x=normal(tokens, hidden),
+            w1=weight(kind, experts, hidden, columns),
+            w2=weight(w2_kind or kind, experts, intermediate, hidden),
+            topk_weights=weights.astype(np.float32),
+            topk_ids=ids.astype(np.int32),
+            y_grad=normal(tokens, hidden),
             activation=activation,
-            b1=rounded(generator.normal(0, 0.5, (experts, columns)), dtype) if biases[0] else None,
-            b2=rounded(generator.normal(0, 0.5, (experts, hidden)), dtype) if biases[1] else None,
+            b1=normal(experts, columns, deviation=0.5) if has_b1 else None,
+            b2=normal(experts, hidden, deviation=0.5) if has_b2 else None,
         )
 
-    def arguments(self, device):
-        """The keywords of fused_moe."""
-        arrays = {"x": self.x, "topk_weights": self.weights, "topk_ids": self.ids, "b1": self.b1, "b2": self.b2}
-        tensors = {name: to_tensor(array, device) for name, array in arrays.items()}
-        if self.smooth_scale is not None:
-            tensors["smooth_scale"] = to_tensor(self.smooth_scale, device)
-        return tensors | {"w1": self.w1.on(device), "w2": self.w2.on(device), "activation": self.activation}
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
 
-    def run(self, device):
+    def with_leading_axes(self, *axes):
+        names = {"x", "x_scale", "topk_weights", "topk_ids", "y_grad"}
+        arrays = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return self.but(**{name: array.reshape(*axes, array.shape[-1]) for name, array in arrays.items()})
+
+    def safe_from_jumps(self):
+        """For the gradients of a JUMPING activation, given a plain w1.
+
+        On a grid of quarters the pre-activation is exact in every dtype, so rounding cannot carry it across a jump; and
+        it is wide enough to reach the clamps.
+        """
+        if getattr(self.activation, "name", self.activation) not in JUMPING:
+            return self
+        w1, b1 = (a if a is None else rounded(np.round(a.astype(float) * 16) / 4, a.dtype) for a in (self.w1, self.b1))
+        return self.but(x=rounded(np.round(self.x.astype(float)), self.dtype), w1=w1, b1=b1)
+
+    def safe_from_cancelling(self):
+        """A routing weight's gradient is y_grad . result. Among few, one that happens to cancel rules the error."""
+        return self.but(y_grad=rounded(self.y_grad + self.expected(), self.dtype))
+
+    @property
+    def dtype(self):
+        return self.y_grad.dtype.name
+
+    @property
+    def inputs(self):
+        """The arrays and weights that are present, by name."""
+        names = (name for name in self.__slots__ if name not in ("y_grad", "activation"))
+        return types.MappingProxyType({name: getattr(self, name) for name in names if getattr(self, name) is not None})
+
+    def differentiable(self):
+        names = [name for name in DIFFERENTIABLE if isinstance(getattr(self, name), np.ndarray)]
+        return names if self.x_scale is None else names[1:]
+
+    def tensors(self, wanted=(), device=None):
+        """The inputs on a device, by default the current one. Those in `wanted` take gradients."""
+        device = device or paddle.get_device()
+        return {
+            name: to_tensor(value, device, name not in wanted) if isinstance(value, np.ndarray) else value.to(device)
+            for name, value in self.inputs.items()
+        }
+
+    def arguments(self, device=None, wanted=()):
+        """The keywords of fused_moe."""
+        options = {"activation": self.activation} | ({} if self.x_scale is None else {"out_dtype": self.dtype})
+        return self.tensors(wanted, device) | options
+
+    def run(self, device=None):
+        """The result of a call that wants no gradient."""
         y = pmo.fused_moe(**self.arguments(device))
-        assert y.place.is_gpu_place() == (device == "gpu")
+        assert y.place.is_gpu_place() == (device or paddle.get_device()).startswith("gpu")
         return to_numpy(y)
 
+    def solve(self, wanted=None, **tensors):
+        """The result, as "y", and the wanted gradients, by name. `tensors` stand in for inputs."""
+        wanted = self.differentiable() if wanted is None else wanted
+        arguments = self.arguments(wanted=wanted) | tensors
+        y = pmo.fused_moe(**arguments)
+        grads = paddle.grad(y, [arguments[name] for name in wanted], to_tensor(self.y_grad)) if wanted else []
+        return {"y": to_numpy(y), **dict(zip(wanted, map(to_numpy, grads), strict=True))}
+
     def reference_arguments(self):
-        arrays = {"x": self.x, "w1": self.w1.values, "w2": self.w2.values, "b1": self.b1, "b2": self.b2}
-        routing = {"topk_weights": self.weights, "topk_ids": self.ids}
-        options = {"activation": self.activation, "formats": (self.w1.format, self.w2.format)}
-        return arrays | routing | options | {"smooth_scale": self.smooth_scale}
+        """The keywords that reference.fused_moe and fused_moe_grad share."""
+        arrays = {name: dequantized(value) for name, value in self.inputs.items()}
+        mask, count = arrays.pop("expert_mask", None), arrays.pop("num_tokens", [None])[0]
+        if mask is not None or count is not None:
+            arrays["topk_ids"] = reference.local_ids(self.topk_ids, len(arrays["w1"]), mask, count)
+        formats = tuple(getattr(weight, "format", None) for weight in (self.w1, self.w2))
+        return arrays | {"activation": self.activation, "formats": formats}
 
     def expected(self):
-        return reference.fused_moe(**self.reference_arguments())
+        return reference.fused_moe(**self.reference_arguments(), out_dtype=self.y_grad.dtype)
+
+    def expected_gradients(self):
+        return reference.fused_moe_grad(**self.reference_arguments(), y_grad=self.y_grad)
 
     def slack(self):
-        return rounding_slack(self.reference_arguments())
+        return rounding_slack(self.reference_arguments() | {"out_dtype": self.y_grad.dtype})
 
     def compare(self, y):
-        assert (y.shape, y.dtype) == (self.x.shape, self.x.dtype)
-        assert_close(y, self.expected(), TOLERANCE[y.dtype.name], self.slack())
-
-    def check(self, device):
-        y = self.run(device)
-        self.compare(y)
+        assert (y.shape, y.dtype) == (self.x.shape, self.y_grad.dtype)
+        assert_close(y, self.expected(), TOLERANCE[self.dtype], self.slack())
         return y
+
+    def compare_gradients(self, results):
+        """For what `solve` returns, or some of it."""
+        expected = self.expected_gradients()
+        for name, actual in results.items():
+            if name == "y":
+                self.compare(actual)
+            else:
+                assert actual.dtype == getattr(self, name).dtype, name
+                assert relative_error(actual, expected[name]) <= TOLERANCE[self.dtype], name
+        return results
+
+    def check(self, device=None):
+        return self.compare(self.run(device))
+
+    def check_gradients(self, wanted=None):
+        return self.compare_gradients(self.solve(wanted))
 
 
 def rounding_slack(arguments):

@@ -6,14 +6,12 @@ import math
 import numpy as np
 
 from paddle_moe_ops.reference import scaled
-from tests.support.gradient_problems import Problem
 from tests.support.hooks import DECODE, EXPAND
-from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, QUANTIZED, WINT2_FAMILY
+from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, JUMPING, QUANTIZED, UNGATED, Case
 from tests.support.tensors import rounded
 
 # These keep the float64 reference to a fraction of a second.
 MOST_WEIGHTS, MOST_PRODUCTS, MOST_ACTIVATIONS = 1_500_000, 100_000_000, 300_000
-JUMPING = ("relu", "swiglu_clamped")  # in their derivatives
 
 
 class Draw:
@@ -38,12 +36,14 @@ class Draw:
         return rounded(self.rng.standard_normal(shape), dtype)
 
     def ids(self, tokens, top_k, experts):
-        """Even or skewed, with repeats within a row, and often with ids that mean no expert."""
+        """Distinct within a row, or even or skewed with repeats; and often with ids that mean no expert."""
         odds = self.rng.random(experts) ** self.one_of(0, 0, 3, 100) + 1e-300
         dtype = self.one_of(np.int32, np.int64)
         ids = self.rng.choice(experts, (tokens, top_k), p=odds / odds.sum()).astype(dtype)
-        limits = np.iinfo(dtype)
-        bad = [-1, experts, limits.min, limits.max, *([2**32, 2**32 + experts - 1] if dtype == np.int64 else [])]
+        if top_k <= experts and self.chance(0.25):
+            ids = ((ids[:, :1] + self.rng.permutation(experts)[:top_k]) % experts).astype(dtype)
+        bad = [-2, -1, experts, experts + 1, np.iinfo(dtype).min, np.iinfo(dtype).max]
+        bad += [2**32, 2**32 + experts - 1] if dtype == np.int64 else []
         spoiled = self.rng.random(ids.shape) < self.one_of(0, 0, 0, 0.1, 0.1, 0.5, 0.9)
         ids[spoiled] = self.rng.choice(np.array(bad, dtype), spoiled.sum())
         return ids
@@ -54,32 +54,40 @@ class Draw:
 
 @dataclasses.dataclass
 class Layer:
-    problem: Problem
+    case: Case
     kinds: tuple
     wanted: list  # the gradients
     plan: dict  # the keywords of forced_plan
     misaligned: str | None  # the input that starts one element into its allocation
 
     def __str__(self):
-        inputs = [f"{name} {getattr(a, 'dtype', '')}{list(a.shape)}" for name, a in self.problem.inputs.items()]
-        return ", ".join(map(str, [*inputs, self.problem.activation, *list(vars(self).values())[1:]]))
+        inputs = [f"{name} {getattr(a, 'dtype', '')}{list(a.shape)}" for name, a in self.case.inputs.items()]
+        return ", ".join(map(str, [*inputs, self.case.activation, *list(vars(self).values())[1:]]))
 
 
-def _kinds(draw):
+def _kinds(draw, small):
     def kind():
         return draw.one_of("plain", "plain", draw.one_of(*EIGHT_BIT), *[draw.one_of(*QUANTIZED)] * 3)
 
+    if small:  # any two, side by side
+        return tuple(draw.one_of("plain", *[draw.one_of(*QUANTIZED)] * 3) for _ in range(2))
     first = kind()
     if draw.chance(0.2):  # only beside a plain weight can a quantised one have any number of columns
         return draw.one_of((first, "plain"), ("plain", first))
     return first, kind() if draw.chance(0.3) else first
 
 
-def _sizes(draw, kinds, dtype, gated):
+def _small_sizes(draw, kinds, least):
+    hidden, width = (
+        int(draw.rng.integers(least, 201)) if kind == "plain" else draw.one_of(64, 128, 192) for kind in kinds
+    )
+    tokens, experts = (int(draw.rng.integers(*ends)) for ends in ((0, draw.one_of(21, 701)), (1, 12)))
+    return tokens, hidden, width, experts, draw.size(experts)
+
+
+def _sizes(draw, kinds, least, gated):
     """Tokens, H, I, E and k."""
     unit = 8 if draw.chance(0.4 if kinds.count("plain") == 1 else 0.8) else 1
-    # In a handful of 16-bit values, one that cancels by chance would rule the error.
-    least = 1 if dtype == "float32" else 16
     hidden, width = draw.size(1100, least), draw.size(1100, least)
     if draw.chance(0.1):
         hidden, width = draw.size(200, least), draw.size(2200, 1024) * (1 if gated else 2)
@@ -97,15 +105,6 @@ def _sizes(draw, kinds, dtype, gated):
         else draw.one_of(1, draw.size(most), draw.size(most), *[draw.size(most, most // 4 + 1)] * 2)
     )
     return tokens, hidden, width, experts, top_k
-
-
-def _quantize(draw, problem, name, kind):
-    format, *variant = kind.split("-")
-    if format == "wint2":
-        codes = draw.one_of("float", "any") if "float" in variant else "integer"
-        problem.quantize(name, format, codes=codes, k_order="permuted" if "permuted" in variant else "natural")
-    else:
-        problem.quantize(name, format if format in WINT2_FAMILY else kind)
 
 
 def _routing(draw, tokens, experts, top_k):
@@ -131,37 +130,33 @@ def _plan(draw, tokens):
     }
 
 
-def random_layer(seed):
-    """Its quantised weights are on the current device."""
-    draw = Draw(seed)
-    kinds, trained = _kinds(draw), draw.chance(0.45)
+def random_layer(seed, small):
+    """Small layers are cheap, and mix the formats freely. The others reach every order of magnitude."""
+    draw = Draw([seed, small])
+    kinds, trained = _kinds(draw, small), draw.chance(0.25 if small else 0.45)
     dtype = draw.one_of("float32", "float16", "float16", "bfloat16", "bfloat16")
     # Only a plain w1 can give a pre-activation that no rounding carries across a jump.
     activation = draw.one_of(*(a for a in ACTIVATIONS if a not in JUMPING or kinds[0] == "plain" or not trained))
-    gated = activation == "swiglu_clamped" or draw.chance(0.6)
-    tokens, _, width, experts, top_k = sizes = _sizes(draw, kinds, dtype, gated)
+    gated = activation not in UNGATED or draw.chance(0.6)
+    # In a handful of 16-bit values, one that cancels by chance would rule the error.
+    least = 1 if dtype == "float32" else 8 if small and not trained else 16
+    sizes = _small_sizes(draw, kinds, least) if small else _sizes(draw, kinds, least, gated)
+    tokens, _, width, experts, top_k = sizes
 
-    problem = Problem.random(*sizes, dtype, activation, gated, seed=seed)
-    inputs = problem.inputs
-    inputs |= _routing(draw, tokens, experts, top_k)
-    for name, kind in zip(("w1", "w2"), kinds, strict=True):
-        if kind != "plain":
-            _quantize(draw, problem, name, kind)
-    for name in ("b1", "b2"):
-        if draw.chance(0.5):
-            del inputs[name]
+    options = {"activation": activation, "gated": gated, "biases": (draw.chance(0.5), draw.chance(0.5))}
+    case = Case.random(*sizes, dtype, kind=kinds[0], w2_kind=kinds[1], seed=seed, **options)
+    case = case.but(**_routing(draw, tokens, experts, top_k))
+    if trained:
+        case = case.safe_from_jumps()
     if kinds[1] in EIGHT_BIT and draw.chance(0.5):
-        inputs["smooth_scale"] = np.float32(2 ** draw.rng.uniform(-1.5, 1.5, (experts, width)))
-    names = problem.names()
+        case.smooth_scale = np.float32(2 ** draw.rng.uniform(-1.5, 1.5, (experts, width)))
     if kinds[0] in EIGHT_BIT and draw.chance(0.4):
-        levels, inputs["x_scale"] = scaled.quantize_rows(inputs["x"], kinds[0])
-        inputs["x"] = levels.view(np.uint8) if kinds[0] == "fp8" else levels
-        names.remove("x")
+        levels, case.x_scale = scaled.quantize_rows(case.x, kinds[0])
+        case.x = levels.view(np.uint8) if kinds[0] == "fp8" else levels
     if tokens % 3 == 0:
-        for name in {"x", "topk_weights", "topk_ids", "x_scale"} & set(inputs):
-            inputs[name] = inputs[name].reshape(3, tokens // 3, inputs[name].shape[-1])
-        problem.y_grad = problem.y_grad.reshape(inputs["x"].shape)
+        case = case.with_leading_axes(3, tokens // 3)
 
+    names = case.differentiable()
     wanted = names if draw.chance(0.6) else [name for name in names if draw.chance(0.5)]
     misaligned = draw.one_of(*names) if tokens and draw.chance(0.08) else None
-    return Layer(problem, kinds, wanted if trained else [], _plan(draw, tokens), misaligned)
+    return Layer(case, kinds, wanted if trained else [], _plan(draw, tokens), misaligned)

@@ -7,18 +7,16 @@ import pytest
 
 import paddle_moe_ops as pmo
 from kernels.fused_moe.triton.hopper import routing_grad_kernel
-from paddle_moe_ops.ops.fused_moe import ACTIVATIONS
 from paddle_moe_ops.reference import scaled
 from tests.kernels.triton_kernels.driver import Driver
 from tests.kernels.triton_kernels.interpreter import array_at, interpret
 from tests.support import hooks
-from tests.support.gradient_problems import Problem
 from tests.support.hooks import DECODE, EXPAND
-from tests.support.moe_cases import EIGHT_BIT, GROUPED, WEIGHT_ONLY
+from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, GROUPED, RANDOM_BITS, WEIGHT_ONLY, WINT2_FAMILY, Case
 from tests.support.tensors import assert_same_bits, to_numpy
 
-WINT2 = {"wint2-float": dict(codes="float", k_order="permuted"), "wint2-any": dict(codes="any")}
-DECODED = [*WEIGHT_ONLY, *WINT2, *GROUPED]
+# Random bits reach every code that an encoder gives, and more.
+DECODED = [*(name for name in WEIGHT_ONLY if name not in WINT2_FAMILY), *RANDOM_BITS, *GROUPED]
 
 
 @pytest.fixture(autouse=True)
@@ -28,27 +26,25 @@ def _nan_in_new_memory():
     hooks.poison(None)
 
 
-def ragged(dtype, tokens, hidden, intermediate, formats=(None, None), **options):
+def ragged(dtype, tokens, hidden, intermediate, kinds=("plain", "plain"), biases=True, **options):
     """It has a pair with no expert, a repeated id and an idle expert."""
-    problem = Problem.random(tokens, hidden, intermediate, 4, 3, dtype, **options)
+    case = Case.random(
+        tokens, hidden, intermediate, 4, 3, dtype, kind=kinds[0], w2_kind=kinds[1], biases=biases, **options
+    )
     ids = np.random.default_rng(tokens).choice([0, 1, 3], (tokens, 3)).astype(np.int64 if tokens % 2 else np.int32)
     ids[0], ids[1:2, 0] = (3, 2**32 if tokens % 2 else 4, 3), -1
-    problem.inputs["topk_ids"] = ids
-    for name, format in zip(("w1", "w2"), formats, strict=True):
-        if format:
-            problem.quantize(name, "wint2" if format in WINT2 else format, **WINT2.get(format, {}))
-    return problem
+    return case.but(topk_ids=ids).safe_from_jumps()
 
 
-def check_forward(problem, **plan):
+def check_forward(case, **plan):
     with hooks.confirmed_plan(**plan):
-        problem.check({"y": to_numpy(pmo.fused_moe(**problem.tensors([]), activation=problem.activation))})
+        case.check()
 
 
-def check_gradients(problem, **plan):
+def check_gradients(case, **plan):
     """These also show that the forward pass kept the right pre-activation."""
     with hooks.confirmed_plan(**plan):
-        problem.check(problem.solve())
+        case.check_gradients()
 
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, pmo.Activation("swiglu_clamped", limit=2.5, alpha=1)], ids=str)
@@ -72,7 +68,7 @@ def test_each_activation(interpreted, activation):
 )
 def test_plain_tiles(interpreted, dtype, tokens, hidden, intermediate, tile_rows, gated):
     interpreted(80, 1)
-    check_forward(ragged(dtype, tokens, hidden, intermediate, gated=gated, bias=tokens > 40), tile_rows=tile_rows)
+    check_forward(ragged(dtype, tokens, hidden, intermediate, gated=gated, biases=tokens > 40), tile_rows=tile_rows)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +85,7 @@ def test_gradient_tiles(interpreted, dtype, tokens, hidden, intermediate, tile_r
     check_gradients(ragged(dtype, tokens, hidden, intermediate, gated=gated), tile_rows=tile_rows)
 
 
-@pytest.mark.parametrize("formats", [("wint2", "wint2.75"), ("w8a8", "fp8")])
+@pytest.mark.parametrize("formats", [("wint2-bytes", "wint2.75-bytes"), ("w8a8", "fp8")])
 def test_gradients_through_quantised_weights(interpreted, formats):
     interpreted(89)
     check_gradients(ragged("float16", 6, 64, 64, formats))
@@ -102,12 +98,12 @@ def test_a_narrow_second_product(interpreted):
 
 
 @pytest.mark.parametrize(
-    ("format", "tokens", "tile_rows", "splits"), [*((format, 1, 8, 2) for format in DECODED), ("wint2", 6, 32, 1)]
+    ("format", "tokens", "tile_rows", "splits"), [*((format, 1, 8, 2) for format in DECODED), ("wint2-bytes", 6, 32, 1)]
 )
 def test_decoding_in_registers(interpreted, format, tokens, tile_rows, splits):
     gpu = interpreted(80)
-    problem = ragged("float16", tokens, 320, 64, (format, format), bias=tokens == 1)
-    check_forward(problem, path=DECODE, tile_rows=tile_rows, splits=(splits, 1))
+    case = ragged("float16", tokens, 320, 64, (format, format), biases=tokens == 1)
+    check_forward(case, path=DECODE, tile_rows=tile_rows, splits=(splits, 1))
     assert gpu.log == ["stage", "decode_product", "activate", "decode_product", "combine"]
 
 
@@ -125,7 +121,7 @@ def test_rows_staged_whole(interpreted, tokens, hidden, intermediate, multiproce
 
 @pytest.mark.parametrize("path", [DECODE, EXPAND])
 @pytest.mark.parametrize(
-    ("formats", "hidden", "intermediate"), [(("wint2.5", None), 64, 40), ((None, "wint2"), 40, 64)]
+    ("formats", "hidden", "intermediate"), [(("wint2.5-bytes", "plain"), 64, 40), (("plain", "wint2-bytes"), 40, 64)]
 )
 def test_mixed_formats(interpreted, formats, hidden, intermediate, path):
     interpreted(80)
@@ -144,16 +140,16 @@ def test_chunks_of_tokens(interpreted):
 )
 def test_eight_bit_products(interpreted, dtype, tokens, tile_rows, format):
     gpu = interpreted(89)
-    problem = ragged(dtype, tokens, 192, 64, (format, format))
-    problem.inputs["x"][1:2] = 0
-    problem.inputs["smooth_scale"] = np.random.default_rng(0).uniform(0.5, 2, (4, 64)).astype(np.float32)
-    check_forward(problem, tile_rows=tile_rows)
+    case = ragged(dtype, tokens, 192, 64, (format, format))
+    case.x[1:2] = 0
+    case.smooth_scale = np.random.default_rng(0).uniform(0.5, 2, (4, 64)).astype(np.float32)
+    check_forward(case, tile_rows=tile_rows)
     assert gpu.log == ["quantize_rows", "up", "quantize_rows", "product", "combine"]
 
 
 @pytest.mark.parametrize("format", EIGHT_BIT)
 def test_rows_are_quantised_as_the_reference_does(interpreted, format):
-    gpu, problem, found = interpreted(89), ragged("float32", 5, 128, 64, (format, None)), []
+    gpu, case, found = interpreted(89), ragged("float32", 5, 128, 64, (format, "plain")), []
 
     def read_levels(kernel, variant, grid, arguments):
         if kernel.name == "quantize_rows":
@@ -161,8 +157,8 @@ def test_rows_are_quantised_as_the_reference_does(interpreted, format):
             found.append(array_at(arguments["out"], 5 * 128, np.uint8).copy())
 
     gpu.run = read_levels
-    pmo.fused_moe(**problem.tensors([]))
-    assert_same_bits(found[0], scaled.quantize_rows(problem.inputs["x"], format)[0].view(np.uint8).ravel())
+    pmo.fused_moe(**case.tensors())
+    assert_same_bits(found[0], scaled.quantize_rows(case.x, format)[0].view(np.uint8).ravel())
 
 
 def test_fp8_is_refused_before_sm_89(interpreted):
@@ -172,23 +168,23 @@ def test_fp8_is_refused_before_sm_89(interpreted):
 
 
 @pytest.mark.parametrize(
-    ("formats", "path"), [((None, None), 0), (("wint4", "wint4"), DECODE), ((None, "wint4"), DECODE)]
+    ("formats", "path"), [(("plain", "plain"), 0), (("wint4", "wint4"), DECODE), (("plain", "wint4"), DECODE)]
 )
 def test_float16_results_are_weighted_before_they_are_rounded(interpreted, formats, path):
     interpreted(90)
-    problem = ragged("float16", 3, 64, 64, (formats[0], None), bias=False)
-    w2 = problem.inputs["w2"].astype(np.float32) * 1e5
-    problem.inputs["w2"] = pmo.quantize(w2, formats[1]) if formats[1] else w2.astype(np.float16)
-    assert np.abs(problem.expected()["y"]).max() > 65504
-    problem.inputs["topk_weights"] /= 20
-    check_forward(problem, path=path)
+    case = ragged("float16", 3, 64, 64, (formats[0], "plain"), biases=False)
+    w2 = case.w2.astype(np.float32) * 1e5
+    case.w2 = w2.astype(np.float16) if formats[1] == "plain" else pmo.quantize(w2, formats[1])
+    assert np.abs(case.expected()).max() > 65504
+    case.topk_weights /= 20
+    check_forward(case, path=path)
 
 
 @pytest.mark.parametrize("format", [*DECODED, *EIGHT_BIT])
 @pytest.mark.parametrize(("dtype", "depth", "width"), [("float32", 192, 37), ("float16", 128, 264)])
 def test_expansion_is_exact(interpreted, format, dtype, depth, width):
-    gpu, problem, found = interpreted(89), ragged(dtype, 9, width, depth, (None, format), gated=False), {}
-    problem.inputs["topk_ids"][-1] = 2
+    gpu, case, found = interpreted(89), ragged(dtype, 9, width, depth, ("plain", format), gated=False), {}
+    case.topk_ids[-1] = 2
 
     def read_matrices(kernel, variant, grid, arguments):
         if kernel.name == "expand" and arguments["first_expert"] == 2:
@@ -196,8 +192,8 @@ def test_expansion_is_exact(interpreted, format, dtype, depth, width):
             found["w2"] = array_at(arguments["out"], 2 * depth * width, dtype).copy()
 
     gpu.run = read_matrices
-    problem.solve(["topk_weights"])
-    assert_same_bits(found["w2"], to_numpy(problem.inputs["w2"].dequantize())[2:].astype(dtype).ravel())
+    case.solve(["topk_weights"])
+    assert_same_bits(found["w2"], to_numpy(case.w2.dequantize())[2:].astype(dtype).ravel())
 
 
 def test_routing_gradient_sums_the_terms_of_each_pair():

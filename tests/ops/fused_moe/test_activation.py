@@ -7,7 +7,7 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from tests.support.differentiate import STATIC_MODES, differentiate
-from tests.support.gradient_problems import Problem
+from tests.support.moe_cases import Case
 from tests.support.tensors import FLOATS, assert_same_bits, relative_error, to_numpy, to_tensor
 
 CLAMPED = pmo.Activation("swiglu_clamped", limit=2.5, alpha=0.75)
@@ -22,19 +22,19 @@ def test_the_reference_clamps_at_the_limit():
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_results_and_gradients(device, tokens, dtype):
-    problem = Problem.random(tokens, 64, 64, 3, 2, dtype, CLAMPED)
-    problem.check(problem.solve())
+    case = Case.random(tokens, 64, 64, 3, 2, dtype, activation=CLAMPED, biases=True).safe_from_jumps()
+    case.check_gradients()
 
 
 def test_after_a_decoded_product(device):
-    problem = Problem.random(5, 64, 64, 3, 2, "float16", CLAMPED).quantize("w1", "wint4")
-    problem.inputs["x"] *= 4
-    problem.check({"y": problem.solve()["y"]})
+    case = Case.random(5, 64, 64, 3, 2, "float16", activation=CLAMPED, kind="wint4", w2_kind="plain", biases=True)
+    case.x *= 4
+    case.compare(case.solve()["y"])
 
 
 def test_the_defaults_are_those_of_the_name(device):
-    activations = "swiglu_clamped", pmo.Activation("swiglu_clamped")
-    assert_same_bits(*(Problem.random(5, 16, 16, 3, 2, "float32", one).solve()["y"] for one in activations))
+    case = Case.random(5, 16, 16, 3, 2, "float32", activation="swiglu_clamped", biases=True).safe_from_jumps()
+    assert_same_bits(case.solve()["y"], case.but(activation=pmo.Activation("swiglu_clamped")).solve()["y"])
 
 
 @pytest.mark.parametrize("mode", STATIC_MODES)

@@ -13,9 +13,9 @@ from paddle_moe_ops._paddle.host import as_tensor
 from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.reference import scaled
 from tests.paddle.test_export import FULL_GRAPH, export, serve_afresh, served
-from tests.support.gradient_problems import Problem
-from tests.support.moe_cases import EIGHT_BIT, TOLERANCE, Case, Weight, assert_close
+from tests.support.moe_cases import EIGHT_BIT, TOLERANCE, Case, assert_close
 from tests.support.tensors import FLOATS, assert_same_bits, relative_error, rounded, to_numpy, to_tensor
+from tests.support.weights import random_quantized
 
 formats = pytest.mark.parametrize("format", EIGHT_BIT)
 token_counts = pytest.mark.parametrize("tokens", [2, 40, 700])
@@ -33,7 +33,7 @@ def through(x, w1, w2, **options):
 
 
 def smoothed(case):
-    case.smooth_scale = np.float32(2 ** np.random.default_rng(0).uniform(-2, 2, case.w2.values.shape[:2]))
+    case.smooth_scale = np.float32(2 ** np.random.default_rng(0).uniform(-2, 2, case.w2.shape[:2]))
     return case
 
 
@@ -87,7 +87,7 @@ def test_the_activation_is_rounded_then_smoothed_then_quantised(device, format, 
 def test_zero_rows_give_the_biases(device, format, tokens):
     case = Case.random(tokens, kind=format, dtype="float32", biases=(False, True))
     case.x[::2] = 0
-    np.testing.assert_allclose(case.check(device)[0], case.weights[0] @ case.b2[case.ids[0]], atol=1e-6)
+    np.testing.assert_allclose(case.check(device)[0], case.topk_weights[0] @ case.b2[case.topk_ids[0]], atol=1e-6)
 
 
 @formats
@@ -120,9 +120,7 @@ def test_the_largest_integer_sums(device):
     ("dtype", "w1_kind"), [("float32", None), ("bfloat16", None), ("float32", "plain"), ("float16", "wint4")]
 )
 def test_smooth_scale(device, format, tokens, dtype, w1_kind):
-    case = smoothed(
-        Case.random(tokens, 128, 192, dtype=dtype, kind=w1_kind or format, w2_kind=format, biases=(True, True))
-    )
+    case = smoothed(Case.random(tokens, 128, 192, dtype=dtype, kind=w1_kind or format, w2_kind=format, biases=True))
     y = case.check(device)
     case.smooth_scale = case.smooth_scale[:, None]
     assert_same_bits(case.run(device), y)
@@ -134,7 +132,7 @@ def test_smooth_scale(device, format, tokens, dtype, w1_kind):
     ("dtype", "w2_kind"), [("float32", None), ("bfloat16", None), ("float16", "plain"), ("bfloat16", "wint2")]
 )
 def test_tokens_in_eight_bits(device, format, tokens, dtype, w2_kind):
-    case = Case.random(tokens, 192, 64, dtype=dtype, kind=format, w2_kind=w2_kind, biases=(True, True))
+    case = Case.random(tokens, 192, 64, dtype=dtype, kind=format, w2_kind=w2_kind, biases=True)
     arguments = in_eight_bits(case, device)
     y = to_numpy(pmo.fused_moe(**arguments))
     case.compare(y)
@@ -153,7 +151,7 @@ def test_tokens_in_eight_bits(device, format, tokens, dtype, w2_kind):
 @pytest.mark.parametrize("leading", [(), (2, 3), (2, 0)])
 def test_leading_axes_of_eight_bit_tokens(device, format, leading):
     case = Case.random(int(np.prod(leading)), kind=format)
-    case.x, case.weights, case.ids = (a.reshape(*leading, a.shape[-1]) for a in (case.x, case.weights, case.ids))
+    case = case.with_leading_axes(*leading)
     case.compare(to_numpy(pmo.fused_moe(**in_eight_bits(case, device))))
 
 
@@ -172,28 +170,28 @@ def test_nan_in_given_levels_or_scales(device, tokens):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_gradients_pass_through_smooth_scale(device, format, dtype, tokens):
-    problem = Problem.random(tokens, 192, 128, 5, 3, dtype).quantize("w2", format)
-    problem.inputs["smooth_scale"] = np.float32(np.random.default_rng(0).uniform(0.3, 3, (5, 128)))
-    problem.check(problem.solve())
+    case = Case.random(tokens, 192, 128, 5, 3, dtype, w2_kind=format, biases=True)
+    case.smooth_scale = np.float32(np.random.default_rng(0).uniform(0.3, 3, (5, 128)))
+    case.check_gradients()
 
 
 @formats
 def test_gradients_beside_eight_bit_tokens(device, format):
-    problem = Problem.random(40, 128, 64, 5, 3, "bfloat16").quantize("w1", format)
-    levels, scale = scaled.quantize_rows(problem.inputs["x"], format)
+    case = Case.random(40, 128, 64, 5, 3, "bfloat16", kind=format, w2_kind="plain", biases=True)
+    levels, scale = scaled.quantize_rows(case.x, format)
     names = ["w2", "topk_weights", "b1", "b2"]
-    tensors = problem.tensors(names) | {
+    tensors = case.tensors(names) | {
         "x": as_tensor(levels, device),
         "x_scale": to_tensor(scale, stop_gradient=False),
     }
-    pmo.fused_moe(**tensors, out_dtype="bfloat16").backward(to_tensor(problem.y_grad))
-    problem.check({name: to_numpy(tensors[name].grad) for name in names})
+    pmo.fused_moe(**tensors, out_dtype="bfloat16").backward(to_tensor(case.y_grad))
+    case.compare_gradients({name: to_numpy(tensors[name].grad) for name in names})
     assert tensors["x"].grad is None and tensors["x_scale"].grad is None
 
 
 def test_straight_through_gradients_are_those_of_the_unquantised_layer_nearby():
-    problem = Problem.random(50, 128, 64, 3, 2, "float32").quantize("w1", "w8a8").quantize("w2", "w8a8")
-    arguments = problem.reference_arguments() | {"y_grad": problem.y_grad}
+    case = Case.random(50, 128, 64, 3, 2, "float32", kind="w8a8", biases=True)
+    arguments = case.reference_arguments() | {"y_grad": case.y_grad}
     factors = np.float32(np.random.default_rng(0).uniform(0.3, 3, (3, 64)))
     found = reference.fused_moe_grad(**arguments, smooth_scale=factors)
     plain = reference.fused_moe_grad(
@@ -206,9 +204,9 @@ def test_straight_through_gradients_are_those_of_the_unquantised_layer_nearby():
 class Experts(paddle.nn.Layer):
     def __init__(self, case, device):
         super().__init__()
-        self.format, self.shapes = case.w1.format, (case.w1.values.shape, case.w2.values.shape)
-        self.register_buffer("w1", case.w1.on(device).data)
-        self.register_buffer("w2", case.w2.on(device).data)
+        self.format, self.shapes = case.w1.format, (case.w1.shape, case.w2.shape)
+        self.register_buffer("w1", case.w1.to(device).data)
+        self.register_buffer("w2", case.w2.to(device).data)
         self.register_buffer("smooth_scale", to_tensor(case.smooth_scale))
 
     def forward(self, x, x_scale, weights, ids):
@@ -221,7 +219,7 @@ class Experts(paddle.nn.Layer):
 
 def test_eight_bit_tokens_in_an_export(device, tmp_path):
     cases = [smoothed(Case.random(tokens, kind="w8a8")) for tokens in (1, 300)]
-    calls = [[*scaled.quantize_rows(case.x, "w8a8"), case.weights, case.ids] for case in cases]
+    calls = [[*scaled.quantize_rows(case.x, "w8a8"), case.topk_weights, case.topk_ids] for case in cases]
     specs = [InputSpec([None, array.shape[1]], array.dtype.name, f"input{i}", True) for i, array in enumerate(calls[0])]
     export(Experts(cases[0], device), specs, calls, tmp_path)
     serve_afresh(device, tmp_path)
@@ -238,7 +236,7 @@ def test_eight_bit_tokens_under_to_static(format, full_graph):
     grads = []
     for run in (layer.forward, paddle.jit.to_static(layer, full_graph=full_graph)):
         # Paddle 2 can differentiate a custom op only with respect to all its inputs.
-        weights = to_tensor(case.weights, stop_gradient=PADDLE_2)
+        weights = to_tensor(case.topk_weights, stop_gradient=PADDLE_2)
         y = run(arguments["x"], arguments["x_scale"], weights, arguments["topk_ids"])
         case.compare(to_numpy(y))
         if not PADDLE_2:
@@ -277,7 +275,7 @@ def test_bad_arguments_are_named(device, change, error, message):
     arguments = in_eight_bits(smoothed(Case.random(kind="w8a8", biases=(False, True))), device)
     for name, value in change.items():
         if name in ("w1", "w2"):
-            value = Weight.random(None, tuple(arguments[name].shape), value, None).on(device)
+            value = random_quantized(tuple(arguments[name].shape), value).to(device)
         arguments[name] = to_tensor(value) if isinstance(value, np.ndarray) else value
     with pytest.raises(error, match=re.escape(message)):
         pmo.fused_moe(**arguments)

@@ -3,15 +3,15 @@
 import numpy as np
 import paddle
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._paddle import calls
+from paddle_moe_ops.formats.table import STORED_FORMATS
 from paddle_moe_ops.reference.fused_moe import activate
 from tests.support.moe_cases import ACTIVATIONS, FORMATS, QUANTIZED, TOLERANCE, UNGATED, Case, assert_close
 from tests.support.tensors import FLOATS, assert_same_bits, rounded, to_numpy, to_tensor
+from tests.support.weights import dequantized, random_quantized
 
 # The kernels change with the tokens for each expert.
 TOKEN_COUNTS = (1, 2, 7, 16, 33, 128, 300, 1000, 5000)
@@ -40,8 +40,8 @@ def test_quantized_weights_with_float32_tokens(device, tokens, kind):
 @pytest.mark.parametrize("tokens", [2, 33, 1000])
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_quantized_columns_that_fill_no_strip(device, tokens, kind):
-    Case.random(tokens, 128, 37, kind=kind, w2_kind="plain", biases=(True, True)).check(device)
-    Case.random(tokens, 75, 64, kind="plain", w2_kind=kind, biases=(True, True)).check(device)
+    Case.random(tokens, 128, 37, kind=kind, w2_kind="plain", biases=True).check(device)
+    Case.random(tokens, 75, 64, kind="plain", w2_kind=kind, biases=True).check(device)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 300])
@@ -56,54 +56,15 @@ def test_long_sums(device, tokens, kind):
     ("activation", "gated"), [(name, True) for name in ACTIVATIONS] + [(name, False) for name in UNGATED]
 )
 def test_activations(device, tokens, kind, dtype, activation, gated):
-    case = Case.random(tokens, dtype=dtype, kind=kind, activation=activation, gated=gated, biases=(True, True))
+    case = Case.random(tokens, dtype=dtype, kind=kind, activation=activation, gated=gated, biases=True)
     case.check(device)
     case.x *= 6  # past the clamp at 7
     case.check(device)
 
 
-@st.composite
-def cases(draw):
-    kinds = [draw(st.sampled_from(("plain",) * 4 + QUANTIZED)) for _ in range(2)]
-    hidden, intermediate = (
-        draw(st.integers(8, 200) if kind == "plain" else st.sampled_from([64, 128, 192])) for kind in kinds
-    )
-    experts = draw(st.integers(1, 11))
-    activation = draw(st.sampled_from(ACTIVATIONS))
-    case = Case.random(
-        draw(st.integers(0, 20) | st.integers(0, 700)),
-        hidden,
-        intermediate,
-        experts,
-        draw(st.integers(1, experts)),
-        dtype=draw(st.sampled_from(FLOATS)),
-        kind=kinds[0],
-        w2_kind=kinds[1],
-        activation=activation,
-        gated=activation == "swiglu_clamped" or draw(st.booleans()),
-        biases=(draw(st.booleans()), draw(st.booleans())),
-        seed=draw(st.integers(0, 2**16)),
-    )
-    generator = np.random.default_rng(draw(st.integers(0, 2**16)))
-    routings = {
-        "distinct": case.ids,
-        "repeated": generator.integers(0, experts, case.ids.shape),
-        "skewed": np.minimum(generator.geometric(0.6, case.ids.shape), experts) - 1,
-        "partly absent": generator.integers(-2, experts + 2, case.ids.shape),
-    }
-    case.ids = routings[draw(st.sampled_from(list(routings)))].astype(draw(st.sampled_from(["int32", "int64"])))
-    return case
-
-
-@settings(max_examples=150)
-@given(case=cases())
-def test_any_shape_format_and_routing(device, case):
-    case.check(device)
-
-
 @pytest.mark.parametrize(("hidden", "intermediate"), [(1, 1), (1, 5), (3, 1)])
 def test_narrowest_layers(device, hidden, intermediate):
-    Case.random(40, hidden, intermediate, dtype="float32", biases=(True, True)).check(device)
+    Case.random(40, hidden, intermediate, dtype="float32", biases=True).check(device)
 
 
 @pytest.mark.parametrize("kind", ["plain", "wint2"])
@@ -120,14 +81,14 @@ def test_most_experts_and_choices(device, tokens, kind):
 @pytest.mark.parametrize("leading", [(), (1, 1), (2, 3), (2, 1, 3), (2, 0)])
 def test_leading_axes(device, leading):
     case = Case.random(int(np.prod(leading)))
-    case.x, case.weights, case.ids = (a.reshape(*leading, a.shape[-1]) for a in (case.x, case.weights, case.ids))
+    case = case.with_leading_axes(*leading)
     case.check(device)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_routing_weights(device, dtype):
     case = Case.random(dtype=dtype)
-    case.weights = rounded(case.weights, dtype)
+    case.topk_weights = rounded(case.topk_weights, dtype)
     case.check(device)
 
 
@@ -144,19 +105,27 @@ def test_equal_inputs_give_equal_bits(device, tokens, kind):
 @pytest.mark.parametrize("kind", ["plain", "wint2"])
 def test_preactivation_is_kept_by_pair_or_on_a_gpu_by_expert(device, tokens, kind):
     case = Case.random(tokens, kind=kind, biases=(True, False))
-    w1, w2 = case.w1.on(device), case.w2.on(device)
+    w1, w2 = (case.tensors()[name] for name in ("w1", "w2"))
     data, formats = (
         ([w1, w2], [[], []]) if kind == "plain" else ([w1.data, w2.data], [w1.op_attribute, w2.op_attribute])
     )
-    inputs = [to_tensor(case.x), *data, *map(to_tensor, (case.weights, case.ids, case.b1)), *[None] * 5]
+    inputs = [to_tensor(case.x), *data, *map(to_tensor, (case.topk_weights, case.topk_ids, case.b1)), *[None] * 5]
     y, kept = calls.call("pmo_fused_moe", *inputs, 0, *formats, 0, 1, [])
     case.compare(to_numpy(y))
-    products = np.einsum("th,ehn->ten", case.x.astype(float), case.w1.values.astype(float)) + case.b1.astype(float)
-    expected = np.take_along_axis(products, case.ids[..., None], 1).reshape(case.ids.size, -1)
+    products = np.einsum("th,ehn->ten", case.x.astype(float), dequantized(case.w1).astype(float)) + case.b1.astype(
+        float
+    )
+    expected = np.take_along_axis(products, case.topk_ids[..., None], 1).reshape(case.topk_ids.size, -1)
     if device == "gpu":
-        expected = expected[np.argsort(case.ids.ravel(), kind="stable")]
+        expected = expected[np.argsort(case.topk_ids.ravel(), kind="stable")]
     assert_close(to_numpy(kept), expected, TOLERANCE["bfloat16"])
     assert calls.call("pmo_fused_moe", *inputs, 0, *formats, 0, 0, [])[1].shape[0] == 0
+
+
+def test_the_kinds_of_weight_reach_every_row_of_the_table():
+    assert {random_quantized((1, 256, 8), kind).op_attribute[0] for kind in QUANTIZED} == {
+        row.id for row in STORED_FORMATS
+    }
 
 
 def test_reference_on_a_worked_example():

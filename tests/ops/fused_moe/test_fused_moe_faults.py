@@ -16,22 +16,22 @@ def kind(request):
 
 @pytest.fixture(params=[3, 40, 700], ids=lambda tokens: f"{tokens}tokens")
 def case(request, kind):
-    return Case.random(request.param, kind=kind, top_k=3, biases=(True, True))
+    return Case.random(request.param, kind=kind, top_k=3, biases=True)
 
 
 def test_no_tokens(device, kind):
-    assert Case.random(0, kind=kind, biases=(True, True)).check(device).shape == (0, 128)
+    assert Case.random(0, kind=kind, biases=True).check(device).shape == (0, 128)
 
 
 def test_no_token_has_an_expert(device, case):
-    case.ids[:] = -1
-    case.weights[:] = np.nan
+    case.topk_ids[:] = -1
+    case.topk_weights[:] = np.nan
     assert not case.run(device).astype(np.float32).any()
 
 
 @pytest.mark.parametrize("expert", [0, 4])
 def test_all_tokens_on_one_expert(device, case, expert):
-    case.ids[:] = expert
+    case.topk_ids[:] = expert
     case.check(device)
 
 
@@ -41,17 +41,17 @@ def test_all_tokens_on_one_expert(device, case, expert):
     ids=["int32", "int64"],
 )
 def test_ids_out_of_range_add_nothing(device, case, absent):
-    case.ids = case.ids.astype(absent.dtype)
-    case.ids.flat[::2] = np.resize(absent, case.ids.flat[::2].shape)
-    case.weights.flat[::2] = np.inf
+    case.topk_ids = case.topk_ids.astype(absent.dtype)
+    case.topk_ids.flat[::2] = np.resize(absent, case.topk_ids.flat[::2].shape)
+    case.topk_weights.flat[::2] = np.inf
     case.check(device)
 
 
 def test_unchosen_experts_are_never_used(device):
     for tokens in (3, 700):
-        case = Case.random(tokens, 75, 37, biases=(True, True))
-        case.ids = case.ids % 2 * 2 + 1
-        for array in (case.w1.values, case.w2.values, case.b1, case.b2):
+        case = Case.random(tokens, 75, 37, biases=True)
+        case.topk_ids = case.topk_ids % 2 * 2 + 1
+        for array in (case.w1, case.w2, case.b1, case.b2):
             array[::2] = np.nan
         case.check(device)
 
@@ -87,7 +87,7 @@ def test_float16_near_its_largest_value(device, kind, tokens):
 
 
 def test_recycled_memory_is_not_read(device, case):
-    case.ids[::2] = -1
+    case.topk_ids[::2] = -1
     arguments = case.arguments(device)
     first = to_numpy(pmo.fused_moe(**arguments))
     # Freed at once, these leave NaN, and -1 as integers, in the blocks that the allocator hands out next.
@@ -108,7 +108,7 @@ def test_strided_inputs(device):
 
 @pytest.mark.parametrize("tokens", [3, 700])
 def test_tensors_that_start_at_an_odd_address(device, kind, tokens):
-    case = Case.random(tokens, kind=kind, top_k=3, biases=(True, True))
+    case = Case.random(tokens, kind=kind, top_k=3, biases=True)
     arguments = case.arguments(device)
     for name, tensor in arguments.items():
         if isinstance(tensor, paddle.Tensor):
@@ -119,7 +119,7 @@ def test_tensors_that_start_at_an_odd_address(device, kind, tokens):
 
 
 def test_inputs_are_left_unchanged(device):
-    arguments = Case.random(biases=(True, True)).arguments(device)
+    arguments = Case.random(biases=True).arguments(device)
     before = {name: to_numpy(value).copy() for name, value in arguments.items() if name != "activation"}
     pmo.fused_moe(**arguments)
     for name, array in before.items():

@@ -6,7 +6,6 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from tests.support.gradient_problems import Problem
 from tests.support.moe_cases import Case
 from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
@@ -51,11 +50,11 @@ def _release_memory(gpu):
 def test_experts_times_matrix(gpu, kind, experts):
     hidden, intermediate = (2048, 2048) if kind == "plain" else (4096, 2112)
     small = Case.random(1, hidden, intermediate, experts=2, dtype="float16", kind=kind, gated=False)
-    w1, w2 = (padded_weight(weight.quantized or weight.values, experts) for weight in (small.w1, small.w2))
+    w1, w2 = (padded_weight(weight, experts) for weight in (small.w1, small.w2))
     for tokens in (1, 40, 600):
         case = Case.random(tokens, hidden, 1, experts=2, dtype="float16")
         case.w1, case.w2 = small.w1, small.w2
-        routing = to_tensor(case.weights), to_tensor(case.ids + experts - 2)
+        routing = to_tensor(case.topk_weights), to_tensor(case.topk_ids + experts - 2)
         case.compare(to_numpy(pmo.fused_moe(to_tensor(case.x), w1, w2, *routing)))
 
 
@@ -64,8 +63,8 @@ def test_experts_times_matrix(gpu, kind, experts):
 def test_rows_times_width(gpu, kind, tokens, hidden, intermediate, top_k):
     case = Case.random(200, hidden, intermediate, experts=8, top_k=top_k, dtype="float16", kind=kind)
     # The earlier tokens all choose expert 0, so ours are also the last rows once sorted.
-    x, weights, ids = (padded(array, tokens) for array in (case.x, case.weights, case.ids))
-    y = pmo.fused_moe(x, case.w1.on(gpu), case.w2.on(gpu), weights, ids)
+    x, weights, ids = (padded(array, tokens) for array in (case.x, case.topk_weights, case.topk_ids))
+    y = pmo.fused_moe(**case.tensors() | {"x": x, "topk_weights": weights, "topk_ids": ids})
     case.compare(last_rows(y, 200))
     assert not to_numpy(y._slice(0, 1000)).any()
 
@@ -78,40 +77,39 @@ def test_tokens_times_experts_in_route(gpu):
     np.testing.assert_allclose(last_rows(weights, 50), expected_weights, rtol=1e-5)
 
 
-def check_last_rows_of_gradients(problem, tensors, y_grad):
-    """`tensors` are the problem's, some of them padded."""
-    names = problem.names()
+def check_last_rows_of_gradients(case, tensors, y_grad):
+    """`tensors` are the case's, some of them padded."""
+    names = case.differentiable()
     for name in names:
         tensors[name].stop_gradient = False
     grads = paddle.grad(pmo.fused_moe(**tensors), [tensors[name] for name in names], y_grad)
     for name, grad in zip(names, grads, strict=True):
-        rows = len(problem.inputs[name])
+        rows = len(case.inputs[name])
         assert grad.shape[0] == rows or not to_numpy(grad._slice(0, 2)).any()
-    problem.check({name: last_rows(grad, len(problem.inputs[name])) for name, grad in zip(names, grads, strict=True)})
+    case.compare_gradients(
+        {name: last_rows(grad, len(case.inputs[name])) for name, grad in zip(names, grads, strict=True)}
+    )
 
 
 @pytest.mark.parametrize("tokens", [3, 600])
-@pytest.mark.parametrize(("quantized", "experts"), [(False, 520), (True, 1024)])
-def test_gradients_with_experts_times_matrix(gpu, quantized, experts, tokens):
-    problem = Problem.random(tokens, *((4096, 2112) if quantized else (2048, 2048)), 2, 2, "float16", gated=False)
-    if quantized:
-        problem.quantize("w1", "wint2").quantize("w2", "wint2")
-    tensors = problem.tensors([])
-    tensors |= {name: padded_weight(problem.inputs[name], experts) for name in ("w1", "w2")}
-    tensors |= {name: padded(problem.inputs[name], experts) for name in ("b1", "b2")}
-    tensors["topk_ids"] = to_tensor(problem.inputs["topk_ids"] + experts - 2)
-    check_last_rows_of_gradients(problem, tensors, to_tensor(problem.y_grad))
+@pytest.mark.parametrize(("kind", "experts"), [("plain", 520), ("wint2-bytes", 1024)])
+def test_gradients_with_experts_times_matrix(gpu, kind, experts, tokens):
+    widths = (2048, 2048) if kind == "plain" else (4096, 2112)
+    case = Case.random(tokens, *widths, 2, 2, "float16", kind=kind, gated=False, biases=True)
+    tensors = case.tensors()
+    tensors |= {name: padded_weight(case.inputs[name], experts) for name in ("w1", "w2")}
+    tensors |= {name: padded(case.inputs[name], experts) for name in ("b1", "b2")}
+    tensors["topk_ids"] = to_tensor(case.topk_ids + experts - 2)
+    check_last_rows_of_gradients(case, tensors, to_tensor(case.y_grad))
 
 
-@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "wint2-bytes"])
 @LONG_BATCHES
-def test_gradients_with_rows_times_width(gpu, quantized, tokens, hidden, intermediate, top_k):
-    problem = Problem.random(200, hidden, intermediate, 8, top_k, "float16")
-    if quantized:
-        problem.quantize("w1", "wint2").quantize("w2", "wint2")
-    tensors = problem.tensors([])
-    tensors |= {name: padded(problem.inputs[name], tokens) for name in ("x", "topk_weights", "topk_ids")}
-    check_last_rows_of_gradients(problem, tensors, padded(problem.y_grad, tokens))
+def test_gradients_with_rows_times_width(gpu, kind, tokens, hidden, intermediate, top_k):
+    case = Case.random(200, hidden, intermediate, 8, top_k, "float16", kind=kind, biases=True)
+    tensors = case.tensors()
+    tensors |= {name: padded(case.inputs[name], tokens) for name in ("x", "topk_weights", "topk_ids")}
+    check_last_rows_of_gradients(case, tensors, padded(case.y_grad, tokens))
 
 
 def test_gradients_with_tokens_times_experts_in_route(gpu):

@@ -1,7 +1,5 @@
 """fused_moe's expert_mask and num_tokens."""
 
-import dataclasses
-
 import numpy as np
 import paddle
 import pytest
@@ -9,21 +7,12 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from tests.support.differentiate import MODES, in_mode
-from tests.support.gradient_problems import TOLERANCE, Problem
-from tests.support.moe_cases import FORMATS, Case, assert_close
-from tests.support.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
+from tests.support.moe_cases import FORMATS, TOLERANCE, Case, assert_close
+from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
 
 def count(tokens):
     return np.array([tokens], np.int32)
-
-
-def check_filtered(problem, **filters):
-    """Solve with these filters, and compare with the reference on the ids that they leave."""
-    results = dataclasses.replace(problem, inputs=problem.inputs | filters).solve()
-    live = int(filters["num_tokens"][0]) if "num_tokens" in filters else None
-    ids = reference.local_ids(problem.inputs["topk_ids"], len(problem.inputs["b2"]), filters.get("expert_mask"), live)
-    return dataclasses.replace(problem, inputs=problem.inputs | {"topk_ids": ids}).check(results)
 
 
 def test_the_reference_on_an_example():
@@ -35,53 +24,48 @@ def test_the_reference_on_an_example():
 @pytest.mark.parametrize(("mask_type", "id_type"), [(bool, np.int32), (np.int32, np.int64), (np.int64, np.int32)])
 @pytest.mark.parametrize(("all_experts", "marked"), [(5, 5), (7, 0), (7, 3), (33, 9), (130, 5), (1024, 5)])
 def test_marked_experts_are_renumbered(device, all_experts, marked, mask_type, id_type):
-    problem, rng = Problem.random(700, 40, 24, 5, 3, "float32"), np.random.default_rng(0)
+    case, rng = Case.random(700, 40, 24, 5, 3, "float32", biases=True), np.random.default_rng(0)
     mask = np.zeros(all_experts, mask_type)
     chosen = np.r_[all_experts - 1, rng.permutation(all_experts - 1)][:marked]
     mask[chosen] = {bool: 1, np.int32: -256, np.int64: 2**32}[mask_type]
     far = np.iinfo(id_type).max if id_type == np.int32 else 2**32 + all_experts - 1
     ids = np.r_[chosen, chosen, rng.integers(0, all_experts, 5), -1, all_experts, far]
-    problem.inputs["topk_ids"] = rng.choice(ids, (700, 3)).astype(id_type)
-    assert check_filtered(problem, expert_mask=mask)["y"].any() == (marked > 0)
+    case.topk_ids = rng.choice(ids, (700, 3)).astype(id_type)
+    assert case.but(expert_mask=mask).check_gradients()["y"].any() == (marked > 0)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "format"), [("float32", None), ("bfloat16", None), *[("bfloat16", name) for name in FORMATS]]
+    ("dtype", "kind"), [("float32", "plain"), *[("bfloat16", name) for name in ("plain", *FORMATS)]]
 )
 @pytest.mark.parametrize(("tokens", "live"), [(1, 0), (1, 1), (9, -3), (24, 13), (9, 2**31 - 1), (600, 131)])
-def test_rows_past_the_count_may_hold_anything(device, tokens, live, dtype, format):
-    problem = Problem.random(tokens, 128, 64, 4, 2, dtype)
-    if format:
-        problem.quantize("w1", format).quantize("w2", format)
-    # A routing weight's gradient is y_grad . result. Among so few, one that cancels by chance would rule the error.
-    problem.y_grad = rounded(problem.y_grad + problem.expected()["y"], dtype)
+def test_rows_past_the_count_may_hold_anything(device, tokens, live, dtype, kind):
+    case = Case.random(tokens, 128, 64, 4, 2, dtype, kind=kind, biases=True).safe_from_cancelling()
     filters = {"num_tokens": count(live), "expert_mask": np.array([1, 0, 1, 1, 1], np.int32)}
-    clean, dead = check_filtered(problem, **filters), slice(max(live, 0), None)
-    problem.inputs["x"][dead] = problem.inputs["topk_weights"][dead] = problem.y_grad[dead] = np.nan
-    problem.inputs["topk_ids"][dead] = [2**31 - 1, 2]
-    for name, soiled in dataclasses.replace(problem, inputs=problem.inputs | filters).solve().items():
+    clean, dead = case.but(**filters).check_gradients(), slice(max(live, 0), None)
+    case.x[dead] = case.topk_weights[dead] = case.y_grad[dead] = np.nan
+    case.topk_ids[dead] = [2**31 - 1, 2]
+    for name, soiled in case.but(**filters).solve().items():
         assert_same_bits(soiled, clean[name])
     for name in ("y", "x", "topk_weights"):
         assert not clean[name][dead].any()
 
 
 def test_a_count_alone_runs_over_the_leading_axes(device):
-    problem = Problem.random(12, 40, 24, 4, 2, "float32")
-    problem.y_grad = problem.y_grad.reshape(3, 4, -1)
-    problem.inputs |= {name: problem.inputs[name].reshape(3, 4, -1) for name in ("x", "topk_weights", "topk_ids")}
-    assert check_filtered(problem, num_tokens=count(6))["y"].any(-1).sum(-1).tolist() == [4, 2, 0]
+    case = Case.random(12, 40, 24, 4, 2, "float32", biases=True)
+    case = case.with_leading_axes(3, 4)
+    assert case.but(num_tokens=count(6)).check_gradients()["y"].any(-1).sum(-1).tolist() == [4, 2, 0]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_eight_masked_shards_sum_to_the_whole_layer(device, tokens, dtype):
-    whole = Problem.random(tokens, 128, 64, 27, 4, dtype)
-    expected = whole.expected()
+    whole = Case.random(tokens, 128, 64, 27, 4, dtype, biases=True)
+    expected = {"y": whole.expected()} | whole.expected_gradients()
     totals = {name: np.zeros_like(value) for name, value in expected.items()}
     for shard in range(8):
         mask = np.arange(27) % 8 == shard
         held = {name: whole.inputs[name][mask] for name in ("w1", "w2", "b1", "b2")}
-        results = dataclasses.replace(whole, inputs=whole.inputs | held | {"expert_mask": mask}).solve()
+        results = whole.but(**held, expert_mask=mask).solve()
         for name, result in results.items():
             totals[name][mask if name in held else ...] += result.astype(np.float64)
     for name, total in totals.items():
@@ -89,9 +73,9 @@ def test_eight_masked_shards_sum_to_the_whole_layer(device, tokens, dtype):
 
 
 class FilteredExperts(paddle.nn.Layer):
-    def __init__(self, problem):
+    def __init__(self, case):
         super().__init__()
-        for name, tensor in problem.tensors([]).items():
+        for name, tensor in case.tensors().items():
             if name != "x":
                 self.register_buffer(name, tensor)
 
@@ -102,12 +86,12 @@ class FilteredExperts(paddle.nn.Layer):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_in_static_graphs(mode):
-    problem, mask = Problem.random(10, 16, 8, 3, 2, "float32"), np.array([0, 1, 1, 1], np.int32)
-    expected = check_filtered(problem, expert_mask=mask, num_tokens=count(6))
-    layer = FilteredExperts(problem)
-    tensors = [to_tensor(problem.inputs["x"], stop_gradient=False), to_tensor(mask), to_tensor(count(6))]
+    case, mask = Case.random(10, 16, 8, 3, 2, "float32", biases=True), np.array([0, 1, 1, 1], np.int32)
+    expected = case.but(expert_mask=mask, num_tokens=count(6)).check_gradients()
+    layer = FilteredExperts(case)
+    tensors = [to_tensor(case.x, stop_gradient=False), to_tensor(mask), to_tensor(count(6))]
     y = in_mode(mode, layer, tensors)(*tensors)
-    y.backward(to_tensor(problem.y_grad))
+    y.backward(to_tensor(case.y_grad))
     assert_same_bits(to_numpy(y), expected["y"])
     assert_same_bits(to_numpy(tensors[0].grad), expected["x"])
 

@@ -3,39 +3,25 @@
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops import reference
 from paddle_moe_ops._paddle import calls
 from tests.support import hooks
 from tests.support.differentiate import misaligned
-from tests.support.gradient_problems import Problem
-from tests.support.moe_cases import TOLERANCE, Case, assert_close, rounding_slack
+from tests.support.moe_cases import TOLERANCE, Case, assert_close
 from tests.support.random_layers import random_layer
 from tests.support.tensors import rounded, to_numpy, to_tensor
 
 
 def solve(layer):
     """The result, then the wanted gradients."""
-    problem = layer.problem
-    tensors = problem.tensors(layer.wanted)
+    tensors = {}
     if name := layer.misaligned:
-        tensors[name] = misaligned(problem.inputs[name])
+        tensors[name] = misaligned(layer.case.inputs[name])
         tensors[name].stop_gradient = name not in layer.wanted
-    out_dtype = problem.y_grad.dtype.name if "x_scale" in tensors else None
     with hooks.forced_plan(**layer.plan):
-        y = pmo.fused_moe(**tensors, activation=problem.activation, out_dtype=out_dtype)
-        leaves = [tensors[name] for name in layer.wanted]
-        grads = paddle.grad(y, leaves, to_tensor(problem.y_grad)) if leaves else []
-    return [to_numpy(result) for result in (y, *grads)]
-
-
-def reference_arguments(problem):
-    arguments = problem.reference_arguments()
-    mask, count = arguments.pop("expert_mask", None), arguments.pop("num_tokens", [None])[0]
-    return arguments | {"topk_ids": reference.local_ids(arguments["topk_ids"], len(arguments["w1"]), mask, count)}
+        return list(layer.case.solve(layer.wanted, **tensors).values())
 
 
 def check_routing_gradient(actual, expected, y, y_grad, weights, live):
@@ -48,27 +34,53 @@ def check_routing_gradient(actual, expected, y, y_grad, weights, live):
         assert np.linalg.norm(actual - expected) <= TOLERANCE[y_grad.dtype.name] * size
 
 
-def test_layer(device, poisoned, case_seed):
-    layer = random_layer(case_seed)
+@pytest.mark.parametrize("size", ["small", "any"])
+def test_layer(device, poisoned, case_seed, size):
+    layer = random_layer(case_seed, size == "small")
     print(layer)
     y, *grads = poisoned(lambda: solve(layer))
+    case = layer.case
+    case.compare(y)
 
-    arguments, y_grad = reference_arguments(layer.problem), layer.problem.y_grad
-    forward, tolerance = arguments | {"out_dtype": y_grad.dtype}, TOLERANCE[y_grad.dtype.name]
-    expected_y = reference.fused_moe(**forward)
-    assert y.dtype == y_grad.dtype
-    assert_close(y, expected_y, tolerance, rounding_slack(forward))
-
-    expected = reference.fused_moe_grad(**arguments, y_grad=y_grad) if grads else {}
+    arguments, expected = case.reference_arguments(), case.expected_gradients() if grads else {}
     for name, actual in zip(layer.wanted, grads, strict=True):
         print("the gradient of", name)
         assert (actual.shape, actual.dtype) == (arguments[name].shape, arguments[name].dtype)
         if name == "topk_weights":
-            live = arguments["topk_ids"] >= 0
-            check_routing_gradient(actual, expected[name], expected_y, y_grad, arguments[name], live)
+            live = (arguments["topk_ids"] >= 0) & (arguments["topk_ids"] < len(arguments["w1"]))
+            check_routing_gradient(actual, expected[name], case.expected(), case.y_grad, arguments[name], live)
         else:  # token by token, or expert by expert
             rows = (-1, actual.shape[-1]) if name == "x" else (len(actual), -1)
-            assert_close(actual.reshape(rows), expected[name].reshape(rows), tolerance)
+            assert_close(actual.reshape(rows), expected[name].reshape(rows), TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 37, 531])
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "dtype", "w1_kind", "w2_kind"),
+    [
+        (75, 37, "float32", "plain", "plain"),
+        (75, 37, "float16", "plain", "plain"),
+        (208, 80, "bfloat16", "plain", "plain"),
+        (192, 64, "bfloat16", "wint2", "wint2-float-permuted"),
+        (64, 192, "float16", "wint2.5", "wint2.75"),
+        (64, 37, "float32", "wint2-float", "plain"),
+        (64, 37, "bfloat16", "wint2.75", "plain"),
+        (75, 64, "bfloat16", "plain", "wint2.5"),
+        (192, 64, "bfloat16", "wint4", "wint8-64-float32"),
+        (64, 192, "float16", "wint8", "wint4-128-float32"),
+        (192, 37, "bfloat16", "wint8-128-bfloat16", "plain"),
+        (75, 192, "float32", "plain", "wint4-64-float16"),
+        (192, 64, "bfloat16", "w8a8", "fp8"),
+        (64, 192, "float16", "fp8", "w8a8"),
+        (64, 37, "float32", "w8a8", "plain"),
+        (75, 64, "bfloat16", "plain", "fp8"),
+    ],
+)
+def test_every_tile_is_ragged(device, tokens, hidden, intermediate, dtype, w1_kind, w2_kind):
+    case = Case.random(tokens, hidden, intermediate, 3, 3, dtype, kind=w1_kind, w2_kind=w2_kind, biases=True)
+    case.topk_ids.flat[1::4] = np.resize([-1, 3], case.topk_ids.flat[1::4].shape)
+    case.check()
+    case.safe_from_cancelling().check_gradients()
 
 
 def test_a_routing_gradient_of_four_values(device):
@@ -77,15 +89,15 @@ def test_a_routing_gradient_of_four_values(device):
     y_grad, saved["x"] = rounded(saved.pop("y_grad"), "bfloat16"), rounded(saved["x"], "bfloat16")
     for name, shape in ("w1", (2, 64, 128)), ("w2", (2, 128, 64)):
         saved[name] = pmo.QuantizedWeight("wint4", shape, to_tensor(saved[name]))
-    problem = Problem(saved, y_grad, "silu")
-    problem.check({"topk_weights": problem.solve(["x", "topk_weights"])["topk_weights"]})
+    case = Case(**saved, y_grad=y_grad)
+    case.compare_gradients({"topk_weights": case.solve(["x", "topk_weights"])["topk_weights"]})
 
 
 @pytest.mark.parametrize("byte", [0xFF, 0x7F])
 def test_the_poison_reaches_outputs_and_scratch(device, byte):
     case = Case.random(tokens=50, hidden=128, intermediate=64)
-    case.ids[1:] = -1  # these pairs leave their rows of the pre-activation unwritten
-    tensors = map(to_tensor, (case.x, case.w1.values, case.w2.values, case.weights, case.ids))
+    case.topk_ids[1:] = -1  # these pairs leave their rows of the pre-activation unwritten
+    tensors = map(to_tensor, (case.x, case.w1, case.w2, case.topk_weights, case.topk_ids))
     hooks.poison(byte)
     try:
         _, preactivation = calls.call("pmo_fused_moe", *tensors, *[None] * 6, 0, [], [], 0, 1, [])

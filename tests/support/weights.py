@@ -1,0 +1,78 @@
+"""Seeded quantised weights of every format."""
+
+import functools
+import weakref
+
+import numpy as np
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops.formats import FORMATS
+from tests.support.tensors import rounded, to_numpy
+
+_VALUES = weakref.WeakKeyDictionary()
+
+
+def _code_map(rng, shape, codes):
+    """wint2's code_scale and code_zp. Each kind of `codes` is decoded with other arithmetic."""
+    lowest, highest = {"bytes": (-100, 100), "float": (64, 128), "any": (-1e5, 1e5)}[codes]
+    scale, zero = rng.uniform(lowest, highest, shape), rng.uniform(26000, 40000, shape)
+    if codes == "float":  # every other column has codes of both signs
+        scale[:, ::2], zero[:, ::2] = rng.uniform(-130, 130, shape)[:, ::2], rng.uniform(-999, 999, shape)[:, ::2]
+    return np.float32(np.floor([scale, zero]) if codes == "bytes" else [scale, zero])
+
+
+def random_packed(format, shape, group_size=None, dtype="float32", codes="float"):
+    """A format's public arrays, with random bits in qweight and scales of both signs."""
+    rng, found = np.random.default_rng(shape), FORMATS[format]
+    shapes, scale = found.packed_shapes(shape, group_size), found.column_names[0]
+    bits = rng.integers(0, 2**16, shapes["qweight"], np.uint16)
+    if format == "fp8":
+        bits[bits & 127 == 127] = 0  # NaN
+    packed = {
+        "qweight": bits.astype(np.int8 if format == "fp8" else found.qweight_type),
+        scale: rounded(rng.normal(0, 1e-3, shapes[scale]), dtype),
+    }
+    if format == "wint2":
+        packed["local_scale"] = rng.integers(0, 256, shapes["local_scale"], np.uint8)
+        if shape[1] % 128:
+            packed["local_scale"][:, -1] &= 0xF0
+        packed["code_scale"], packed["code_zp"] = _code_map(rng, shapes["code_scale"], codes)
+    return packed
+
+
+def _of_random_bits(rng, format, shape, k_order, codes):
+    packed, ones = random_packed(format, shape, codes=codes), np.ones(shape[::2], np.float32)
+    levels = pmo.QuantizedWeight.from_packed(format, k_order=k_order, **packed | {"super_scale": ones})
+    scale = rng.uniform(0.5, 1.5, ones.shape) / levels.dequantize_expert(0).std() / shape[1] ** 0.5
+    return pmo.QuantizedWeight.from_packed(
+        format, k_order=k_order, **packed | {"super_scale": rounded(scale, "bfloat16")}
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def random_quantized(shape, kind):
+    """A QuantizedWeight on the CPU, which tests share. `kind` is a format, with any of these after hyphens:
+
+    permuted             the other order of rows
+    bytes, float, any    random bits in place of the encoder's; the last two with wint2's other code maps
+    64-float16           a scale of this type for each group of so many rows
+    """
+    rng = np.random.default_rng(shape)
+    format, *variant = kind.split("-")
+    k_order = next((order for order in FORMATS[format].k_orders if order in variant), "natural")
+    if variant and variant[0] in ("bytes", "float", "any"):
+        return _of_random_bits(rng, format, shape, k_order, variant[0]).to("cpu")
+    values, group_size = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5, None
+    if variant and variant[0].isdigit():
+        sizes = rng.uniform(0.5, 1.5, (shape[0], shape[1] // 64, shape[2])).repeat(64, axis=1)
+        values, group_size = rounded(values * sizes, variant[1]), int(variant[0])
+    return pmo.quantize(values, format, k_order=k_order, group_size=group_size).to("cpu")
+
+
+def dequantized(weight):
+    """A QuantizedWeight's values, computed once. An array is returned as it is."""
+    if not isinstance(weight, pmo.QuantizedWeight):
+        return weight
+    if weight not in _VALUES:
+        _VALUES[weight] = to_numpy(weight.dequantize())
+    return _VALUES[weight]
