@@ -12,6 +12,7 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops._paddle import all_reduce
 from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.distributed import collectives, exchange
 from tests.distributed.cases import TOLERANCE, WAYS, batches, case, new_group, step, world
@@ -142,6 +143,7 @@ def decoding_is_one_all_reduce(mode):
     pmo.distributed.shard(model.moe, None, mode, "replicated")
     with (
         mock.patch.object(collectives, "dist", wraps=dist) as spy,
+        mock.patch.object(all_reduce, "dist", spy),
         mock.patch.object(paddle.Tensor, "numpy", side_effect=AssertionError("the host read a tensor")),
         paddle.no_grad(),
     ):
