@@ -22,13 +22,17 @@ def _black_list() -> set[str]:
     return names
 
 
-def auto_cast(operator: str, *tensors: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
-    """Cast the float tensors as auto_cast would for matmul, or to float32 if its black list names the operator."""
+def auto_casting() -> bool:
     settings = _settings()
     # The dtype is float32 only outside auto_cast, and is several times quicker to ask for than the level.
-    if settings is None or settings._amp_dtype == "float32" or settings._amp_level == AmpLevel.O0:
+    return not (settings is None or settings._amp_dtype == "float32" or settings._amp_level == AmpLevel.O0)
+
+
+def auto_cast(operator: str, *tensors: paddle.Tensor | None) -> tuple[paddle.Tensor | None, ...]:
+    """Cast the float tensors as auto_cast would for matmul, or to float32 if its black list names the operator."""
+    if not auto_casting():
         return tensors
-    dtype = "float32" if operator in _black_list() else settings._amp_dtype
+    dtype = "float32" if operator in _black_list() else _settings()._amp_dtype
     others = [name for name in FLOATS if name != dtype]
     return tuple(t.astype(dtype) if t is not None and dtype_name(t) in others else t for t in tensors)
 

@@ -52,10 +52,11 @@ def _append_to_program(name: str, arguments: tuple[Any, ...]) -> list[paddle.Ten
 def _require_dense(name: str, arguments: tuple[Any, ...]) -> None:
     """The dispatcher would crash on any other kind of tensor."""
     for value in arguments:
-        if isinstance(value, paddle.Tensor) and (value.is_dist() or value.is_sparse() or value.is_selected_rows()):
+        if isinstance(value, paddle.Tensor) and not value.is_dense():
+            whole = "paddle.to_tensor(tensor.numpy())" if PADDLE_2 else "paddle.distributed.unshard_dtensor(tensor)"
             remedy = (
-                "a distributed tensor; give it paddle.distributed.unshard_dtensor(tensor), and to spread experts over "
-                "devices use paddle_moe_ops.distributed.shard"
+                f"a distributed tensor; give it {whole}, and to spread experts over devices use "
+                "paddle_moe_ops.distributed.shard"
                 if value.is_dist()
                 else "a sparse tensor; give it tensor.to_dense()"
             )
@@ -116,7 +117,7 @@ def wanted_gradients(*inputs: paddle.Tensor | None) -> int:
         return 0
     bits = 0
     for tensor in reversed(inputs):
-        bits = 2 * bits + (tensor is not None and not tensor.stop_gradient)
+        bits = 2 * bits + (not getattr(tensor, "stop_gradient", True))
     return bits
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_moe_ops._paddle.amp import auto_cast
+from paddle_moe_ops._paddle.amp import auto_cast, auto_casting
 from paddle_moe_ops._paddle.calls import absent, call, call_directly, export_options, wanted_gradients
 from paddle_moe_ops._paddle.dtypes import FLOATS, widened
 from paddle_moe_ops._paddle.tracing import TENSOR_TYPES, traced_whole
@@ -17,7 +17,7 @@ from paddle_moe_ops.ops.signature import DIFFERENTIABLE, OPTIONAL, Attributes, T
 ACTIVATIONS = tuple(KINDS)
 _IN_FLOAT32 = ("topk_weights", "x_scale", "smooth_scale")
 _IN_THE_LAYERS_DTYPE = ("x", "w1", "w2", "b1", "b2")
-_in_the_layers_dtype, _differentiable = itemgetter(*_IN_THE_LAYERS_DTYPE), itemgetter(*DIFFERENTIABLE)
+_differentiable = itemgetter(*map(Tensors._fields.index, DIFFERENTIABLE))
 
 
 class Options(NamedTuple):
@@ -92,10 +92,14 @@ def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.
 def run_fused_moe(tensors: Tensors, options: Options) -> paddle.Tensor:
     """`fused_moe`, with each weight as its tensor and its format."""
     activation, bits, w1_format, w2_format, out_dtype = options
-    inputs = _prepared(tensors, bool(w1_format), bool(w2_format))
-    gradients = wanted_gradients(*_differentiable(inputs))
     dtype_code = 0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype))
-    attributes = Attributes(find_kind(activation).id, w1_format, w2_format, dtype_code, gradients, bits and [0, *bits])
+    attributes = Attributes(find_kind(activation).id, w1_format, w2_format, dtype_code, 0, bits and [0, *bits])
+    # Decoding has no microseconds to spare, so its tensors go as they are. The op declines any that need preparing.
+    as_they_are = not (auto_casting() or wanted_gradients(*_differentiable(tensors)))
+    if as_they_are and (results := call_directly("pmo_fused_moe", *tensors, *attributes)):
+        return results[0]
+    inputs = _prepared(tensors, bool(w1_format), bool(w2_format))
+    gradients = wanted_gradients(*_differentiable([*inputs.values()]))
     if not gradients and (results := call_directly("pmo_fused_moe", *inputs.values(), *attributes)):
         return results[0]
     # Paddle cannot make empty tensors of every 8-bit type.
@@ -103,8 +107,8 @@ def run_fused_moe(tensors: Tensors, options: Options) -> paddle.Tensor:
     for name in OPTIONAL:
         if inputs[name] is None and (name in DIFFERENTIABLE or paddle.in_dynamic_mode()):  # a graph omits the others
             inputs[name] = absent(like)
-    if width := export_options(inputs["x"]):
-        attributes = attributes._replace(options=width + bits)
+    width = export_options(inputs["x"])
+    attributes = attributes._replace(wanted_gradients=gradients, options=width + bits if width else attributes.options)
     return call("pmo_fused_moe", *inputs.values(), *map(_untraced, attributes))[0]
 
 
@@ -112,11 +116,11 @@ def _prepared(tensors: Tensors, w1_quantized: bool, w2_quantized: bool) -> dict[
     """The op's inputs by name: checked, cast, and detached if they get no gradient."""
     inputs = dict(zip(Tensors._fields, tensors, strict=True))
     quantized = {"x": inputs["x_scale"] is not None, "w1": w1_quantized, "w2": w2_quantized}
+    casting = auto_casting() and not quantized["x"]
     for name, tensor in inputs.items():
         if tensor is None and name in OPTIONAL:
             continue
-        if not isinstance(tensor, TENSOR_TYPES):  # an eager call has no microseconds to spare for calls
-            require_tensors(**{name: tensor})
+        require_tensors(**{name: tensor})
         if name not in DIFFERENTIABLE or quantized.get(name):
             inputs[name] = tensor = constant(tensor)
             # The op would take an empty one for none.
@@ -124,8 +128,8 @@ def _prepared(tensors: Tensors, w1_quantized: bool, w2_quantized: bool) -> dict[
                 raise ValueError(f"{name} has shape {list(tensor.shape)} but must not be empty")
         if name in _IN_FLOAT32:
             inputs[name] = widened(tensor)
-    if not quantized["x"]:
-        inputs.update(zip(_IN_THE_LAYERS_DTYPE, auto_cast("fused_moe", *_in_the_layers_dtype(inputs)), strict=True))
+        elif name in _IN_THE_LAYERS_DTYPE and casting:
+            (inputs[name],) = auto_cast("fused_moe", tensor)
     return inputs
 
 

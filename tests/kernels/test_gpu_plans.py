@@ -8,7 +8,7 @@ import pytest
 import paddle_moe_ops as pmo
 from paddle_moe_ops.formats import FORMATS
 from tests.support.hooks import DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
-from tests.support.moe_cases import ACTIVATIONS, QUANTIZED, RANDOM_BITS, UNGATED, Case
+from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, QUANTIZED, RANDOM_BITS, UNGATED, Case
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
 from tests.support.weights import random_quantized
 
@@ -117,7 +117,10 @@ def test_wide_experts(force, kind):
 @pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize(("tile_rows", "splits"), [(8, (3, 2)), (32, (1, 1)), (32, (2, 1)), (8, (1, 2)), (128, (0, 0))])
 def test_decoding_tiles(force, tile_rows, splits, kind):
-    force(DECODE, tile_rows, splits)
+    if kind in EIGHT_BIT:  # which are never decoded, and have two tiles
+        force(tile_rows=16 if tile_rows == 8 else 128)
+    else:
+        force(DECODE, tile_rows, splits)
     for tokens in (1, 150, 300):
         ragged_case(tokens, 704, 320, kind=kind).check("gpu")
 

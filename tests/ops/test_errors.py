@@ -195,9 +195,10 @@ def distributed(tensor):
 def test_a_distributed_tensor_is_refused_with_a_way_that_works(call, gradients):
     x = distributed(to_tensor(np.ones((3, 8), np.float32)))
     with paddle.set_grad_enabled(gradients):
-        with raises(TypeError, "cannot take a distributed tensor; give it paddle.distributed.unshard_dtensor(tensor)"):
+        with raises(TypeError, "cannot take a distributed tensor; give it ") as refusal:
             call(x)
-        assert call(paddle.distributed.unshard_dtensor(x)) is not None
+        remedy = re.search("give it (.*?), and", str(refusal.value))[1]
+        assert call(eval(remedy, {"paddle": paddle, "tensor": x})) is not None
 
 
 def test_a_sparse_tensor_is_refused():

@@ -1,14 +1,16 @@
 """The GPU predictor at half precision casts a custom op's 16-bit inputs to float32, and keeps the result's type."""
 
+import numpy as np
 import paddle
 import pytest
 from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops import reference
 from paddle_moe_ops._paddle.version import PADDLE_2
-from tests.support.layer_cases import HIDDEN, Parent, check, tokens
+from tests.support.layer_cases import HIDDEN, Parent, tokens
 from tests.support.serve import create_predictor
-from tests.support.tensors import to_tensor
+from tests.support.tensors import relative_error, rounded, to_numpy, to_tensor
 
 REFUSAL = "x is float32 but {} was exported in 16 bits. The predictor's Half and Bfloat16 precisions"
 
@@ -55,16 +57,30 @@ def test_widened_inputs_are_refused(tmp_path, name, dtype):
         create_predictor(tmp_path, "cpu", empty=True).run([x])  # the absent inputs are empty, and now cast
 
 
-def run_in_predictor(folder, layer, dtype, device, precision):
-    paddle.jit.save(layer, str(folder / "model"), [InputSpec([None, HIDDEN], dtype)])
+class OnlyOurOperators(paddle.nn.Layer):
+    def __init__(self, w2):
+        super().__init__()
+        self.register_buffer("w2", to_tensor(w2))
+
+    def forward(self, x, w1, weights, ids):
+        return pmo.fused_moe(x, w1, self.w2, weights, ids)
+
+
+def run_in_predictor(folder, device, precision):
+    rng = np.random.default_rng(0)
+    halves = [rounded(rng.standard_normal(shape) / 4, "float16") for shape in ((9, 16), (2, 16, 16), (2, 8, 16))]
+    arrays = [*halves, rng.random((9, 1), np.float32), rng.integers(0, 2, (9, 1), np.int32)]
+    layer, inputs = OnlyOurOperators(arrays[2]), arrays[:2] + arrays[3:]
+    paddle.jit.save(layer, str(folder / "model"), [InputSpec(array.shape, array.dtype.name) for array in inputs])
     predictor = create_predictor(folder, device, precision=getattr(paddle.inference.PrecisionType, precision))
-    check(layer, tokens(9, dtype=dtype), lambda x: predictor.run([x])[0])
+    y = to_numpy(predictor.run([to_tensor(array) for array in inputs])[0])
+    assert y.dtype == np.float16 and relative_error(y, reference.fused_moe(*arrays)) < 1.5e-3
 
 
 def test_a_16_bit_export_runs_in_16_bits_at_the_default_precision(device, tmp_path):
-    run_in_predictor(tmp_path, Parent(dtype="float16"), "float16", device, "Float32")
+    run_in_predictor(tmp_path, device, "Float32")
 
 
 def test_the_gpu_predictor_at_half_precision_is_refused(gpu, tmp_path):
     with pytest.raises(ValueError, match=REFUSAL.format("fused_moe")):
-        run_in_predictor(tmp_path, Parent(dtype="float16"), "float16", gpu, "Half")
+        run_in_predictor(tmp_path, gpu, "Half")

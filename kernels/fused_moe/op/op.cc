@@ -15,10 +15,14 @@ MoeKernels KernelsFor([[maybe_unused]] const Tensor& x) {
   return cpu_kernels;
 }
 
-// Gives Y and Preactivation. With kOnlyY it leaves that out, since even an empty tensor costs microseconds.
-template <bool kOnlyY>
+// Gives Y and Preactivation. With kDirect it leaves that out, since even an empty tensor costs microseconds.
+template <bool kDirect>
 std::vector<Tensor> Forward(const Tensors& tensors, const Attributes& attributes) {
   const Tensor& x = tensors.x;
+  for (const Tensor* floats : {&tensors.topk_weights, &tensors.x_scale, &tensors.smooth_scale}) {
+    // A direct call declines these without the cost of an error, and Python widens them.
+    if (kDirect && floats->defined() && floats->dtype() != paddle::DataType::FLOAT32) return {};
+  }
   MoeInputs in = CheckedInputs(tensors, attributes);
   const Device device = in.tokens > 0 ? DeviceOf(x, "x") : Device{};
   in = Filtered(in, tensors, device);
@@ -26,9 +30,9 @@ std::vector<Tensor> Forward(const Tensors& tensors, const Attributes& attributes
   const paddle::DataType dtype = ResultType(x.dtype(), attributes.out_dtype);
   const Tensor y = NewOutput(x.shape(), dtype, x.place());
   const int64_t kept_rows = attributes.wanted_gradients ? in.pairs() : 0;
-  const Tensor preactivation = kOnlyY ? Tensor() : NewOutput({kept_rows, in.w1.columns}, dtype, x.place());
+  const Tensor preactivation = kDirect ? Tensor() : NewOutput({kept_rows, in.w1.columns}, dtype, x.place());
   if (in.tokens > 0) KernelsFor(x).forward(in, {Data(y), Data(preactivation)}, device);
-  if (kOnlyY) return {y};
+  if (kDirect) return {y};
   return {y, preactivation};
 }
 
