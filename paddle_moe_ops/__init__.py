@@ -4,6 +4,7 @@ from paddle_moe_ops import _paddle, compat, distributed, nn  # noqa: F401
 from paddle_moe_ops._paddle.library import cpu_threads
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.integrations.paddleformers import patch
+from paddle_moe_ops.model import load
 from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.combine import moe_combine
 from paddle_moe_ops.ops.dot_interaction import dot_interaction
@@ -25,6 +26,7 @@ __all__ = [
     "fused_moe",
     "index_fill",
     "index_fill_",
+    "load",
     "load_balancing_loss",
     "moe_combine",
     "moe_gate_dispatch",

@@ -29,6 +29,7 @@ ERNIE = {
     "torch_dtype": "bfloat16",
 }
 INDEX = "model.safetensors.index.json"
+ORACLE = Path(__file__).with_name("transformers_oracle.py")
 
 
 def ernie_tensors(seed=0):
@@ -97,11 +98,10 @@ def failure(capsys, *arguments):
     return line
 
 
-def run_transformers(folder, *arguments):
+def run_transformers(folder, *arguments, script=ORACLE):
     """In another folder, because transformers imports a package that is also called `kernels`."""
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs the transformers extra")
-    script = Path(__file__).with_name("transformers_oracle.py")
     done = subprocess.run([sys.executable, script, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

@@ -1,0 +1,24 @@
+"""Whole language models: one small decoder around `nn.MoE`. Reading one from files needs the `models` extra."""
+
+import os
+from typing import Any
+
+from paddle_moe_ops.model.decoder import Decoder
+
+
+def load(
+    checkpoint: str | os.PathLike[str], *, dtype: Any = None, revision: str | None = None, k_order: str | None = None
+) -> Decoder:
+    """Load an original or a converted checkpoint onto the current device. Needs the `models` extra.
+
+    Args:
+        checkpoint: a folder, or a name on the Hugging Face hub.
+        dtype: float32, float16 or bfloat16, for the float matrices. The checkpoint's own by default.
+        revision: a commit, branch or tag on the hub.
+        k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.
+    """
+    # Imported here because they need optional packages.
+    from paddle_moe_ops.checkpoint.reader import Checkpoint
+    from paddle_moe_ops.model.stored_model import StoredModel
+
+    return StoredModel(Checkpoint(checkpoint, revision=revision), dtype, k_order).load()

@@ -1,0 +1,85 @@
+"""The decoder's small layers. They take and give float32, whatever the dtype of their matrices.
+
+Matrices are buffers, in the checkpoint's [out, in] layout, and get no gradient. Vectors are float32 parameters.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import paddle
+from paddle.nn import functional
+
+from paddle_moe_ops.ops.linear import linear
+
+Activation = Callable[[paddle.Tensor], paddle.Tensor]
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate=True),
+    "relu": functional.relu,
+}
+
+
+def parameter(layer: paddle.nn.Layer, values: paddle.Tensor | None) -> paddle.Tensor | None:
+    if values is None:
+        return None
+    made = layer.create_parameter(values.shape, dtype="float32", is_bias=True)
+    made.set_value(values)
+    return made
+
+
+class Dense(paddle.nn.Layer):
+    def __init__(self, weight: paddle.Tensor, bias: paddle.Tensor | None = None) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.bias = parameter(self, bias)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        y = linear(x, self.weight)
+        return y if self.bias is None else y + self.bias
+
+
+class RMSNorm(paddle.nn.Layer):
+    """Over the last axis."""
+
+    def __init__(self, weight: paddle.Tensor, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon = parameter(self, weight), epsilon
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return x * ((x * x).mean(-1, keepdim=True) + self.epsilon).rsqrt() * self.weight
+
+
+class DenseMLP(paddle.nn.Layer):
+    """Stands where a layer has no experts."""
+
+    def __init__(self, gate_up: Dense, down: Dense, activation: Activation) -> None:
+        super().__init__()
+        self.gate_up, self.down, self.activation = gate_up, down, activation
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        gate, up = self.gate_up(x).split(2, -1)
+        return self.down(self.activation(gate) * up)
+
+
+class Embedding(paddle.nn.Layer):
+    """Ids [B, T] to hidden states [B, T, H]."""
+
+    def __init__(self, weight: paddle.Tensor, multiplier: float) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.multiplier = multiplier
+
+    def forward(self, ids: paddle.Tensor) -> paddle.Tensor:
+        return functional.embedding(ids, self.weight).astype("float32") * self.multiplier
+
+
+class Head(paddle.nn.Layer):
+    """The last layer's hidden states to logits."""
+
+    def __init__(self, norm: RMSNorm, output: Dense, scaling: float) -> None:
+        super().__init__()
+        self.norm, self.output, self.scaling = norm, output, scaling
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return self.output(self.norm(x) * (1 / self.scaling))

@@ -1,0 +1,49 @@
+"""Whole models that transformers wrote, against its logits and gradients."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops.model.architectures import ARCHITECTURES
+from tests.model.cases import CASES
+from tests.support import checkpoints
+
+SCRIPT = Path(__file__).with_name("transformers_models.py")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    checkpoints.run_transformers(root, "tiny", root, script=SCRIPT)
+    return root
+
+
+def assert_close(tensor, expected):
+    np.testing.assert_allclose(tensor.numpy(), expected, rtol=0, atol=1e-4)
+
+
+def test_every_family_is_covered():
+    assert set(ARCHITECTURES) <= set(CASES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_gradients_match(saved, case):
+    model, expected = pmo.load(saved / case), np.load(saved / case / "expected.npz")
+    logits = model(expected["ids"])
+    assert_close(logits, expected["logits"])
+    logits.square().mean().backward()
+    assert_close(
+        model.layers[0].attention_norm.weight.grad / np.abs(expected["gradient"]).max(),
+        expected["gradient"] / np.abs(expected["gradient"]).max(),
+    )
+    assert all(parameter.grad is not None for parameter in model.parameters() if not parameter.stop_gradient)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_with_the_cache(saved, case):
+    model, expected = pmo.load(saved / case), np.load(saved / case / "expected.npz")
+    cache, ends = model.new_cache(), [1, 2, 12, *range(13, 36), 70, 71, 75]
+    for first, end in zip([0, *ends], ends, strict=False):
+        assert_close(model(expected["ids"][:, first:end], cache), expected["logits"][:, first:end])
