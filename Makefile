@@ -10,15 +10,19 @@ NATIVE := $(shell find kernels -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -n
 BUILD_INPUTS := setup.py pyproject.toml $(shell find builder kernels -type f -not -name '*.pyc') \
   paddle_moe_ops/formats/table.py paddle_moe_ops/ops/activations.py paddle_moe_ops/ops/signature.py
 
-.PHONY: demo test test-paddleformers test-sanitized lint format clean
+.PHONY: demo check test test-paddleformers test-sanitized lint-quick lint format clean
 .NOTPARALLEL:
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 
 # A file stays in one process, to share its fixtures. BLAS's threads spin, and would starve the other processes.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+check: lint-quick
+	$(PYTEST) -m 'not slow'
+
 test: lint
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
 
 # PaddleFormers pins an old NumPy and much else, so it stays out of the environment. 0.4.1 borrows 1.2.0's dependencies.
 FORMERS := $(VENV)/paddleformers
@@ -47,12 +51,14 @@ test-sanitized: $(VENV)/tools
 	    --capture=sys -k 'not gpu' --seeds 0:300 $(foreach name,$(SANITIZED_TESTS),$(shell find tests -name test_$(name).py)) || exit; \
 	done
 
-lint: $(VENV)/tools
+lint-quick: $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) && echo "clang-format: no changes"
+
+lint: lint-quick
+	$(BIN)/mypy
 
 format: $(VENV)/tools
 	$(BIN)/ruff check --fix-only .

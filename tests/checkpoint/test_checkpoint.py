@@ -207,6 +207,7 @@ def test_fastdeploys_row_order_must_be_stated(tmp_path):
 
 @pytest.mark.parametrize("channels", [range(64), range(64, 192), range(128, 192)])
 @pytest.mark.parametrize("format, k_order", [*((format, "natural") for format in FORMATS), ("wint2", "permuted")])
+@pytest.mark.slow
 def test_a_share_of_quantised_experts(tmp_path, format, k_order, channels):
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.checkpoint.stored_layer import Share, StoredLayer

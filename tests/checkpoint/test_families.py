@@ -11,6 +11,8 @@ from tests.support import checkpoints
 from tests.support.checkpoints import command
 from tests.support.tensors import relative_error, rounded, to_numpy, to_tensor
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = (
     "mixtral",
     "qwen2_moe",

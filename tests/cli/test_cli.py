@@ -25,6 +25,7 @@ def output(capsys, *arguments):
     return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_real_process_fails_with_one_line(tmp_path):
     program = [sys.executable, "-m", "paddle_moe_ops", "info", tmp_path]
     done = subprocess.run(program, cwd=Path(__file__).parents[2], capture_output=True, text=True)
@@ -59,6 +60,7 @@ def test_info_on_a_checkpoint(tmp_path, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_the_check_passes_even_beside_an_unbuilt_checkout(device, tmp_path, monkeypatch, capfd):
     (tmp_path / "paddle_moe_ops").mkdir()
     (tmp_path / "paddle_moe_ops/__init__.py").write_text("raise ImportError('no compiled library')")

@@ -8,6 +8,8 @@ import pytest
 from tests.distributed.launcher import launch
 from tests.distributed.worker import CASES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=[2, 4])
 def outcomes(request, tmp_path_factory):

@@ -76,6 +76,7 @@ def test_plain_layers_move_between_degrees(device, options):
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.slow
 def test_quantised_layers_move_between_degrees_with_no_loss(device, kind):
     format, options = QUANTIZED[kind]
     whole, fresh = Model(384, format, experts=3, quantize=options), Model(384, seed=1, experts=3)

@@ -79,6 +79,7 @@ def test_python_examples(small_models, page):
 
 
 @pytest.mark.skipif(PADDLE_2, reason="Paddle 2's DataParallel fails on a sharded layer")
+@pytest.mark.slow
 def test_the_distributed_example(tmp_path):
     program = documents.code(DISTRIBUTED, "python")
     ranks, script = re.search(r"# python -m paddle.distributed.launch --nproc_per_node (\d+) (\S+)", program).groups()
@@ -91,6 +92,7 @@ def test_the_distributed_example(tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "paddle-moe-ops" in documents.code(page, "sh")])
+@pytest.mark.slow
 def test_our_commands(small_models, page):
     for program, *arguments in documents.commands(page):
         if program == "paddle-moe-ops":

@@ -14,6 +14,8 @@ import paddle_moe_ops as pmo
 from examples import demo
 from examples import train_language_model as example
 
+pytestmark = pytest.mark.slow
+
 
 def run_quietly(*arguments, **settings):
     """In a new process, since Paddle gives each warning once."""

@@ -13,6 +13,8 @@ pytest.importorskip("tokenizers")
 from examples.granite import tasks
 from examples.granite.model import Granite
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ("The capital of France is", "def fibonacci(n):\n", "Es war einmal ein kleines Dorf, in dem")
 TOKENS = 32
 

@@ -68,6 +68,7 @@ def test_the_permuted_order():
     np.testing.assert_array_equal(row_order(64, "permuted")[wintx.POSITION_OF_PERMUTED_ROW], np.arange(64))
 
 
+@pytest.mark.slow
 def test_the_product_does_not_load_the_reference():
     program = "import sys, paddle_moe_ops.checkpoint.convert; sys.exit('paddle_moe_ops.reference' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

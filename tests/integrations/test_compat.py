@@ -166,6 +166,7 @@ def test_to_static(full_graph):
         block.compare(to_numpy(static(to_tensor(x))), x, group_moe=True)
 
 
+@pytest.mark.slow
 def test_an_export_in_a_fresh_process(tmp_path):
     block = Block("weight_only_int4")
     calls = [[block.tokens(1, 1)], [block.tokens(3, 20)]]

@@ -18,6 +18,8 @@ from tests.support.moe_cases import Case
 from tests.support.processes import run_with
 from tests.support.tensors import FLOATS, assert_same_bits, to_numpy, to_tensor
 
+pytestmark = pytest.mark.slow
+
 # Tokens, H, I, E and k.
 FEW_ROWS = 3, 531, 267, 5, 2
 SLICED_BLOCKS = 7, 531, 141, 1, 2  # so few pairs that the depth is cut, but too many rows to read weights in place

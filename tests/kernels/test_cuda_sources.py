@@ -15,6 +15,8 @@ from builder.toolchain import find_cxx
 from kernels.codegen import tables
 from tests.support.tensors import HAS_GPU
 
+pytestmark = pytest.mark.slow
+
 
 def sources(*patterns):
     return sorted({str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(f"kernels/**/{pattern}")})

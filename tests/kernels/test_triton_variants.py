@@ -16,7 +16,10 @@ from tests.support.tensors import HAS_GPU
 
 KERNELS = sorted(path.relative_to(ROOT) for path in ROOT.glob("kernels/**/*_kernel.py"))
 
-pytestmark = pytest.mark.skipif(HAS_GPU, reason="the library under test is already built from these kernels")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(HAS_GPU, reason="the library under test is already built from these kernels"),
+]
 
 
 def run(*command):

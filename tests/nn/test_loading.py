@@ -197,6 +197,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("full_graph", FULL_GRAPH)
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_traced_model_runs_and_exports_its_new_weights(tmp_path, change, full_graph):
     parent, x = Parent(format=CHANGES[change][0], dtype="float32"), tokens(9)
     paddle.jit.to_static(parent, full_graph=full_graph)

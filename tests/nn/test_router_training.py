@@ -47,6 +47,7 @@ def test_padding_is_left_out_of_the_counts_and_the_losses(device, dtype):
 
 
 @pytest.mark.parametrize("full_graph", FULL_GRAPH)
+@pytest.mark.slow
 def test_padding_in_a_static_graph(full_graph):
     static = paddle.jit.to_static(Padded(), full_graph=full_graph)
     for mask in (MASK, ~MASK):

@@ -10,6 +10,8 @@ from tests.support.compiler_passes import as_with_cinn, infer_symbolic_shapes
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, assert_all_close, gradients, tokens
 from tests.support.tensors import to_numpy, to_tensor
 
+pytestmark = pytest.mark.slow
+
 
 def logits_of(x):
     return x[:, :6] * 2

@@ -101,6 +101,7 @@ def load_after_using_threads():
         assert_same_bits(batches[index][0], wanted)
 
 
+@pytest.mark.slow
 def test_forked_workers_of_a_data_loader():
     run_with(load_after_using_threads, num_threads=3)
 
@@ -121,5 +122,6 @@ def exit_under_daemon_threads():
     print("done")
 
 
+@pytest.mark.slow
 def test_a_program_can_end_while_daemon_threads_call():
     assert run_with(exit_under_daemon_threads) == ["done"]

@@ -48,6 +48,7 @@ def served(folder):
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("full_graph", FULL_GRAPH)
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_to_static_with_any_token_count(model, full_graph, training):
     parent, dtype = Parent(**MODELS[model]), MODELS[model]["dtype"]
     parent.train() if training else parent.eval()
@@ -83,6 +84,7 @@ def exported(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_an_exported_layer_in_a_fresh_process(exported, model):
     parent, calls, folder = exported[model]
     for (x,), results in zip(calls, served(folder), strict=True):
@@ -115,6 +117,7 @@ def routed_cases(*token_counts):
         yield case, logits
 
 
+@pytest.mark.slow
 def test_exported_operators_in_the_predictor(device, tmp_path):
     cases = list(routed_cases(1, 33, 700))
     layer = Experts(cases[0][0].w1.to(device), cases[0][0].w2.to(device))

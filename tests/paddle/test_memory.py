@@ -16,6 +16,8 @@ from tests.support.moe_cases import Case
 from tests.support.processes import run_with
 from tests.support.tensors import to_tensor
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 GPU_LIMIT_MIB = 1024
 

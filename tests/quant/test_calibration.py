@@ -114,10 +114,12 @@ def print_digests():
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
+@pytest.mark.slow
 def test_other_instruction_sets(isa):
     assert len(run_with(print_digests, isa=isa)) == len(ENCODINGS)
 
 
+@pytest.mark.slow
 def test_threads_change_no_bit(capsys):
     print_digests()
     assert run_with(print_digests, num_threads=pmo.cpu_threads() % 4 + 1) == capsys.readouterr().out.splitlines()

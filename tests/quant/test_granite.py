@@ -16,6 +16,8 @@ from tests.support.granite import Granite
 from tests.support.moe_cases import WINT2_FAMILY, assert_close
 from tests.support.tensors import rounded, to_numpy, to_tensor
 
+pytestmark = pytest.mark.slow
+
 LAYER, TOP_K = 12, 8
 
 

@@ -181,6 +181,7 @@ def test_the_gpu_encodes_experts_past_its_first_batch(gpu):
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
+@pytest.mark.slow
 def test_other_instruction_sets(isa):
     script = f"""
 from {__name__} import *

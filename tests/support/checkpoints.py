@@ -105,3 +105,17 @@ def run_transformers(folder, *arguments, script=ORACLE):
     done = subprocess.run([sys.executable, script, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def formats_in(folder):
+    weights = (pmo.nn.MoE.from_pretrained(folder, layer).expert_weights() for layer in LAYERS)
+    return [[getattr(weight, "format", None) for weight in pair] for pair in weights]
+
+
+def calibration_states(seed=0):
+    """A few directions dominate, as in a real model."""
+    generator = np.random.default_rng(seed)
+    spread = generator.standard_normal((HIDDEN, HIDDEN)) / np.arange(1, HIDDEN + 1)[:, None]
+    return {
+        f"layers.{layer}": rounded(generator.standard_normal((300, HIDDEN)) @ spread, "float16") for layer in LAYERS
+    }

@@ -9,6 +9,7 @@ from triton.runtime import interpreter
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "i32": "int32", "i8": "int8", "fp8e4nv": "float8_e4m3fn"}
 _patch_tensor, _convert_float = interpreter._patch_lang_tensor, interpreter._convert_float
+_patch_language, _patched_in_this_launch = interpreter._patch_lang, set()
 
 
 def _patch_tensor_for_numpy(tensor, scope):
@@ -25,7 +26,15 @@ def _convert_as_a_gpu_does(values, source, target, rounding):
     return values.view(source).astype(target).view(f"u{target.itemsize}")
 
 
+def _patch_language_once(function):
+    """Triton patches its whole language again at every call of a device function, which is most of its time."""
+    if function.__module__ not in _patched_in_this_launch:
+        _patched_in_this_launch.add(function.__module__)
+        return _patch_language(function)
+
+
 interpreter._patch_lang_tensor, interpreter._convert_float = _patch_tensor_for_numpy, _convert_as_a_gpu_does
+interpreter._patch_lang = _patch_language_once
 
 
 class Pointer:
@@ -53,6 +62,7 @@ def interpret(kernel, variant, grid, arguments):
     for argument in kernel.parsed_arguments:
         if argument.pointer and argument.name in arguments:
             values[argument.name] = Pointer(arguments[argument.name], argument.triton_type(variant)[1:])
+    _patched_in_this_launch.clear()
     with np.errstate(all="ignore"):
         variant["function"][grid](**{name: values[name] for name in variant["function"].arg_names})
 

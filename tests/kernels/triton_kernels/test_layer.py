@@ -15,6 +15,8 @@ from tests.support.hooks import DECODE, EXPAND
 from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, GROUPED, RANDOM_BITS, WEIGHT_ONLY, WINT2_FAMILY, Case
 from tests.support.tensors import assert_same_bits, to_numpy
 
+pytestmark = pytest.mark.slow
+
 # Random bits reach every code that an encoder gives, and more.
 DECODED = [*(name for name in WEIGHT_ONLY if name not in WINT2_FAMILY), *RANDOM_BITS, *GROUPED]
 

@@ -217,6 +217,7 @@ class Experts(paddle.nn.Layer):
         )
 
 
+@pytest.mark.slow
 def test_eight_bit_tokens_in_an_export(device, tmp_path):
     cases = [smoothed(Case.random(tokens, kind="w8a8")) for tokens in (1, 300)]
     calls = [[*scaled.quantize_rows(case.x, "w8a8"), case.topk_weights, case.topk_ids] for case in cases]

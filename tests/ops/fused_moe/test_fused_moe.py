@@ -14,7 +14,7 @@ from tests.support.tensors import FLOATS, assert_same_bits, rounded, to_numpy, t
 from tests.support.weights import dequantized, random_quantized
 
 # The kernels change with the tokens for each expert.
-TOKEN_COUNTS = (1, 2, 7, 16, 33, 128, 300, 1000, 5000)
+TOKEN_COUNTS = (1, 2, 7, 16, 33, 128, 300, *(pytest.param(many, marks=pytest.mark.slow) for many in (1000, 5000)))
 
 
 @pytest.mark.parametrize("tokens", TOKEN_COUNTS)
@@ -46,6 +46,7 @@ def test_quantized_columns_that_fill_no_strip(device, tokens, kind):
 
 @pytest.mark.parametrize("tokens", [1, 16, 300])
 @pytest.mark.parametrize("kind", ["plain", "wint2-float", "wint4-128-float32", "w8a8", "fp8"])
+@pytest.mark.slow
 def test_long_sums(device, tokens, kind):
     Case.random(tokens, 2624, 576, experts=3, kind=kind).check(device)
 
@@ -68,6 +69,7 @@ def test_narrowest_layers(device, hidden, intermediate):
 
 
 @pytest.mark.parametrize("kind", ["plain", "wint2"])
+@pytest.mark.slow
 def test_over_100000_tokens(device, kind):
     Case.random(100_003, 64, 64, experts=7, kind=kind).check(device)
 

@@ -36,7 +36,7 @@ def test_every_activation(device, activation, gated, widths, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("widths", [ALIGNED, ODD])
-@pytest.mark.parametrize("tokens", [1, 7, 130, 5000])
+@pytest.mark.parametrize("tokens", [1, 7, 130, pytest.param(5000, marks=pytest.mark.slow)])
 def test_any_number_of_tokens(device, tokens, widths, dtype):
     case = Case.random(tokens, *widths, 6, 4 if tokens < 100 else 2, dtype, biases=tokens != 130)
     case.check_gradients()
@@ -67,7 +67,7 @@ def test_one_input_trains_and_the_rest_are_frozen(device, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize("tokens", [3, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_through_quantised_experts(device, kind, tokens, dtype):
     Case.random(tokens, 192, 128, 5, 3, dtype, kind=kind, biases=True).check_gradients()
@@ -178,6 +178,7 @@ def _torch_bfloat16(torch, case):
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.slow
 def test_bfloat16_errors_are_no_larger_than_pytorchs(device, activation):
     torch = pytest.importorskip("torch")
     case = Case.random(300, *ALIGNED, 8, 4, "bfloat16", activation=activation, biases=True)

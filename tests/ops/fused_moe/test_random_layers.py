@@ -34,7 +34,7 @@ def check_routing_gradient(actual, expected, y, y_grad, weights, live):
         assert np.linalg.norm(actual - expected) <= TOLERANCE[y_grad.dtype.name] * size
 
 
-@pytest.mark.parametrize("size", ["small", "any"])
+@pytest.mark.parametrize("size", ["small", pytest.param("any", marks=pytest.mark.slow)])
 def test_layer(device, poisoned, case_seed, size):
     layer = random_layer(case_seed, size == "small")
     print(layer)
