@@ -38,7 +38,7 @@ class Decoder(paddle.nn.Layer):
 
     def forward(self, input_ids: Any, cache: Cache | None = None) -> paddle.Tensor:
         """With a cache the tokens follow those that it holds, it gains them, and there are no gradients."""
-        return _logits(self, input_ids, cache)
+        return self._logits(input_ids, cache)
 
     def new_cache(self) -> Cache:
         return Cache()
@@ -84,6 +84,17 @@ class Decoder(paddle.nn.Layer):
         steps = list(self.stream(ids, max_new_tokens, temperature=temperature, top_p=top_p, seed=seed))
         return host.as_tensor(np.array(steps, np.int64).reshape(len(steps), *ids.shape[:-1]).T, paddle.get_device())
 
+    @eager_under_sot  # the checks read the ids; a full graph records the rest as it runs
+    def _logits(self, ids: Any, cache: Cache | None) -> paddle.Tensor:
+        if cache is not None and not isinstance(cache, Cache):
+            raise TypeError(f"cache is a {type(cache).__name__} but must come from new_cache(); there is no mask")
+        if paddle.in_dynamic_mode():
+            ids = paddle.to_tensor(self._checked(_as_ids(ids), cache))
+        elif cache:
+            raise ValueError("a static graph takes no cache")
+        with paddle.set_grad_enabled(paddle.is_grad_enabled() and not cache), no_auto_cast():
+            return self.head(self._hidden_states(ids, cache))
+
     def _continue(self, ids: np.ndarray, count: int, sampler: Sampler) -> Iterator[list[int]]:
         cache, ended = Cache(), np.zeros(len(ids), bool)
         for _ in range(count):
@@ -115,18 +126,6 @@ class Decoder(paddle.nn.Layer):
         if (outside := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
             raise ValueError(f"input_ids holds {outside[0]} but ids must be from 0 to {self.vocab_size - 1}")
         return ids.astype(np.int64)
-
-
-@eager_under_sot  # the checks read the ids; a full graph records the rest as it runs
-def _logits(model: Decoder, ids: Any, cache: Cache | None) -> paddle.Tensor:
-    if cache is not None and not isinstance(cache, Cache):
-        raise TypeError(f"cache is a {type(cache).__name__} but must come from new_cache(); the model takes no mask")
-    if paddle.in_dynamic_mode():
-        ids = paddle.to_tensor(model._checked(_as_ids(ids), cache))
-    elif cache:
-        raise ValueError("a static graph takes no cache")
-    with paddle.set_grad_enabled(paddle.is_grad_enabled() and not cache), no_auto_cast():
-        return model.head(model._hidden_states(ids, cache))
 
 
 def _as_ids(input_ids: Any) -> np.ndarray:
