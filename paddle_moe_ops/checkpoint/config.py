@@ -43,6 +43,14 @@ class Config:
             raise self.fault(key, f"a whole number, {lowest} or more")
         return value
 
+    def repeated_integer(self, keys: Keys) -> int:
+        """A positive number, which may be listed once for each layer."""
+        key, value = self._find(keys, None)
+        items = value if isinstance(value, list) and value else [value]
+        if any(type(item) is not int or item < 1 or item != items[0] for item in items):
+            raise self.fault(key, "a whole number, 1 or more, and the same in every layer")
+        return items[0]
+
     def integers(self, key: str) -> list[int]:
         _, value = self._find(key, [])
         if not isinstance(value, list) or any(type(item) is not int for item in value):
@@ -66,6 +74,12 @@ class Config:
         key, value = self._find(keys, default)
         if not isinstance(value, str) or (among and value not in among):
             raise self.fault(key, f"one of {', '.join(among)}" if among else "a string")
+        return value
+
+    def texts(self, keys: Keys, among: Collection[str] = ()) -> list[str]:
+        key, value = self._find(keys, [])
+        if not isinstance(value, list) or any(type(item) is not str or (among and item not in among) for item in value):
+            raise self.fault(key, f"a list of {' and '.join(among) or 'strings'}")
         return value
 
     def section(self, key: str) -> "Config":

@@ -30,6 +30,19 @@ def only(key: str, value: object, training_only: bool = False) -> Limit:
     return Limit(key, json.dumps(value), lambda found, _: found == value, training_only)
 
 
+def absent(key: str) -> Limit:
+    return Limit(key, "absent or null", lambda found, _: False)
+
+
+def in_each_layer(key: str, wanted: str, value: Callable[[Settings], int]) -> Limit:
+    """The key may list a value for each layer."""
+
+    def allows(found: Any, settings: Settings) -> bool:
+        return all(item == value(settings) for item in (found if isinstance(found, list) else [found]))
+
+    return Limit(key, f"{wanted} in every layer", allows)
+
+
 def at_most(key: str, highest: float) -> Limit:
     return Limit(key, f"at most {highest}", lambda found, _: isinstance(found, int | float) and found <= highest)
 

@@ -19,7 +19,7 @@ from paddle_moe_ops.ops.route import MAX_EXPERTS
 
 _MOST_LAYERS = 2**12
 # What comes before "layers." in the language model's tensors. The last two are of models saved without their heads.
-_ROOTS = ("model.", "ernie.", "model.language_model.", "language_model.model.", "language_model.", "")
+_ROOTS = ("model.", "ernie.", "backbone.", "model.language_model.", "language_model.model.", "language_model.", "")
 
 
 class Checkpoint:
@@ -33,7 +33,7 @@ class Checkpoint:
         self._check_routing()
         self.shards = Shards(self.source)
         names = self.shards.names
-        self.num_layers = self.config.integer("num_hidden_layers")
+        self.num_layers = self.family.num_layers(self.config)
         if self.num_layers > _MOST_LAYERS:
             raise self.config.fault("num_hidden_layers", f"at most {_MOST_LAYERS}")
         self.quantization = read_quantization(self.config, self.num_layers)
@@ -44,16 +44,35 @@ class Checkpoint:
         if not self.quantization.formats:  # a converted checkpoint repeats its source's keys
             self.config.top.text("transformers_weights", self.shards.listing.name, [self.shards.listing.name])
         self.root = next((root for root in _ROOTS if any(n.startswith(f"{root}layers.") for n in names)), _ROOTS[0])
-        self.naming = self.quantization.naming or self._naming_in_use(names)
+        self._naming = self.quantization.naming or self._naming_in_use(names)
+
+    @property
+    def naming(self) -> str:
+        """A key of NAMINGS."""
+        return self.naming_of(self.moe_layers[0])
+
+    def naming_of(self, layer: int) -> str:
+        """Where only shapes tell two namings apart, this opens the layer's own shards and no others."""
+        if self._naming != "stacked" or "stacked_in_first" not in self.family.namings or self.quantization.naming:
+            return self._naming
+        naming = NAMINGS[self._naming]
+        names = [f"{self.root}layers.{layer}.{naming.block}.{name}" for name in (*naming.w1, naming.w2)]
+        shapes = [self.shards.entry(name).shape for name in names if name in self.shards]  # never both square
+        return "stacked_in_first" if shapes == list(self.expert_shapes.values()) else self._naming
 
     @property
     def num_experts(self) -> int:
         return self.settings["num_experts"]
 
     @property
+    def halves(self) -> int:
+        """Of w1: the gate half and the up half, or only the latter."""
+        return 2 if self.settings.get("gated", True) else 1
+
+    @property
     def expert_shapes(self) -> dict[str, tuple[int, int, int]]:
         hidden, width = self.settings["hidden_size"], self.settings["intermediate_size"]
-        return {"w1": (self.num_experts, hidden, 2 * width), "w2": (self.num_experts, width, hidden)}
+        return {"w1": (self.num_experts, hidden, self.halves * width), "w2": (self.num_experts, width, hidden)}
 
     @property
     def weights_per_layer(self) -> int:

@@ -38,24 +38,25 @@ class StoredLayer:
     def __init__(self, checkpoint: Checkpoint, number: int) -> None:
         number = checkpoint.require_moe_layer(number)
         self.checkpoint, self.number = checkpoint, number
-        self._naming = naming = NAMINGS[checkpoint.naming]
-        self._prefix = f"{checkpoint.root}layers.{number}.{naming.block}."
-        settings, family = checkpoint.settings, checkpoint.family
+        self._naming = naming = NAMINGS[checkpoint.naming_of(number)]
+        settings, family, layer = checkpoint.settings, checkpoint.family, f"{checkpoint.root}layers.{number}."
+        self._prefix = prefix = f"{layer}{naming.block}."
+        self._shared = (layer if naming.shared_beside_block else prefix) + family.shared
         experts, width, hidden = checkpoint.expert_shapes["w2"]
 
         # Each is under its key in the layer's state_dict.
-        self._matrices = {"router.weight": self._dense((naming.router,), hidden, experts)}
+        self._matrices = {"router.weight": self._dense([prefix + naming.router], hidden, experts)}
         self._vectors: dict[str, Entry] = {}
         self.projections = {"w1": self._experts("w1", naming.w1), "w2": self._experts("w2", (naming.w2,))}
         self._smooth_scales = self._find_smooth_scales(experts, width)
         if shared := settings.get("shared_intermediate_size"):
-            halves = [f"{family.shared}.{name}" for name in naming.shared_w1]
-            self._matrices["shared.w1"] = self._dense(halves, hidden, 2 * shared)
-            self._matrices["shared.w2"] = self._dense([f"{family.shared}.{naming.shared_w2}"], shared, hidden)
+            halves = [f"{self._shared}.{name}" for name in naming.shared_w1]
+            self._matrices["shared.w1"] = self._dense(halves, hidden, checkpoint.halves * shared)
+            self._matrices["shared.w2"] = self._dense([f"{self._shared}.{naming.shared_w2}"], shared, hidden)
         if settings.get("shared_gate"):
-            self._matrices["shared.gate"] = self._dense([f"{family.shared}_gate.weight"], hidden, 1)
+            self._matrices["shared.gate"] = self._dense([f"{self._shared}_gate.weight"], hidden, 1)
         if settings.get("selection_bias"):
-            present = [name for name in family.selection_bias if self._prefix + name in checkpoint.shards]
+            present = [name for name in family.selection_bias if prefix + name in checkpoint.shards]
             self._vectors["selection_bias"] = self._vector(
                 (present or family.selection_bias)[0], (experts,), (1, experts)
             )
@@ -139,7 +140,7 @@ class StoredLayer:
             raise ValueError(f"experts is {chosen} but must be one or more numbers from 0 to {experts - 1}")
         if channels.step != 1 or not 0 <= channels.start < channels.stop <= width:
             raise ValueError(f"channels is {channels} but must be a run within range({width})")
-        halves = [channels, range(width + channels.start, width + channels.stop)]
+        halves = [channels, range(width + channels.start, width + channels.stop)][: self.checkpoint.halves]
         runs = {"hidden": [range(hidden)], "channel": halves if AXES[weight].halves else halves[:1]}
         *rows, columns = (runs[axis] for axis in AXES[weight].names[1:])
         return Selection(chosen, rows[0][0] if rows else range(1), columns)
@@ -168,6 +169,7 @@ class StoredLayer:
                 raise CheckpointError(checkpoint.config.path, f"cannot read layer {self.number}: {error}") from error
             return PackedProjection(checkpoint.shards, self.packed_stem(weight), FORMATS[format], shape)
         out_first, part = self._naming.experts_out_first, (rows, columns // len(names))
+        names = [self._prefix + name for name in names]
         if "{e}" in names[0]:
             parts = [[(self._find(name.format(e=e), part, out_first), ()) for name in names] for e in range(experts)]
         else:
@@ -188,9 +190,7 @@ class StoredLayer:
 
     def _find(self, name: str, shape: tuple[int, ...], out_first: bool) -> Matrices:
         checkpoint = self.checkpoint
-        return find_matrices(
-            checkpoint.shards, self._prefix + name, shape, out_first, checkpoint.quantization.fp8_block
-        )
+        return find_matrices(checkpoint.shards, name, shape, out_first, checkpoint.quantization.fp8_block)
 
     def _vector(self, name: str, *shapes: tuple[int, ...]) -> Entry:
         entry = self.checkpoint.shards.entry(self._prefix + name, *shapes)
@@ -202,13 +202,14 @@ class StoredLayer:
         family = self.checkpoint.family
         matrices = [*self.projections.values(), *(projection for projection, _, _ in self._matrices.values())]
         used = {*self._vectors.values(), *self._smooth_scales, *(entry for part in matrices for entry in part.entries)}
-        for entry in self.checkpoint.shards.entries(self._prefix):
+        beside = self.checkpoint.shards.entries(self._shared) if self._naming.shared_beside_block else []
+        for entry in (*self.checkpoint.shards.entries(self._prefix), *beside):
             name = entry.name.removeprefix(self._prefix)
             if entry in used or name.endswith(_COUNTER):
                 continue
             if family.always_saves_selection_bias and name in family.selection_bias and not entry.array().any():
                 continue
-            if name.startswith(family.shared) and "shared.w1" not in self._matrices:
+            if entry.name.startswith(self._shared) and "shared.w1" not in self._matrices:
                 raise entry.fault(f"belongs to a shared expert, but {CONFIG} has none")
             raise entry.fault(
                 f"is no part of the {family.name} block that {CONFIG} describes, and could change its result"

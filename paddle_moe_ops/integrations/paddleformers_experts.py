@@ -10,6 +10,7 @@ from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name
 from paddle_moe_ops._paddle.private import OPTIMIZER_SETTINGS, approximates_by_tanh, as_parameter, has_forward_hooks
 from paddle_moe_ops.integrations.stacked_experts import StackedExperts
 from paddle_moe_ops.integrations.state_entries import Source, halves
+from paddle_moe_ops.ops.activations import Activation
 
 Builder = Callable[[], StackedExperts]
 
@@ -39,7 +40,10 @@ def read_moe_experts(experts: paddle.nn.Layer) -> Builder:
 
 
 def read_gpt_oss_experts(experts: paddle.nn.Layer) -> Builder:
-    require((experts.alpha, experts.limit) == (1.702, 7), "its alpha and limit must be 1.702 and 7")
+    try:
+        activation = Activation("swiglu_clamped", limit=experts.limit, alpha=experts.alpha)
+    except ValueError as error:
+        raise UnsupportedError(f"its {error}") from error
     sources = {
         "gate_up_proj": Source("w1", interleaved=True),
         "down_proj": Source("w2"),
@@ -54,7 +58,7 @@ def read_gpt_oss_experts(experts: paddle.nn.Layer) -> Builder:
             original = getattr(experts, key)
             stack = halves(original.detach()) if source.interleaved else original
             stacks[source.parameter] = as_parameter(stack, original)
-        return StackedExperts(stacks, sources, "swiglu_clamped", dense_weights=True)
+        return StackedExperts(stacks, sources, activation, dense_weights=True)
 
     return build
 

@@ -12,6 +12,7 @@ from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.integrations.state_entries import Entry, Parts, Source
 from paddle_moe_ops.integrations.trainer import check_running_trainer
 from paddle_moe_ops.nn.experts import Experts
+from paddle_moe_ops.ops.activations import Activation
 
 
 class StackedProjection(paddle.nn.Layer):
@@ -25,7 +26,11 @@ class StackedExperts(SavesEntries, Experts):
     """Its parameters are w1 and w2, and w1_bias and w2_bias where there are any. Trainers look for "bias" in names."""
 
     def __init__(
-        self, stacks: Mapping[str, paddle.Tensor], sources: Mapping[str, Source], activation: str, dense_weights: bool
+        self,
+        stacks: Mapping[str, paddle.Tensor],
+        sources: Mapping[str, Source],
+        activation: str | Activation,
+        dense_weights: bool,
     ) -> None:
         """With `dense_weights`, forward gets a weight for every expert, not only for the chosen ones."""
         experts, width, hidden = stacks["w2"].shape

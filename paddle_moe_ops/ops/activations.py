@@ -55,6 +55,10 @@ class Activation:
         self.name, self.parameters = name, defaults | {key: float(value) for key, value in parameters.items()}
         self.bits = [struct.unpack("i", struct.pack("f", value))[0] for value in self.parameters.values()]
 
+    def __hash__(self) -> int:
+        """So that it can stand wherever a name can."""
+        return hash((self.name, *self.bits))
+
 
 def name_and_bits(activation: str | Activation) -> tuple[str, list[int]]:
     return (activation.name, activation.bits) if isinstance(activation, Activation) else (activation, [])

@@ -21,6 +21,12 @@ CONFIGS = {
     "glm4_moe": GROUPED,
     "qwen2_moe": PLAIN | {"shared_expert_intermediate_size": 0},
     **dict.fromkeys(("qwen3_moe", "mixtral", "olmoe", "granitemoe", "gpt_oss"), PLAIN),
+    **dict.fromkeys(("minimax_m2", "qwen3_vl_moe_text", "hunyuan_v1_moe", "granitemoehybrid"), PLAIN),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), PLAIN | {"shared_expert_intermediate_size": 0}),
+    **dict.fromkeys(("deepseek_v2", "glm4_moe_lite"), GROUPED),
+    "nemotron_h": GROUPED
+    | {"hybrid_override_pattern": "E", "n_shared_experts": 1, "moe_shared_expert_intermediate_size": WIDTH},
+    "lfm2_moe": PLAIN | {"num_dense_layers": 0},
 }
 X, ROUTER, BIAS, W1, W2 = (
     np.random.default_rng(seed).standard_normal(shape, np.float32) / 2
@@ -73,6 +79,8 @@ HONOURED = [
         {"topk_method": "group_limited_greedy", "scoring_func": "sigmoid", "norm_topk_prob": False},
         GROUPS | {"group_score": "max", "scoring": "sigmoid", "renormalize": False},
     ),
+    ("deepseek_v2", {"n_group": 4, "topk_group": 1}, {"renormalize": False}),  # greedy has no use for groups
+    ("qwen3_next", {"norm_topk_prob": False}, {"renormalize": False}),
     ("glm4_moe", {"norm_topk_prob": None}, {"bias": BIAS, "scoring": "sigmoid", "renormalize": False}),
 ]
 
@@ -86,7 +94,7 @@ def test_honoured(tmp_path, family, changes, rule):
 
 REFUSED = [
     *((family, "per_layer_config", {"0": {"num_experts_per_tok": 1}}) for family in CONFIGS),
-    *((family, "num_local_experts", 6) for family in CONFIGS if family != "ernie4_5_moe"),
+    *((family, "num_local_experts", 6) for family in CONFIGS if family not in ("ernie4_5_moe", "deepseek_v2")),
     *(
         (family, key, value)
         for family in ("ernie4_5_moe", "deepseek_v3", "glm4_moe", "qwen2_moe", "qwen3_moe")
@@ -114,8 +122,35 @@ REFUSED = [
     ("glm4_moe", "topk_method", "greedy"),
     ("qwen3_moe", "routed_scaling_factor", 2.0),
     ("qwen3_moe", "topk_method", "noaux_tc"),
-    ("gpt_oss", "swiglu_limit", 5.0),
-    ("gpt_oss", "swiglu_alpha", 1.0),
+    ("gpt_oss", "swiglu_limit", 0),
+    ("gpt_oss", "swiglu_alpha", -1.0),
+    ("qwen3_5_moe_text", "norm_topk_prob", False),
+    ("qwen3_5_moe_text", "mlp_only_layers", [0]),
+    ("qwen3_5_moe_text", "decoder_sparse_step", 2),
+    ("qwen3_vl_moe_text", "norm_topk_prob", False),
+    ("deepseek_v2", "norm_topk_prob", True),
+    ("deepseek_v2", "scoring_func", "sigmoid"),
+    ("deepseek_v2", "topk_method", "noaux_tc"),
+    ("deepseek_v2", "mlp_bias", True),
+    ("glm4_moe_lite", "mlp_layer_types", ["moe"]),
+    ("glm4_moe_lite", "mlp_layer_types", []),
+    ("minimax_m2", "scoring_func", "softmax"),
+    ("minimax_m2", "use_routing_bias", False),
+    ("minimax_m2", "shared_intermediate_size", 8),
+    ("nemotron_h", "moe_latent_size", 8),
+    ("nemotron_h", "mlp_bias", True),
+    ("nemotron_h", "n_shared_experts", 2),
+    ("nemotron_h", "mlp_hidden_act", "tanh"),
+    ("nemotron_h", "layers_block_type", "E"),
+    ("hunyuan_v1_moe", "num_experts", [EXPERTS, 6]),
+    ("hunyuan_v1_moe", "moe_intermediate_size", [WIDTH, 4]),
+    ("hunyuan_v1_moe", "num_shared_expert", 2),
+    ("hunyuan_v1_moe", "use_mixed_mlp_moe", False),
+    ("hunyuan_v1_moe", "moe_layer_num_skipped", 1),
+    ("hunyuan_v1_moe", "moe_drop_tokens", True),
+    ("hunyuan_v1_moe", "norm_topk_prob", False),
+    ("hunyuan_v1_moe", "mlp_bias", True),
+    ("lfm2_moe", "hidden_act", "gelu"),
 ]
 
 
@@ -123,6 +158,19 @@ REFUSED = [
 def test_refused_by_name(tmp_path, family, key, value):
     with pytest.raises(ValueError, match=rf"config.json: {key}\S* is .* but must be"):
         load(tmp_path, family, {key: value})
+
+
+@pytest.mark.parametrize(
+    "outer, inner, message",
+    [
+        ("qwen3_vl_moe", {"norm_topk_prob": False}, "text_config.norm_topk_prob is false but must be true"),
+        ("llava", {"model_type": "llama"}, 'text_config.model_type is "llama" but must be a known family: '),
+        ("llava", {"model_type": "llama4_text"}, 'text_config.model_type is "llama4_text" .* the experts. inputs'),
+    ],
+)
+def test_a_fault_in_a_nested_config_is_named_in_full(tmp_path, outer, inner, message):
+    with pytest.raises(ValueError, match=f"config.json: {message}"):
+        load(tmp_path, "qwen3_moe", {"model_type": outer, "text_config": COMMON | PLAIN | inner})
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """Checkpoints that transformers wrote, against the outputs of its own MoE blocks."""
 
+import importlib.util
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,8 +30,21 @@ FAMILIES = (
     "qwen3_5_moe_text",
     "deepseek_v2",
     "minimax_m2",
+    "deepseek_v32",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "dots1",
+    "solar_open",
+    "exaone_moe",
+    "nemotron_h",
+    "hunyuan_v1_moe",
+    "lfm2_moe",
+    "flex_olmo",
+    "granitemoeshared",
+    "granitemoe_swa",
+    "granitemoehybrid",
 )
-NESTED = ("qwen3_5_moe",)
+NESTED = ("qwen3_5_moe", "qwen3_vl_moe", "glm4v_moe")
 ENCODED = ("gpt_oss-mxfp4", "deepseek_v3-fp8")
 
 
@@ -58,8 +74,23 @@ def assert_matches(folder, x, outputs):
 def test_every_family_is_covered():
     from paddle_moe_ops.checkpoint import families
 
-    assert set(families.FAMILIES) == {*FAMILIES, "kimi_k2"}
-    assert set(families.NESTED) == {*NESTED, "kimi_k25"}
+    assert set(families.FAMILIES) == {*FAMILIES, *(f"{name}_text" for name in NESTED), "kimi_k2"}
+
+
+def test_every_other_moe_family_of_transformers_is_refused_with_what_is_missing(tmp_path):
+    from paddle_moe_ops.checkpoint import families
+
+    if not (spec := importlib.util.find_spec("transformers")):
+        pytest.skip("needs the transformers extra")
+    sources = [path.read_text("utf-8") for path in Path(spec.origin).parent.glob("models/*/configuration_*.py")]
+    with_experts = [text for text in sources if re.search(r"^    (\w*experts\w*|moe_\w+): ", text, re.M)]
+    model_types = {re.findall(r'^    model_type = "(.+)"', text, re.M)[-1] for text in with_experts}
+    others = model_types - {*families.FAMILIES, *NESTED}
+    assert len(others) > 40
+    for model_type in others:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        with pytest.raises(ValueError, match=rf'model_type is "{model_type}" .*what is missing for this one is \w+'):
+            pmo.nn.MoE.from_pretrained(tmp_path, 0)
 
 
 @pytest.mark.parametrize("variant", ["", "-sharded", "-stacked"])
@@ -70,10 +101,67 @@ def test_outputs_equal_those_of_transformers(device, saved, family, variant):
     assert_matches(folder, *expected_outputs(folder))
 
 
-def test_kimi_k2_is_deepseek_v3_under_another_name(saved, tmp_path):
-    shutil.copytree(saved / "deepseek_v3", tmp_path, dirs_exist_ok=True)
-    checkpoints.edit_json(tmp_path / "config.json", model_type="kimi_k2")
+def test_another_limit_and_alpha_of_gpt_oss(device, saved):
+    assert_matches(saved / "gpt_oss-limit", *expected_outputs(saved / "gpt_oss-limit"))
+    assert pmo.nn.MoE.from_pretrained(saved / "gpt_oss", 0).activation == "swiglu_clamped"
+
+
+# How the hub's configs differ from those that transformers saves.
+PUBLISHED_KEYS = [
+    ("deepseek_v3", {"model_type": "kimi_k2"}),
+    ("dots1", {"scoring_func": "noaux_tc", "topk_method": "noaux_tc", "moe_layer_freq": 1}),
+    ("glm_moe_dsa", {"mlp_layer_types": None}),
+    ("minimax_m2", {"scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0}),
+    ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "*E-E", "num_hidden_layers": 4}),
+    ("hunyuan_v1_moe", {"moe_intermediate_size": [64, 64], "num_shared_expert": [1, 1], "use_mixed_mlp_moe": True}),
+]
+
+
+@pytest.mark.parametrize("family, changes", PUBLISHED_KEYS)
+def test_keys_as_they_are_published(saved, tmp_path, family, changes):
+    shutil.copytree(saved / family, tmp_path, dirs_exist_ok=True)
+    checkpoints.edit_json(tmp_path / "config.json", **changes)
     assert_matches(tmp_path, *expected_outputs(tmp_path))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *NESTED])
+def test_absent_keys_have_the_defaults_of_transformers(saved, tmp_path, family):
+    shutil.copytree(saved / family, tmp_path, dirs_exist_ok=True)
+    config, chosen = (json.loads((tmp_path / name).read_text()) for name in ("config.json", "chosen.json"))
+    text = config.get("text_config", config)
+    for key in text.keys() - {*chosen, "model_type"}:
+        del text[key]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(tmp_path, *expected_outputs(tmp_path))
+
+
+def test_qwen3_vl_with_the_input_axis_first(device, saved, tmp_path):
+    """As it is published. w1 is square here, so only w2 shows the orientation, and a conversion must record it."""
+    source, folder = saved / "qwen3_vl_moe-stacked", tmp_path / "published"
+    tensors = {name: w.swapaxes(1, 2) if ".experts." in name else w for name, w in checkpoints.load(source).items()}
+    checkpoints.save(folder, tensors, json.loads((source / "config.json").read_text()), sharded=False)
+    x, outputs = expected_outputs(source)
+    assert_matches(folder, x, outputs)
+    assert command("quantize", folder, tmp_path / "converted", "--format=keep", "--rule=down=wint8") == 0
+    y = pmo.nn.MoE.from_pretrained(tmp_path / "converted", 1)(to_tensor(x))
+    assert relative_error(to_numpy(y), outputs[1]) < 0.02
+
+
+def test_telling_the_orientation_opens_no_other_layers_shard(saved, tmp_path):
+    source = saved / "qwen3_vl_moe-stacked"
+    tensors = {name: w.swapaxes(1, 2) if ".experts." in name else w for name, w in checkpoints.load(source).items()}
+    tensors = {name.replace("language_model.", ""): array for name, array in tensors.items() if ".layers." in name}
+    checkpoints.save(tmp_path, tensors, json.loads((source / "config.json").read_text()))
+    (tmp_path / "part-1.safetensors").unlink()
+    x, outputs = expected_outputs(source)
+    assert relative_error(to_numpy(pmo.nn.MoE.from_pretrained(tmp_path, 2)(to_tensor(x))), outputs[2]) < 1e-5
+
+
+def test_a_shared_expert_beside_the_block_is_not_passed_over(saved, tmp_path):
+    shutil.copytree(saved / "granitemoeshared", tmp_path, dirs_exist_ok=True)
+    checkpoints.edit_json(tmp_path / "config.json", shared_intermediate_size=0)
+    with pytest.raises(ValueError, match=r"layers.0.shared_mlp.input_linear.weight belongs to a shared expert, but"):
+        pmo.nn.MoE.from_pretrained(tmp_path, 0)
 
 
 def test_kimi_k25_as_it_is_published(saved, tmp_path):
@@ -93,6 +181,24 @@ def test_layers_that_predict_further_tokens_may_have_another_naming(saved, tmp_p
     tensors = checkpoints.load(source) | {"mtp.layers.0.mlp.experts.0.gate_proj.weight": np.ones((64, 128), np.float32)}
     checkpoints.save(tmp_path, tensors, json.loads((source / "config.json").read_text()), sharded=False)
     assert_matches(tmp_path, *expected_outputs(source))
+
+
+@pytest.mark.parametrize("place", ["top", "text_config"])
+def test_a_nested_config_states_its_quantisation_in_either_place(saved, tmp_path, place):
+    from paddle_moe_ops.checkpoint.reader import Checkpoint
+
+    source, folder = saved / "deepseek_v3-fp8", tmp_path / "nested"
+    text = json.loads((source / "config.json").read_text())
+    config = {"model_type": "kimi_k25", "text_config": text}
+    if place == "top":
+        config["quantization_config"] = text.pop("quantization_config")
+    tensors = {f"language_model.{entry.name}": entry.array() for entry in Checkpoint(source).shards.entries()}
+    checkpoints.save(folder, tensors, config, sharded=False)
+    x, outputs = expected_outputs(source)
+    assert_matches(folder, x, outputs)
+    assert command("quantize", folder, tmp_path / "converted", "--format=wint8") == 0
+    y = pmo.nn.MoE.from_pretrained(tmp_path / "converted", 2)(to_tensor(x))  # its shared expert is still fp8
+    assert relative_error(to_numpy(y), outputs[2]) < 0.02
 
 
 @pytest.mark.parametrize("name", NESTED)
@@ -146,7 +252,8 @@ def test_a_float32_router_over_bfloat16_experts_chooses_as_in_transformers(devic
 
 
 @pytest.mark.parametrize(
-    "name", [*FAMILIES, *NESTED, *ENCODED, "mixtral-stacked", "granitemoe-stacked", "qwen2_moe-sharded"]
+    "name",
+    [*FAMILIES, *NESTED, *ENCODED, "gpt_oss-limit", "mixtral-stacked", "granitemoe-stacked", "qwen2_moe-sharded"],
 )
 def test_a_converted_checkpoint_equals_the_quantised_layer(saved, tmp_path, name):
     x, outputs = expected_outputs(saved / name)
@@ -158,7 +265,7 @@ def test_a_converted_checkpoint_equals_the_quantised_layer(saved, tmp_path, name
         assert to_numpy(converted(to_tensor(x))).tobytes() == to_numpy(original(to_tensor(x))).tobytes()
 
 
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe", *ENCODED])
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "nemotron_h", *ENCODED])
 def test_a_share_of_the_experts(saved, name):
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.checkpoint.stored_layer import Share, StoredLayer
@@ -167,7 +274,8 @@ def test_a_share_of_the_experts(saved, name):
     stored, share = StoredLayer(checkpoint, checkpoint.moe_layers[0]), Share([3, 1], range(10, 50))
     whole = pmo.nn.MoE.from_pretrained(saved / name, stored.number).state_dict()
     found = {key: stored.read_experts(key, "float32", share=share) for key in ("w1", "w2")}
-    cuts = {"w1": np.s_[..., np.r_[10:50, 74:114]], "b1": np.s_[..., np.r_[10:50, 74:114]], "w2": np.s_[:, 10:50]}
+    columns = np.r_[10:50] if name == "nemotron_h" else np.r_[10:50, 74:114]  # it has no gate half
+    cuts = {"w1": np.s_[..., columns], "b1": np.s_[..., columns], "w2": np.s_[:, 10:50]}
     for key, tensor in (found | stored.read_rest("float32", share)).items():
         expected = to_numpy(whole[key])
         expected = expected[[3, 1]][cuts.get(key, ...)] if key in (*cuts, "b2") else expected

@@ -216,6 +216,18 @@ def gpt_oss(seed=0):
     return seeded(GptOssMLP(config), seed)
 
 
+def test_gpt_oss_with_another_limit_and_alpha():
+    layer, original = gpt_oss(), gpt_oss()
+    layer.experts.limit = 0
+    with pytest.raises(ValueError, match="cannot patch experts: its limit is 0 but must be a positive number"):
+        pmo.patch(layer)
+    for mlp in (layer, original):
+        mlp.experts.limit, mlp.experts.alpha = 0.5, 1.25
+    pmo.patch(layer)
+    actual, expected = (step(mlp, lambda mlp: mlp(to_tensor(4 * X))[0]) for mlp in (layer, original))
+    assert_all_close(actual, expected, 1e-5)
+
+
 def test_gpt_oss():
     layer, original = gpt_oss(1), gpt_oss()
     assert pmo.patch(layer) == {"experts": "GptOssExperts"}

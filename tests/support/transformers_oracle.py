@@ -34,6 +34,9 @@ QWEN = SPARSE | {"num_experts": 5, "num_experts_per_tok": 2}
 RANKS = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
 DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 QWEN_NEXT = QWEN | DELTA | {"shared_expert_intermediate_size": 96, "head_dim": 16}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16}
+LISTED = {"mlp_layer_types": ["sparse", "dense", "dense", "sparse"]}
+GRANITE_SHARED = {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 96}
 MODELS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 96, "decoder_sparse_step": 2},
@@ -50,11 +53,31 @@ MODELS = {
     | RANKS
     | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "routed_scaling_factor": 16.0},
     "minimax_m2": {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 16},
+    "deepseek_v32": GROUPED | RANKS | INDEXER | LISTED | {"n_group": 2, "topk_group": 1},
+    "glm4_moe_lite": GROUPED | RANKS | LISTED,
+    "glm_moe_dsa": GROUPED | RANKS | INDEXER,
+    "dots1": GROUPED | {"n_shared_experts": 2},
+    "solar_open": GROUPED | {"num_hidden_layers": 2, "first_k_dense_replace": 0, "head_dim": 16},
+    "exaone_moe": QWEN | LISTED | {"num_experts": 8, "n_group": 4, "topk_group": 2, "num_shared_experts": 2},
+    "nemotron_h": GROUPED
+    | {"layers_block_type": ["full_attention", "moe", "mlp", "moe"], "moe_shared_expert_intermediate_size": 96}
+    | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "head_dim": 16},
+    "hunyuan_v1_moe": {"num_experts": 5, "moe_topk": [2, 2], "head_dim": 16},
+    "lfm2_moe": QWEN | {"layer_types": ["conv", "full_attention"] * 2, "routed_scaling_factor": 1.5},
+    "flex_olmo": {"num_experts": 4, "num_experts_per_tok": 3},
+    "granitemoeshared": GRANITE_SHARED,
+    "granitemoe_swa": GRANITE_SHARED,
+    "granitemoehybrid": GRANITE_SHARED | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8},
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": HIDDEN}
 KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-# For each model with a vision tower: its language model, and the tower's config.
-NESTED = {"qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION), "kimi_k25": ("deepseek_v3", KIMI_VISION)}
+# Models with a vision tower: the configs of their language model and of the tower.
+NESTED = {
+    "qwen3_5_moe": (MODELS["qwen3_5_moe_text"], QWEN_VISION),
+    "qwen3_vl_moe": (QWEN | {"mlp_only_layers": [0, 3]}, QWEN_VISION | {"deepstack_visual_indexes": []}),
+    "glm4v_moe": (GROUPED, QWEN_VISION),
+    "kimi_k25": (MODELS["deepseek_v3"], KIMI_VISION),
+}
 
 
 def moe_blocks(model):
@@ -62,23 +85,32 @@ def moe_blocks(model):
     return {int(re.search(r"layers\.(\d+)", name)[1]): block for name, block in blocks.items()}
 
 
-def random_model(model_type):
+def shared_beside(model, number):
+    """Granite's decoder layer adds its shared expert's result to that of its block."""
+    return dict(model.named_modules()).get(f"model.layers.{number}.shared_mlp")
+
+
+def random_model(model_type, **changes):
     if model_type in NESTED:
         text, vision = NESTED[model_type]
-        config = AutoConfig.for_model(model_type, text_config=COMMON | MODELS[text], vision_config=dict(vision))
+        config = AutoConfig.for_model(model_type, text_config=COMMON | text, vision_config=dict(vision))
         model = AutoModelForImageTextToText.from_config(config).eval()
     else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | MODELS[model_type])).eval()
-    for block in moe_blocks(model).values():
+        config = AutoConfig.for_model(model_type, **COMMON | MODELS[model_type] | changes)
+        model = AutoModelForCausalLM.from_config(config).eval()
+    blocks = moe_blocks(model)
+    for block in filter(None, [*blocks.values(), *(shared_beside(model, number) for number in blocks)]):
         for tensor in block.state_dict().values():
             tensor.normal_(std=0.3 if model_type == "gpt_oss" else 0.1)  # enough to reach gpt-oss's clamps
     return model
 
 
 def save_outputs(model, folder):
-    x = torch.randn(1, 24, HIDDEN)
-    outputs = {str(number): block(x) for number, block in moe_blocks(model).items()}
-    arrays = {key: (y[0] if isinstance(y, tuple) else y).reshape(-1, HIDDEN).numpy() for key, y in outputs.items()}
+    x, arrays = torch.randn(1, 24, HIDDEN), {}
+    for number, block in moe_blocks(model).items():
+        y, shared = block(x), shared_beside(model, number)
+        y = (y[0] if isinstance(y, tuple) else y) + (shared(x) if shared else 0)
+        arrays[str(number)] = y.reshape(-1, HIDDEN).numpy()
     np.savez(folder / "expected.npz", x=x[0].numpy(), **arrays)
 
 
@@ -133,6 +165,12 @@ def tiny(root):
         for suffix, options in variants.items():
             model.save_pretrained(root / f"{model_type}{suffix}", **options)
             save_outputs(model, root / f"{model_type}{suffix}")
+        chosen = COMMON | (MODELS.get(model_type) or NESTED[model_type][0])
+        aliases = model.config.get_text_config().attribute_map  # it saves some keys under another name
+        (root / model_type / "chosen.json").write_text(json.dumps([*chosen, *filter(None, map(aliases.get, chosen))]))
+    model = random_model("gpt_oss", swiglu_limit=2.5, swiglu_alpha=1.25)
+    model.save_pretrained(root / "gpt_oss-limit")
+    save_outputs(model, root / "gpt_oss-limit")
     save_encoded(root / "gpt_oss", root / "gpt_oss-mxfp4", as_mxfp4, {"quant_method": "mxfp4"})
     fp8 = {"quant_method": "fp8", "weight_block_size": [16, 32]}
     save_encoded(root / "deepseek_v3", root / "deepseek_v3-fp8", as_fp8, fp8)
