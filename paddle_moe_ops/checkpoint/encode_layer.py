@@ -57,7 +57,7 @@ def _probe(layer: MoE, states: np.ndarray | None, dtype: str) -> paddle.Tensor:
 
 def _output_error(layer: MoE, quantized: Mapping[str, Any], x: paddle.Tensor) -> float:
     original = layer(x)
-    layer.set_expert_weights(**{"w1": layer.w1, "w2": layer.w2, **quantized})
+    layer.adopt_experts(quantized)
     changed = layer(x)
     original, changed = (host.as_array(y).astype(np.float64) for y in (original, changed))
     return float(np.linalg.norm(changed - original) / (np.linalg.norm(original) or 1))

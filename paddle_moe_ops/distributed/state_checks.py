@@ -15,6 +15,7 @@ from paddle_moe_ops.distributed.pieces import Stack
 from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn.axes import Share
+from paddle_moe_ops.nn.stored import require_fit
 
 
 class Agreement:
@@ -50,14 +51,9 @@ def require_others_fit(model: paddle.nn.Layer, layers: Mapping[str, MoE], state:
     """MoE layers check their own tensors. Of the others, Paddle skips one of another shape, and stops at a dtype."""
     checked = {prefix + name for prefix, layer in layers.items() for name in layer.state_dict()}
     for key, tensor in model.state_dict().items():
-        if key in checked or key not in state:
-            continue
-        value = state[key]
-        host.require_array(value, key)
-        if list(value.shape) != tensor.shape:
-            raise ValueError(f"{key} has shape {list(value.shape)} but must have shape {tensor.shape}")
-        if dtype_name(value) != dtype_name(tensor):
-            raise TypeError(f"{key} is {dtype_name(value)} but must be {dtype_name(tensor)}, as in the model")
+        if key in state and key not in checked:
+            host.require_array(state[key], key)
+            require_fit(key, state[key], tensor.shape, dtype_name(tensor))
 
 
 def _checksum(array: np.ndarray) -> int:

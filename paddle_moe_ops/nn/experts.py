@@ -148,7 +148,7 @@ class Experts(ExactBufferLayer):
             if dtype_name(value) == "uint8":
                 value = stored_weight(prefix + name, value, self._shapes[name])
             else:
-                require_fit(prefix + name, value, self._shapes[name], self.dtype)
+                require_fit(f"{prefix}{name} in the state_dict", value, self._shapes[name], self.dtype)
             formats[name] = getattr(value, "format", None)
             loaders[name] = partial(self._load_weight, name, value, keeps_smooth_scale="smooth_scale" in state)
         if "smooth_scale" in state:

@@ -195,9 +195,7 @@ class MoE(ChecksLoads, Experts):
         """
         if self.sharding and (self.sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
-        self.set_expert_weights(
-            **quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size)
-        )
+        self.adopt_experts(quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size))
         return self
 
     def choose_experts(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

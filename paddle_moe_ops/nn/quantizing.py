@@ -16,7 +16,7 @@ from paddle_moe_ops.ops.activations import find_kind, name_and_bits
 from paddle_moe_ops.quant import quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
-from paddle_moe_ops.quant.metric import Array, finite_floats, metric_of
+from paddle_moe_ops.quant.metric import finite_floats, metric_of
 
 ROUTED_AT_ONCE = 8192  # tokens
 
@@ -24,7 +24,7 @@ ROUTED_AT_ONCE = 8192  # tokens
 def quantize_experts(
     layer: Experts,
     formats: Mapping[str, str],
-    calibration: Array | None = None,
+    calibration: host.Array | None = None,
     k_order: str = "natural",
     group_size: int | None = None,
 ) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def quantize_experts(
     return results
 
 
-def _sample(layer: Experts, calibration: Array) -> Sample:
+def _sample(layer: Experts, calibration: host.Array) -> Sample:
     host.require_array(calibration, "calibration")
     shape = list(calibration.shape)
     if shape[-1:] != [layer.hidden_size] or 0 in shape:

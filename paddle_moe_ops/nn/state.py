@@ -58,7 +58,7 @@ def _filler(layer: Experts, name: str, prefix: str, value: host.Array, own: padd
     in_router = name.startswith("router.")
     may_widen = name == "selection_bias" or (in_router and layer.router_dtype is not None)
     hint = f"; to keep it, build the layer with router_dtype={dtype_name(value)!r}" if in_router else ""
-    require_fit(prefix + name, value, own.shape, dtype_name(own), may_widen, hint)
+    require_fit(f"{prefix}{name} in the state_dict", value, own.shape, dtype_name(own), may_widen, hint)
     return partial(host.fill, own, value)
 
 
@@ -81,4 +81,4 @@ def _check_other_layers(layer: Experts, load: Load) -> None:
         key = key if load.by_key else tensor.name
         value = load.state.get(key)
         if id(tensor) not in ours and isinstance(value, host.Array) and list(value.shape) == tensor.shape:
-            require_fit(key, value, tensor.shape, dtype_name(tensor))
+            require_fit(f"{key} in the state_dict", value, tensor.shape, dtype_name(tensor))

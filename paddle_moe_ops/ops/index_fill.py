@@ -4,12 +4,11 @@ import functools
 import numbers
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 
 from paddle_moe_ops._paddle.calls import absent, call, export_options
-from paddle_moe_ops._paddle.dtypes import dtype_name
+from paddle_moe_ops._paddle.dtypes import dtype_name, numpy_type
 from paddle_moe_ops._paddle.py_layer import apply_guarded
 from paddle_moe_ops._paddle.tracing import TENSOR_TYPES, eager_under_sot, traced_whole
 from paddle_moe_ops.ops.arguments import constant, integer, require_tensors
@@ -43,7 +42,7 @@ def _bits(value: Any, dtype: str) -> list[int]:
 def _words(value: Any, spelling: str, dtype: str) -> tuple[int, ...]:
     """The spelling is for the cache, to which 0.0 and -0.0 are equal."""
     with np.errstate(over="ignore"):
-        element = np.asarray(value).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+        element = np.asarray(value).astype(numpy_type(dtype))
     return tuple(np.frombuffer(element.tobytes().ljust(16, b"\0"), np.int64).tolist())
 
 

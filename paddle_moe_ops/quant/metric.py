@@ -8,10 +8,10 @@ import paddle
 
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import stored_type
+from paddle_moe_ops._paddle.host import Array
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, require_finite
 from paddle_moe_ops.formats.table import GROUP_ROWS
 
-Array: TypeAlias = paddle.Tensor | np.ndarray
 Hessian: TypeAlias = Array | Callable[[int], Array]
 DAMPING = 0.05  # of the mean diagonal: keeps the feedback from piling error into directions that the inputs lack
 ASYMMETRY = 0.02  # of the largest entry: room for sums made in 16 bits
