@@ -10,6 +10,7 @@ import paddle
 
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import QuantizedWeight
+from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.fused_moe import fused_moe
 from paddle_moe_ops.ops.route import route
 
@@ -25,7 +26,7 @@ class Experts(NamedTuple):
     w2: Weight
     top_k: int
     dtype: str
-    activation: str = "silu"
+    activation: str | Activation = "silu"
     b1: paddle.Tensor | None = None
     b2: paddle.Tensor | None = None
 
