@@ -219,7 +219,9 @@ def gpt_oss(seed=0):
 def test_gpt_oss_with_another_limit_and_alpha():
     layer, original = gpt_oss(), gpt_oss()
     layer.experts.limit = 0
-    with pytest.raises(ValueError, match="cannot patch experts: its limit is 0 but must be a positive number"):
+    with pytest.raises(
+        ValueError, match=r"cannot patch experts \(GptOssExperts\): its limit is 0 but must be a positive number"
+    ):
         pmo.patch(layer)
     for mlp in (layer, original):
         mlp.experts.limit, mlp.experts.alpha = 0.5, 1.25
