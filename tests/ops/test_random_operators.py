@@ -31,6 +31,7 @@ def assert_sums(actual, expected, magnitudes, dtype):
         assert np.linalg.norm(found.astype(np.float64) - wanted) <= tolerance
 
 
+@pytest.mark.filterwarnings("ignore:with top_k=1")
 def test_route(device, poisoned, case_seed):
     draw = Draw(case_seed)
     num_groups = draw.one_of(1, draw.size(64))

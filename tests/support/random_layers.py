@@ -130,17 +130,22 @@ def _plan(draw, tokens):
     }
 
 
-def random_layer(seed, small):
-    """Small layers are cheap, and mix the formats freely. The others reach every order of magnitude."""
-    draw = Draw([seed, small])
+def random_layer(seed, sort):
+    """The sort "any" has every order of magnitude, "small" mixes formats freely, and "plain" trains plain weights."""
+    draw, small = Draw([seed, ("any", "small", "plain").index(sort)]), sort == "small"
     kinds, trained = _kinds(draw, small), draw.chance(0.25 if small else 0.45)
+    if sort == "plain":
+        kinds, trained = ("plain", "plain"), True
     dtype = draw.one_of("float32", "float16", "float16", "bfloat16", "bfloat16")
     # Only a plain w1 can give a pre-activation that no rounding carries across a jump.
     activation = draw.one_of(*(a for a in ACTIVATIONS if a not in JUMPING or kinds[0] == "plain" or not trained))
     gated = activation not in UNGATED or draw.chance(0.6)
     # In a handful of 16-bit values, one that cancels by chance would rule the error.
     least = 1 if dtype == "float32" else 8 if small and not trained else 16
-    sizes = _small_sizes(draw, kinds, least) if small else _sizes(draw, kinds, least, gated)
+    if sort == "plain":
+        sizes = draw.size(512, 4), draw.size(512, least), draw.size(512, least), draw.size(64), draw.size(8)
+    else:
+        sizes = _small_sizes(draw, kinds, least) if small else _sizes(draw, kinds, least, gated)
     tokens, _, width, experts, top_k = sizes
 
     options = {"activation": activation, "gated": gated, "biases": (draw.chance(0.5), draw.chance(0.5))}

@@ -35,6 +35,8 @@ def _patch_language_once(function):
 
 interpreter._patch_lang_tensor, interpreter._convert_float = _patch_tensor_for_numpy, _convert_as_a_gpu_does
 interpreter._patch_lang = _patch_language_once
+# Otherwise it repeats all integer arithmetic in 64 bits, for assertions that it then drops.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 class Pointer:

@@ -34,9 +34,9 @@ def check_routing_gradient(actual, expected, y, y_grad, weights, live):
         assert np.linalg.norm(actual - expected) <= TOLERANCE[y_grad.dtype.name] * size
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("any", marks=pytest.mark.slow)])
-def test_layer(device, poisoned, case_seed, size):
-    layer = random_layer(case_seed, size == "small")
+@pytest.mark.parametrize("sort", ["small", *(pytest.param(sort, marks=pytest.mark.slow) for sort in ("plain", "any"))])
+def test_layer(device, poisoned, case_seed, sort):
+    layer = random_layer(case_seed, sort)
     print(layer)
     y, *grads = poisoned(lambda: solve(layer))
     case = layer.case
