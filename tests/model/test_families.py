@@ -10,6 +10,8 @@ from paddle_moe_ops.model.architectures import ARCHITECTURES
 from tests.model.cases import CASES
 from tests.support import checkpoints
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("transformers_models.py")
 
 

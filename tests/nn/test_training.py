@@ -172,6 +172,7 @@ def train(model, parameters, dtype):
 
 @pytest.mark.parametrize("full_graph", FULL_GRAPH)
 @pytest.mark.parametrize(("format", "dtype"), [(None, "float32"), ("wint2", "float32"), (None, "bfloat16")])
+@pytest.mark.slow
 def test_to_static_trains_like_eager(format, dtype, full_graph):
     eager, traced = (WithLosses(format=format, dtype=dtype, **EVERYTHING) for _ in range(2))
     specs = [InputSpec([None, None, HIDDEN], dtype)] if full_graph else None
