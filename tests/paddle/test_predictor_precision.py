@@ -1,5 +1,7 @@
 """The GPU predictor at half precision casts a custom op's 16-bit inputs to float32, and keeps the result's type."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import paddle
 import pytest
@@ -81,6 +83,7 @@ def test_a_16_bit_export_runs_in_16_bits_at_the_default_precision(device, tmp_pa
     run_in_predictor(tmp_path, device, "Float32")
 
 
-def test_the_gpu_predictor_at_half_precision_is_refused(gpu, tmp_path):
-    with pytest.raises(ValueError, match=REFUSAL.format("fused_moe")):
+def test_the_gpu_predictor_at_half_precision_is_right_or_refused(gpu, tmp_path):
+    """Paddle 2's pass leaves the inputs in 16 bits."""
+    with nullcontext() if PADDLE_2 else pytest.raises(ValueError, match=REFUSAL.format("fused_moe")):
         run_in_predictor(tmp_path, gpu, "Half")
