@@ -50,7 +50,7 @@ class GatedDelta(paddle.nn.Layer):
     def forward(self, x: paddle.Tensor, positions: Positions) -> paddle.Tensor:
         key_heads, heads, key_dim, value_dim, taps = self.sizes
         cache, channels = positions.cache, self.sizes.channels
-        recent, state = cache.states.get(self, (None, None)) if cache else (None, None)
+        recent, state = cache.state(self, (None, None)) if cache else (None, None)
         qkv, gates, strengths, steps = self.inputs(x).split([channels, heads * value_dim, heads, heads], -1)
 
         padded = paddle.concat([qkv[:, :1] * 0.0] * (taps - 1) + [qkv] if recent is None else [recent, qkv], 1)
@@ -88,11 +88,13 @@ def _delta_rule(inputs: list[paddle.Tensor], state: paddle.Tensor | None) -> tup
     q, k, v, strengths, log_decays = inputs
     overlaps = paddle.matmul(k, k, transpose_y=True)
     # decays[i, j] is what is left at token i of token j's correction. A difference of running sums would lose digits.
-    decays = (log_decays.expand_as(overlaps).tril(-1).cumsum(2)).exp().tril()
+    decays = log_decays.expand_as(overlaps).tril(-1).cumsum(2).exp().tril()
     left = log_decays.cumsum(2).exp()  # of the state that the chunk began with
     errors = v if state is None else v - left * paddle.matmul(k, state)
-    system = (strengths * decays * overlaps).tril(-1)
-    corrections = paddle.linalg.triangular_solve(system, strengths * errors, upper=False, unitriangular=True)
+    corrections = strengths * errors
+    if k.shape[2] != 1:
+        earlier = decays.tril(-1)  # all but the diagonal of ones
+        corrections = paddle.linalg.solve(decays - earlier + strengths * earlier * overlaps, corrections)
     y = paddle.matmul(decays * paddle.matmul(q, k, transpose_y=True), corrections)
     learnt = paddle.matmul(k * decays[:, :, -1].unsqueeze(-1), corrections, transpose_x=True)
     if state is None:

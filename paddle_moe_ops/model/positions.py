@@ -42,6 +42,12 @@ class Cache:
         self._rows: int | None = None
         self._is_open = False
 
+    def state(self, layer: paddle.nn.Layer, first: Any) -> Any:
+        """What the layer left, or `first` if there are no tokens yet."""
+        if self.length and layer not in self.states:
+            raise ValueError("the cache holds the tokens of another model")
+        return self.states.get(layer, first)
+
     def open(self, rows: int) -> None:
         if self._is_open:
             raise ValueError("the cache is unusable, since a call failed while filling it; start a new one")
@@ -89,7 +95,7 @@ class Positions:
         if not self.cache:
             return list(new)
         held, span = self.cache.spans.get(window), self._span(window)
-        tensors = self.cache.states.get(layer, [])
+        tensors = self.cache.state(layer, [])
         if held != span:
             added = span.stop - (held.stop if held else 0)
             empty = [paddle.zeros([*tensor.shape[:2], added, tensor.shape[3]], "float32") for tensor in new]

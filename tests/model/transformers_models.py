@@ -60,7 +60,6 @@ def edit_config(folder, changes):
 
 
 def tiny(root):
-    torch.set_num_threads(1)  # more would only wait for each other
     for name, (model_type, settings, edits) in CASES.items():
         torch.manual_seed(0)
         folder = Path(root, name)
@@ -85,5 +84,6 @@ def published(name, file):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # on a busy machine, more would only wait for each other
     with torch.no_grad():
         {"tiny": tiny, "published": published}[sys.argv[1]](*sys.argv[2:])
