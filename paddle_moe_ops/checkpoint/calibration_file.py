@@ -1,13 +1,14 @@
 """A file of calibration states: the tensor `layers.{n}`, [tokens, H], holds inputs of layer n's MoE block."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from paddle_moe_ops.checkpoint.matrices import finite_array, float_type
 from paddle_moe_ops.checkpoint.tensor_file import TensorFile
+from paddle_moe_ops.nn import MoE
 
 
 class CalibrationFile:
@@ -19,13 +20,17 @@ class CalibrationFile:
             if name.startswith("layers.") and name not in known:  # another model's file, or one that counts from 1
                 raise file.entry(name).fault(f"names no layer of this model, whose layers are 0-{num_layers - 1}")
         self._entries = {layer: file.entry(f"layers.{layer}") for layer in layers}
-        self.digests: dict[int | None, str] = {}
+        self._digests: dict[int, str] = {}
         for layer, entry in self._entries.items():
             if len(entry.shape) != 2 or not entry.shape[0] or entry.shape[1] != hidden_size:
                 raise entry.fault(f"has shape {list(entry.shape)} but must be [tokens, {hidden_size}], with a token")
             states = finite_array(entry)
-            self.digests[layer] = f"{states.dtype} {hashlib.sha256(states.view(np.uint8).data).hexdigest()}"
+            self._digests[layer] = f"{states.dtype} {hashlib.sha256(states.view(np.uint8).data).hexdigest()}"
+        self.tokens = max(entry.shape[0] for entry in self._entries.values())
 
-    def states(self, layer: int) -> np.ndarray:
+    def digest(self, layer: int, earlier: Sequence[str]) -> str:
+        return self._digests[layer]
+
+    def states(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
         entry = self._entries[layer]
         return entry.array().view(float_type(entry))

@@ -1,30 +1,46 @@
 """Converts a checkpoint's experts, one layer at a time. Each layer becomes a shard, which a later run can keep."""
 
+import copy
 import hashlib
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import paddle
 from safetensors.numpy import save_file
 from tqdm import tqdm
 
-from paddle_moe_ops.checkpoint.calibration_file import CalibrationFile
 from paddle_moe_ops.checkpoint.config import CONFIG
-from paddle_moe_ops.checkpoint.destination import RECIPE, Destination, shard_name
+from paddle_moe_ops.checkpoint.destination import RECIPE, Destination, order_metadata, shard_name
 from paddle_moe_ops.checkpoint.encode_layer import encode_layer
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.quantization import FORMAT_VERSION, PROJECTIONS, Formats, converted_config
+from paddle_moe_ops.checkpoint.load import load_layer
+from paddle_moe_ops.checkpoint.plan import Plan
+from paddle_moe_ops.checkpoint.quantization import FORMAT_VERSION, Quantization, converted_config
 from paddle_moe_ops.checkpoint.reader import Checkpoint
+from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.source import INDEX
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.checkpoint.tensor_file import Entry, TensorFile
-from paddle_moe_ops.formats import FORMATS
+from paddle_moe_ops.nn import MoE
+
+
+class Calibration(Protocol):
+    """Gives the inputs of the MoE blocks. The converter asks in the order of the layers, and may skip some."""
+
+    tokens: int
+
+    def digest(self, layer: int, earlier: Sequence[str]) -> str:
+        """Stands for all that decides the layer's states. `earlier` stands for the shards before it, as converted."""
+
+    def states(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
+        """[tokens, H]. `converted` loads an earlier layer's block, as the new checkpoint has it."""
 
 
 class Outcome(NamedTuple):
@@ -40,26 +56,16 @@ class Conversion:
         self,
         checkpoint: Checkpoint,
         folder: Path,
-        formats: Formats,
-        *,
-        k_order: str = "natural",
-        calibration: Path | None = None,
+        plan: Plan,
+        prepare_calibration: Callable[[], Calibration | None],
         overwrite: bool = False,
     ) -> None:
         if checkpoint.quantization.formats:
             raise CheckpointError(checkpoint.config.path, "is already quantised; convert the original instead")
-        if not formats:
-            raise ValueError("every projection is kept as it is, so there is nothing to convert")
-        self._checkpoint, self._formats, self._k_order = checkpoint, formats, k_order
+        self._checkpoint, self._plan = checkpoint, plan
         self._destination = Destination(folder, checkpoint.source.folder, overwrite)  # before a download, not after
-        for (_, weight), format in formats.items():
-            try:
-                FORMATS[format].check_shape(checkpoint.expert_shapes[weight], PROJECTIONS[weight])
-            except ValueError as error:
-                raise CheckpointError(checkpoint.config.path, str(error)) from error
-        layers = sorted({layer for layer, _ in formats})
-        hidden = checkpoint.settings["hidden_size"]
-        self._states = calibration and CalibrationFile(calibration, layers, checkpoint.num_layers, hidden)
+        plan.check(checkpoint)
+        self.calibration = prepare_calibration()
         self._layers = {layer: StoredLayer(checkpoint, layer) for layer in checkpoint.moe_layers}
         self._shards = _group_by_layer(checkpoint)
         self._companions = checkpoint.source.companions()
@@ -70,29 +76,31 @@ class Conversion:
 
     def run(self) -> Outcome:
         resumed = set()
+        recipes: list[str] = []
         with self._destination.claimed():
-            with tqdm(self._names.items(), desc="converting", unit="shard") as shards:
+            with tqdm(self._names.items(), desc="converting", unit="shard", smoothing=0) as shards:
                 for layer, name in shards:
-                    recipe = self._recipe(layer)
-                    if self._is_staged(name, recipe):
+                    recipes.append(self._recipe(layer, recipes))
+                    if self._is_staged(name, recipes[-1]):
                         resumed.add(layer)
                     else:
-                        self._write_shard(layer, name, recipe)
+                        self._write_shard(layer, name, recipes[-1])
+                    if layer in resumed or not self._plan.layer_formats(layer):
+                        shards.initial += 1  # quick, so it is left out of the estimate of the time left
             files = {layer: TensorFile(self._destination.staging / name) for layer, name in self._names.items()}
             self._write_descriptions(list(files.values()))
             set_aside = self._destination.publish(list(self._names.values()), self._companions)
-        errors = {layer: float(files[layer].metadata["output_error"]) for layer, _ in self._formats}
+        errors = {layer: float(files[layer].metadata["output_error"]) for layer in self._plan.layers}
         return Outcome(errors, len(errors.keys() & resumed), set_aside)
 
-    def _layer_formats(self, layer: int | None) -> dict[str, str]:
-        return {weight: format for (number, weight), format in self._formats.items() if number == layer}
-
-    def _recipe(self, layer: int | None) -> str:
+    def _recipe(self, layer: int | None, earlier: Sequence[str]) -> str:
         """Stands for all that decides a shard's bytes. Names, sizes and times of files do not tell two models apart."""
         entries, config = self._shards[layer], self._checkpoint.config.top.values
         tensors = [(entry.name, entry.dtype.name, entry.shape) for entry in entries]
-        states = self._states and self._states.digests.get(layer)
-        options = [self._layer_formats(layer), self._k_order, states, paddle.get_device().partition(":")[0]]
+        formats, calibration = self._plan.layer_formats(layer), self.calibration
+        states = calibration.digest(layer, earlier) if calibration and layer is not None and formats else None
+        options = [formats, self._plan.k_order, states, paddle.get_device().partition(":")[0]]
+        options += self._plan.group_sizes(layer).items()
         digest = hashlib.sha256(json.dumps([FORMAT_VERSION, config, tensors, options]).encode())
         for entry in entries:
             digest.update(entry.array().reshape(-1).view(np.uint8).data)
@@ -106,32 +114,41 @@ class Conversion:
 
     def _write_shard(self, layer: int | None, name: str, recipe: str) -> None:
         tensors, replaced, metadata = {}, set(), {"format": "np", RECIPE: recipe}
-        if layer is not None and (formats := self._layer_formats(layer)):
+        if layer is not None and (formats := self._plan.layer_formats(layer)):
             stored = self._layers[layer]
-            states = self._states.states(layer) if self._states else None
-            tensors, error = encode_layer(stored, formats, self._k_order, states)
+            states = self.calibration.states(layer, self._converted_block) if self.calibration else None
+            tensors, error = encode_layer(stored, formats, self._plan.k_order, states, self._plan.group_sizes(layer))
             replaced = {entry for weight in formats for entry in stored.projections[weight].entries}
             metadata["output_error"] = repr(error)
         tensors |= {entry.name: entry.array() for entry in self._shards[layer] if entry not in replaced}
-        self._destination.write(name, lambda path: save_file(tensors, path, metadata))
+        self._destination.write(name, partial(_write_tensors, tensors, metadata))
+
+    def _converted_block(self, layer: int) -> MoE:
+        """From its staged shard, so that a resumed run sees what the first one did."""
+        staged = copy.copy(self._checkpoint)
+        staged.shards = Shards(staged.source, self._destination.staging / self._names[layer])
+        staged.quantization = self._quantization()
+        return load_layer(MoE, StoredLayer(staged, layer))
+
+    def _quantization(self) -> Quantization:
+        return replace(
+            self._checkpoint.quantization,
+            formats=self._plan.formats,
+            k_order=self._plan.k_order,
+            naming=self._checkpoint.naming,
+            dtype=self._layers[self._checkpoint.moe_layers[0]].dtype,
+            calibrated=self.calibration is not None,
+        )
 
     def _write_descriptions(self, files: list[TensorFile]) -> None:
-        checkpoint = self._checkpoint
         entries = [file.entry(name) for file in files for name in file.names]
         index = {
             "metadata": {"total_size": sum(entry.nbytes for entry in entries)},
             "weight_map": {entry.name: entry.file.path.name for entry in entries},
         }
-        quantization = replace(
-            checkpoint.quantization,
-            formats=self._formats,
-            k_order=self._k_order,
-            naming=checkpoint.naming,
-            dtype=self._layers[checkpoint.moe_layers[0]].dtype,
-            calibrated=bool(self._states),
-        )
         self._destination.write(INDEX, partial(_write_json, index))
-        self._destination.write(CONFIG, partial(_write_json, converted_config(checkpoint.config, quantization)))
+        config = converted_config(self._checkpoint.config, self._quantization())
+        self._destination.write(CONFIG, partial(_write_json, config))
 
 
 def _group_by_layer(checkpoint: Checkpoint) -> dict[int | None, list[Entry]]:
@@ -142,6 +159,11 @@ def _group_by_layer(checkpoint: Checkpoint) -> dict[int | None, list[Entry]]:
         match = pattern.match(entry.name)
         groups[int(match[1]) if match else None].append(entry)
     return dict(sorted(groups.items(), key=lambda group: -1 if group[0] is None else group[0]))
+
+
+def _write_tensors(tensors: dict[str, np.ndarray], metadata: dict[str, str], path: Path) -> None:
+    save_file(tensors, path, metadata)
+    order_metadata(path, metadata)
 
 
 def _write_json(value: dict[str, Any], path: Path) -> None:

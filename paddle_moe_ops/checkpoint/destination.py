@@ -5,6 +5,7 @@ Only what a conversion wrote is ever deleted. Any other file that is in the way 
 
 import fcntl
 import itertools
+import json
 import os
 import re
 import shutil
@@ -28,6 +29,15 @@ _PART_OF_SOURCE = "is part of the source, which is never changed; name another f
 
 def shard_name(number: int, count: int) -> str:
     return f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def order_metadata(path: Path, metadata: dict[str, str]) -> None:
+    """safetensors writes a shard's metadata in a random order. With that put right, equal runs give equal files."""
+    with path.open("r+b") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length)) | {"__metadata__": metadata}
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
 
 
 class Destination:

@@ -19,13 +19,17 @@ PROBE_TOKENS = 128
 
 @paddle.no_grad()
 def encode_layer(
-    stored: StoredLayer, formats: Mapping[str, str], k_order: str, states: np.ndarray | None
+    stored: StoredLayer,
+    formats: Mapping[str, str],
+    k_order: str,
+    states: np.ndarray | None,
+    group_sizes: Mapping[str, int],
 ) -> tuple[dict[str, np.ndarray], float]:
     """The packed tensors of the weights that `formats` names, and the relative error of the routed experts' output."""
     layer = load_layer(MoE, stored)
     layer.shared = None
     try:
-        quantized = quantize_experts(layer, formats, states, k_order)
+        quantized = quantize_experts(layer, formats, states, k_order, group_sizes)
     except ValueError as error:
         file = stored.projections["w1"].entries[0].file
         raise CheckpointError(file.path, f"cannot quantise layer {stored.number}: {error}") from error

@@ -4,13 +4,43 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS, Formats
-from paddle_moe_ops.checkpoint.reader import runs
+from paddle_moe_ops.checkpoint.reader import Checkpoint, runs
 from paddle_moe_ops.formats import FORMATS
 
 KEEP = "keep"
 _WEIGHTS = {"up": "w1", "down": "w2"}
 _TARGET = re.compile(r"(?:(?P<first>\d+)(?:-(?P<last>\d+))?(?::(?=.)|$))?(?P<projection>up|down)?")
+
+
+class Plan(NamedTuple):
+    formats: Formats
+    k_order: str = "natural"
+    group_size: int | None = None  # for the formats that take it
+
+    @property
+    def layers(self) -> list[int]:
+        """Those that change."""
+        return sorted({layer for layer, _ in self.formats})
+
+    def layer_formats(self, layer: int | None) -> dict[str, str]:
+        return {weight: format for (number, weight), format in self.formats.items() if number == layer}
+
+    def group_sizes(self, layer: int | None) -> dict[str, int]:
+        formats, size = self.layer_formats(layer), self.group_size
+        return {weight: size for weight, format in formats.items() if size and size in FORMATS[format].group_sizes}
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        if not self.formats:
+            raise ValueError("every projection is kept as it is, so there is nothing to convert")
+        if not any(map(self.group_sizes, self.layers)):
+            FORMATS[next(iter(self.formats.values()))].check_group_size(self.group_size)
+        for (_, weight), format in self.formats.items():
+            try:
+                FORMATS[format].check_shape(checkpoint.expert_shapes[weight], PROJECTIONS[weight])
+            except ValueError as error:
+                raise CheckpointError(checkpoint.config.path, str(error)) from error
 
 
 class Rule(NamedTuple):

@@ -14,11 +14,15 @@ _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pdparams", "*.pkl")
 class Shards:
     """A shard is opened, and downloaded, only when one of its tensors is asked for."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, only: Path | None = None) -> None:
+        """`only` is a file to read in place of all the source's."""
         self._source = source
         self._files: dict[str, TensorFile] = {}
+        if only:
+            self._files[only.name] = file = TensorFile(only)
+            self.listing, self._file_names = only, dict.fromkeys(file.names, only.name)
         # The single file comes first, as in transformers, which leaves an old index behind when it saves one.
-        if (source.folder / INDEX).exists() and not (source.folder / SINGLE_FILE).exists():
+        elif (source.folder / INDEX).exists() and not (source.folder / SINGLE_FILE).exists():
             self.listing, self._file_names = source.folder / INDEX, _read_index(source)
         else:
             self.listing = source.path(SINGLE_FILE)

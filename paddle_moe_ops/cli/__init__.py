@@ -6,16 +6,16 @@ import os
 import sys
 from collections.abc import Sequence
 
-from paddle_moe_ops.cli import bench, info, quantize
+from paddle_moe_ops.cli import bench, chat, generate, info, perplexity, quantize
 
 PROGRAM = "paddle-moe-ops"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A wrong command line exits with 2, as argparse does."""
-    parser = argparse.ArgumentParser(PROGRAM, description="Convert, inspect and time Mixture-of-Experts checkpoints.")
+    parser = argparse.ArgumentParser(PROGRAM, description="Quantise, run and measure Mixture-of-Experts models.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (quantize, info, bench):
+    for module in (quantize, generate, chat, perplexity, info, bench):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )
@@ -33,9 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except MemoryError:
-        return _fail("out of memory")
-    except (ValueError, ImportError) as error:
+    except MemoryError as error:
+        return _fail(f"out of memory: {error}" if str(error) else "out of memory")
+    except (ValueError, ImportError, ArithmeticError) as error:
         return _fail(str(error))
     return 0
 

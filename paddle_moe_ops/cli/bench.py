@@ -10,6 +10,7 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import FLOATS
 from paddle_moe_ops._paddle.library import cpu_threads
 from paddle_moe_ops.cli.device import add_device_argument, use_device
+from paddle_moe_ops.cli.models import FOLDER_OR_NAME, add_revision_argument
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.cli.timing import Experts, Weight, time_experts
 from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight
@@ -23,7 +24,7 @@ PLAIN = "plain"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("checkpoint", nargs="?", help="a folder, or a name on the Hugging Face hub")
+    subject.add_argument("checkpoint", nargs="?", help=FOLDER_OR_NAME)
     subject.add_argument(
         "--shape", nargs=4, type=int, metavar=("H", "I", "E", "K"), help="hidden size, expert width, experts and top k"
     )
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128], help="default: 1 16 128")
     parser.add_argument("--dtype", choices=FLOATS, help="of tokens and plain weights (default: as stored, or bfloat16)")
+    add_revision_argument(parser)
     add_device_argument(parser)
 
 
@@ -55,8 +57,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _random_experts(options: argparse.Namespace) -> Iterator[Experts]:
-    if options.layer is not None or options.k_order:
-        raise ValueError("--layer and --k-order are for a checkpoint, not for --shape")
+    if options.layer is not None or options.k_order or options.revision:
+        raise ValueError("--revision, --layer and --k-order are for a checkpoint, not for --shape")
     hidden, width = integer("H", options.shape[0]), integer("I", options.shape[1])
     count = integer("E", options.shape[2], 1, MAX_EXPERTS)
     top_k, dtype = integer("K", options.shape[3], 1, min(count, MAX_TOP_K)), options.dtype or "bfloat16"
@@ -86,7 +88,7 @@ def _stored_experts(options: argparse.Namespace) -> Iterator[Experts]:
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
-    checkpoint = Checkpoint(options.checkpoint)
+    checkpoint = Checkpoint(options.checkpoint, revision=options.revision)
     stored = StoredLayer(checkpoint, checkpoint.moe_layers[0] if options.layer is None else options.layer)
     layer = load_layer(MoE, stored, options.dtype, options.k_order)
     dtype = layer.dtype

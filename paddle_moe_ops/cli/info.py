@@ -13,6 +13,7 @@ import paddle
 
 from paddle_moe_ops._paddle.library import cpu_instructions, cpu_threads, library_path
 from paddle_moe_ops.cli.device import add_device_argument, gpu_count, use_device
+from paddle_moe_ops.cli.models import add_revision_argument
 from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.formats import FORMATS
 
@@ -20,17 +21,20 @@ from paddle_moe_ops.formats import FORMATS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", nargs="?", help="a folder, or the hub name of a model that has been downloaded")
     parser.add_argument("--check", action="store_true", help="compare a small layer on the device with the reference")
+    add_revision_argument(parser)
     add_device_argument(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     if options.device is not None and not options.check:
         raise ValueError("--device is for --check")
+    if options.revision is not None and options.checkpoint is None:
+        raise ValueError("--revision is for a checkpoint")
     use_device(options.device)
     facts = _installation()
     rows: list[list[str]] = []
     if options.checkpoint is not None:
-        more, rows = _checkpoint(options.checkpoint)
+        more, rows = _checkpoint(options.checkpoint, options.revision)
         facts |= more
     for name, value in facts.items():
         print(f"{name:<16}{value}")
@@ -74,11 +78,11 @@ def _installation() -> dict[str, str]:
     return facts
 
 
-def _checkpoint(name: str) -> tuple[dict[str, str], list[list[str]]]:
+def _checkpoint(name: str, revision: str | None) -> tuple[dict[str, str], list[list[str]]]:
     from paddle_moe_ops.checkpoint.reader import Checkpoint, runs
     from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
-    checkpoint = Checkpoint(name, download=False)
+    checkpoint = Checkpoint(name, download=False, revision=revision)
     settings, quantization = checkpoint.settings, checkpoint.quantization
     layers = [StoredLayer(checkpoint, number) for number in checkpoint.moe_layers]
     total, routed = checkpoint.shards.nbytes, sum(layer.expert_bytes for layer in layers)

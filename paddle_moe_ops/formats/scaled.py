@@ -41,7 +41,8 @@ class ScaledFormat(Format):
         }
 
     def accepted_shapes(self, rows: int, columns: int) -> dict[str, list[tuple[int, ...]]]:
-        return super().accepted_shapes(rows, columns) | {"qweight": [*self.qweight_shapes(rows, columns)]}
+        scales = [self.packed_shapes((1, rows, columns), size)["scale"][1:] for size in self.group_sizes]
+        return {"qweight": [*self.qweight_shapes(rows, columns)], "scale": scales}
 
     def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
         qweight, scale = arrays["qweight"], arrays["scale"]

@@ -16,6 +16,10 @@ def available_bytes() -> int:
     """The most that the current device could give this process."""
     if host.is_gpu(paddle.get_device()):
         return paddle.device.cuda.get_device_properties().total_memory - paddle.device.cuda.memory_allocated()
+    return host_bytes()
+
+
+def host_bytes() -> int:
     kibibytes = re.findall(r"^(?:MemAvailable|SwapFree): *(\d+)", _MEMINFO.read_text(), re.MULTILINE)
     limits = [path.read_text().strip() for path in _LIMITS if path.exists()]
     return min([1024 * sum(map(int, kibibytes)), *(int(limit) for limit in limits if limit.isdigit())])

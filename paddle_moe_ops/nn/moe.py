@@ -195,7 +195,8 @@ class MoE(ChecksLoads, Experts):
         """
         if self.sharding and (self.sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
-        self.adopt_experts(quantize_experts(self, {"w1": format, "w2": format}, calibration, group_size=group_size))
+        formats, group_sizes = dict.fromkeys(("w1", "w2"), format), dict.fromkeys(("w1", "w2"), group_size)
+        self.adopt_experts(quantize_experts(self, formats, calibration, group_sizes=group_sizes))
         return self
 
     def choose_experts(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

@@ -26,24 +26,24 @@ def quantize_experts(
     formats: Mapping[str, str],
     calibration: host.Array | None = None,
     k_order: str = "natural",
-    group_size: int | None = None,
+    group_sizes: Mapping[str, int | None] | None = None,
 ) -> dict[str, Any]:
     """Those of "w1" and "w2" that `formats` names, quantised; the layer is not changed. `k_order` is wint2's.
 
     A calibrated w8a8 or fp8 w2 comes with its "smooth_scale". To calibrate, the layer must have a router, as MoE has.
     """
     weights = layer.expert_tensors()
-    orders = {}
+    orders, groups = {}, group_sizes or {}
     for name, format in formats.items():
         weight, found = weights[name], find_format(format)
         if isinstance(weight, QuantizedWeight):
             raise ValueError(f"{name} is already {weight.format}; quantise the original weights instead")
         found.check_shape(weight.shape, name)
-        found.check_group_size(group_size)
+        found.check_group_size(groups.get(name))
         orders[name] = found.check_k_order(k_order if found.needs_k_order else "natural")
     if calibration is None:
         return {
-            name: quantize(weights[name], format, group_size=group_size, k_order=orders[name])
+            name: quantize(weights[name], format, group_size=groups.get(name), k_order=orders[name])
             for name, format in formats.items()
         }
 
@@ -80,11 +80,13 @@ def quantize_experts(
 
     if "w1" in formats:
         results["w1"] = quantize(
-            weights["w1"], formats["w1"], group_size=group_size, k_order=orders["w1"], hessian=w1_hessian
+            weights["w1"], formats["w1"], group_size=groups.get("w1"), k_order=orders["w1"], hessian=w1_hessian
         )
     if "w2" in formats:
         place, shape = host.place_of(weights["w2"]), weights["w2"].shape
-        results["w2"] = encode_experts(find_format(formats["w2"]), shape, orders["w2"], place, w2_problem, group_size)
+        results["w2"] = encode_experts(
+            find_format(formats["w2"]), shape, orders["w2"], place, w2_problem, groups.get("w2")
+        )
     return results
 
 
