@@ -7,21 +7,19 @@ import numpy as np
 import paddle
 
 import paddle_moe_ops as pmo
-from examples.granite import tasks
-from examples.granite.model import Granite
+from benchmarks.granite import MODEL, TEXTS
+from paddle_moe_ops.checkpoint.reader import Checkpoint
+from paddle_moe_ops.model.text_calibration import TextCalibration
 
 # A format, and how many calibration tokens it gets; None is all of them.
 CASES = [("wint2", None), ("wint2", 512), ("wint2", 16), ("wint2.5", None), ("wint2.75", None)]
 CASES += [(format, None) for format in ("wint4", "wint8", "w8a8", "fp8")]
 
 
-def _states(layer: int) -> list[np.ndarray]:
-    """The layer's inputs on the calibration text and on the evaluation text."""
-    folder = tasks.find_folder(tasks.MODEL)
-    model, tokenizer = Granite(folder), tasks.load_tokenizer(folder)
-    model.layers = paddle.nn.LayerList(list(model.layers)[: layer + 1])
-    texts = (tasks.windows(tokenizer, tasks.TEXTS / name) for name in ("calibration.txt", "evaluation.txt"))
-    return [tasks.collect_states(model, text)[f"layers.{layer}"].astype(np.float32) for text in texts]
+def _states(layer: int, text: str) -> np.ndarray:
+    """The layer's inputs in the original model."""
+    calibration = TextCalibration.read(Checkpoint(MODEL), TEXTS / text, 2**16)
+    return calibration.states(layer, lambda number: pmo.nn.MoE.from_pretrained(MODEL, number)).astype(np.float32)
 
 
 def _errors(layer: pmo.nn.MoE, original: pmo.nn.MoE, x: paddle.Tensor) -> tuple[float, np.ndarray]:
@@ -46,9 +44,9 @@ def main() -> None:
     paddle.set_device("cpu")
 
     def load() -> pmo.nn.MoE:
-        return pmo.nn.MoE.from_pretrained(tasks.find_folder(tasks.MODEL), number, dtype="float32")
+        return pmo.nn.MoE.from_pretrained(MODEL, number, dtype="float32")
 
-    (seen, unseen), original = _states(number), load()
+    seen, unseen, original = _states(number, "calibration.txt"), _states(number, "evaluation.txt"), load()
     x = paddle.to_tensor(unseen)
     print(f"Layer {number}, {len(unseen)} unseen tokens, {pmo.cpu_threads()} threads\n")
     print("| format | calibration tokens | plain | calibrated | ratio | worst expert's ratio | CPU seconds |")

@@ -145,8 +145,13 @@ class _SentencePieceTokenizer(Tokenizer):
         ids = []
         for token in self._model.encode(text):
             is_control = token in self._spellings and not self._model.is_unknown(token)
-            ids += self._model.piece_to_id(list(self._spellings[token])) if is_control else [token]
+            ids += itertools.chain(*map(self._spell, self._spellings[token])) if is_control else [token]
         return ids
+
+    def _spell(self, character: str) -> list[int]:
+        token = self._model.piece_to_id(character)
+        in_bytes = [f"<0x{byte:02X}>" for byte in character.encode()]
+        return self._model.piece_to_id(in_bytes) if self._model.is_unknown(token) else [token]
 
 
 def load_tokenizer(source: Source, vocab_size: int) -> Tokenizer:

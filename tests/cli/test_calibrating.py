@@ -104,7 +104,12 @@ def test_a_resumed_run_gives_the_same_bytes(tmp_path, source, out, text, encoded
 
 @pytest.mark.parametrize(
     "change, again",
-    [("text", [0, 1, 2, 3]), ("--tokens=100", [0, 1, 2, 3]), ("embedding", [0, 1, 2, 3]), ("--rule=1=wint8", [1, 2, 3])],
+    [
+        ("text", [0, 1, 2, 3]),
+        ("--tokens=100", [0, 1, 2, 3]),
+        ("embedding", [0, 1, 2, 3]),
+        ("--rule=1=wint8", [1, 2, 3]),
+    ],
 )
 def test_a_change_redoes_every_layer_after_it(tmp_path, out, text, encoded, change, again):
     source, options = save_granite(tmp_path / "source", layers=4), ["--format=wint4", "--text", text]

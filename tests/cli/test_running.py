@@ -54,7 +54,9 @@ def test_generate_prints_what_the_model_generates(folder, tokenizer, capsys, sam
     ids = pmo.load(folder).generate(tokenizer.encode("Once upon").ids, 12, **sampling).tolist()
     output = capsys.readouterr()
     assert output.out == "Once upon" + tokenizer.decode(ids, skip_special_tokens=False).rstrip("\ufffd") + "\n"
-    assert re.fullmatch(r"\[12 tokens, [\d.]+ tokens/s; the prompt's 10 took .* s; stopped at --max-tokens]\n", output.err)
+    assert re.fullmatch(
+        r"\[12 tokens, [\d.]+ tokens/s; the prompt's 10 took .* s; stopped at --max-tokens]\n", output.err
+    )
 
 
 @pytest.mark.parametrize("end", [END, 262])

@@ -1,6 +1,7 @@
 """The examples, commands and links of README.md and docs/, taken from the pages themselves."""
 
 import importlib.util
+import io
 import re
 import shlex
 from pathlib import Path
@@ -14,7 +15,7 @@ from benchmarks import __main__ as benchmarks
 from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.checkpoint.projections import packed_name
 from tests.distributed.launcher import launch
-from tests.support import checkpoints, documents
+from tests.support import checkpoints, documents, text_models
 from tests.support.documents import PAGES, ROOT
 from tests.support.tensors import to_numpy
 
@@ -30,19 +31,9 @@ def normal(*shape):
 
 
 def save_granite(folder, layers=24):
-    shapes = {
-        "router.layer": (EXPERTS, SIZE),
-        "input_linear": (EXPERTS, 2 * SIZE, SIZE),
-        "output_linear": (EXPERTS, SIZE, SIZE),
-    }
-    tensors = {
-        f"model.layers.{layer}.block_sparse_moe.{name}.weight": normal(*shape)
-        for layer in range(layers)
-        for name, shape in shapes.items()
-    }
-    config = {"model_type": "granitemoe", "hidden_size": SIZE, "intermediate_size": SIZE, "num_hidden_layers": layers}
-    checkpoints.save(folder, tensors, config | {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}, sharded=False)
+    text_models.save_granite(folder, layers)
     checkpoints.safetensors.save_file({f"layers.{n}": normal(32, SIZE) for n in range(layers)}, "states.safetensors")
+    Path("notes.txt").write_text(text_models.TEXT)
 
 
 def save_two_bit_ernie(folder, layer=20):
@@ -65,6 +56,8 @@ def save_two_bit_ernie(folder, layer=20):
 def small_models(tmp_path, monkeypatch):
     """Works in a new folder, where the names of the docs' models lead to small checkpoints and not to the hub."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr("paddle_moe_ops.cli.quantize.CALIBRATION_TOKENS", 100)
     save_granite(Path(GRANITE))
     save_two_bit_ernie(Path(ERNIE))
 
@@ -116,9 +109,6 @@ def test_other_commands_name_what_exists(page):
             case ["python", "-m", "benchmarks", *arguments]:
                 suites = [word for word in arguments if word.isidentifier()]
                 assert set(suites) <= {*benchmarks.CPU_SUITES, *benchmarks.GPU_SUITES}
-            case ["python", "-m", "examples.granite", *arguments]:
-                pytest.importorskip("tokenizers")
-                assert importlib.import_module("examples.granite.__main__").parse(arguments).command == arguments[0]
             case ["python", "-m", module, *_]:
                 assert importlib.util.find_spec(module)
             case ["python", script, *_]:

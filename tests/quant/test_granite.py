@@ -8,17 +8,33 @@ import os
 from pathlib import Path
 
 import numpy as np
+import paddle
 import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from tests.support.granite import Granite
 from tests.support.moe_cases import WINT2_FAMILY, assert_close
 from tests.support.tensors import rounded, to_numpy, to_tensor
 
 pytestmark = pytest.mark.slow
 
-LAYER, TOP_K = 12, 8
+MODEL, LAYER, TOP_K = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 8
+TEXT = (
+    "The river rises in the hills to the north and reaches the sea after 340 kilometres. Barges once carried grain "
+    "and timber along it, but the railway, opened in 1871, took most of that trade. Today the old towpath is a cycle "
+    "route.\n\ndef mean(values):\n    return sum(values) / len(values)\n\n"
+    "Quelle est la capitale du Japon ? C'est Tokyo."
+)
+
+
+def block(number=LAYER):
+    return pmo.nn.MoE.from_pretrained(MODEL, number)
+
+
+def original_weights():
+    """The router's, w1 and w2, in bfloat16."""
+    layer = block()
+    return [to_numpy(weight) for weight in (layer.router.weight, layer.w1, layer.w2)]
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +56,15 @@ def prepared(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def inputs(prepared):
+def inputs(prepared, tmp_path_factory):
     def make():
-        model = Granite()
-        x = model.expert_inputs(LAYER)
-        return {"x": np.float32(x), "logits": np.float32(x @ model.experts(LAYER)[0].astype(np.float64))}
+        from paddle_moe_ops.checkpoint.reader import Checkpoint
+        from paddle_moe_ops.model.text_calibration import TextCalibration
+
+        paddle.set_device("cpu")
+        (text := tmp_path_factory.mktemp("text") / "text.txt").write_text(TEXT)
+        x = np.float32(TextCalibration.read(Checkpoint(MODEL), text, 512).states(LAYER, block))
+        return {"x": x, "logits": x @ np.float32(original_weights()[0])}
 
     arrays = prepared("inputs", make)
     return arrays["x"], arrays["logits"]
@@ -52,7 +72,7 @@ def inputs(prepared):
 
 def quantized(prepared, format, name):
     def make():
-        weight = Granite().experts(LAYER)[1 if name == "w1" else 2]
+        weight = original_weights()[1 if name == "w1" else 2]
         packed = pmo.quantize(np.ascontiguousarray(weight), format).to_packed()
         return {key: tensor.numpy() for key, tensor in packed.items() if key != "k_order"}
 
@@ -73,7 +93,7 @@ def test_quantized(device, prepared, inputs, format):
 
 def test_the_original_weights_on_the_cpu(inputs):
     x, logits = inputs
-    router, w1, w2 = (np.ascontiguousarray(weight, np.float32) for weight in Granite().experts(LAYER))
+    router, w1, w2 = (np.ascontiguousarray(weight, np.float32) for weight in original_weights())
     layer = pmo.nn.MoE(1024, 512, 32, TOP_K)
     layer.set_state_dict({"router.weight": router, "w1": w1, "w2": w2})
     assert_close(to_numpy(layer(to_tensor(x))), reference.fused_moe(x, w1, w2, *reference.route(logits, TOP_K)), 1e-4)

@@ -1,7 +1,7 @@
 """A script that runs transformers. It has a process to itself, since PyTorch and Paddle bring rival libraries.
 
 tiny FOLDER: saves a small model of each family, and what its MoE blocks make of some tokens.
-greedy MODEL COUNT PROMPT...: prints each prompt's continuation as JSON, with figures from reading the first one back.
+greedy MODEL COUNT PROMPT...: prints each prompt with its continuation as JSON, and the perplexity of the last.
 """
 
 import json
@@ -178,17 +178,14 @@ def tiny(root):
 
 
 def greedy(name, count, *prompts):
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    inputs = tokenizer(list(prompts), padding=True, return_tensors="pt")
-    model.generation_config.eos_token_id = None
-    ids = model.generate(**inputs, do_sample=False, max_new_tokens=int(count))[:, -int(count) :]
-    results = {"ids": ids.tolist(), "texts": tokenizer.batch_decode(ids)}
-    moe_blocks(model)[12].register_forward_pre_hook(
-        lambda _, inputs: results.update(last_input_of_block_12=inputs[0][0, -1].tolist())
-    )
-    results["perplexity"] = model(ids[:1], labels=ids[:1]).loss.exp().item()
-    print(json.dumps(results))
+    texts = []
+    for prompt in prompts:
+        ids = model.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, max_new_tokens=int(count))[0]
+        texts.append(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    ids = tokenizer(texts[-1], return_tensors="pt").input_ids
+    print(json.dumps({"texts": texts, "perplexity": model(ids, labels=ids).loss.exp().item()}))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,0 @@
-"""Granite 3.1 1B-A400M on pmo.nn.MoE. See docs/granite.md."""
