@@ -21,12 +21,12 @@ from safetensors.numpy import load_file
 import paddle_moe_ops as pmo
 
 MODEL, TOKENS, ROUNDS = "ibm-granite/granite-3.1-1b-a400m-instruct", 64, 5
-DENSE_IN_BF16 = ["--pure", "--token-embedding-type", "bf16", "--tensor-type", "attn_=bf16"]
+DENSE_IN_BF16 = ["--token-embedding-type", "bf16", "--tensor-type", "attn_=bf16"]
 # Our options for `quantize`, and llama-quantize's. Our converter leaves attention and the embedding in bfloat16.
 CASES = {
     "bfloat16": (None, None),
-    "4-bit experts": (["--format", "wint4", "--group-size", "64"], [*DENSE_IN_BF16, "Q4_K"]),
-    "2-bit experts": (["--format", "wint2"], [*DENSE_IN_BF16, "Q2_K"]),
+    "4-bit experts": (["--format", "wint4", "--group-size", "64"], [*DENSE_IN_BF16, "--tensor-type", "_exps=q4_k", "Q4_K"]),
+    "2-bit experts": (["--format", "wint2"], [*DENSE_IN_BF16, "--tensor-type", "_exps=q2_k", "Q2_K"]),
     "4-bit experts, against all of it in 4 bits": (["--format", "wint4", "--group-size", "64"], ["Q4_K_M"]),
 }
 
@@ -79,8 +79,8 @@ def write_gguf(source: Path, target: Path) -> None:
 
 def our_rate(model: paddle.nn.Layer) -> float:
     start = time.perf_counter()
-    ids = model.generate(paddle.to_tensor([[1318]]), TOKENS)
-    return ids.shape[-1] / (time.perf_counter() - start)
+    model.generate([1318], TOKENS)
+    return TOKENS / (time.perf_counter() - start)
 
 
 def their_rate(file: Path) -> float:
@@ -106,6 +106,7 @@ def main() -> None:
             command = ["llama-quantize", *their_options[:-1], original, theirs, their_options[-1]]
             subprocess.run(command, capture_output=True, check=True)
         model = pmo.load(ours)
+        model.end_tokens = ()
         turns = [(our_rate(model), their_rate(theirs)) for _ in range(ROUNDS)]
         rates = [statistics.median(rates) for rates in zip(*turns, strict=True)]
         sizes = sum(file.stat().st_size for file in ours.glob("*.safetensors")) >> 20, theirs.stat().st_size >> 20
