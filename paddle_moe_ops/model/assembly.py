@@ -8,7 +8,7 @@ from paddle_moe_ops.model.attention import Attention, HeadSizes
 from paddle_moe_ops.model.delta import DeltaSizes, GatedDelta
 from paddle_moe_ops.model.description import Description
 from paddle_moe_ops.model.latent import LatentAttention, LatentSizes
-from paddle_moe_ops.model.parts import Activation, DenseMLP, RMSNorm
+from paddle_moe_ops.model.parts import DenseMLP, RMSNorm
 from paddle_moe_ops.model.weights import Weights
 
 _LATENT_EPSILON = 1e-6  # DeepSeek's norms of the latents take no notice of rms_norm_eps
@@ -18,20 +18,21 @@ def read_norm(weights: Weights, model: Description, name: str, width: int) -> RM
     return _norm(weights, name, width, model.epsilon, model.row.norm_offset)
 
 
-def read_dense_mlp(weights: Weights, model: Description, activation: Activation) -> DenseMLP:
+def read_dense_mlp(weights: Weights, model: Description) -> DenseMLP:
     hidden, width = model.hidden_size, model.dense_width
     parts = {"mlp.gate_proj": width, "mlp.up_proj": width}
     if "mlp.up_gate_proj.weight" in weights:  # Paddle's layout; the gate comes first, despite the name
         parts = {"mlp.up_gate_proj": 2 * width}
-    return DenseMLP(weights.dense(parts, hidden), weights.dense({"mlp.down_proj": hidden}, width), activation)
+    return DenseMLP(weights.dense(parts, hidden), weights.dense({"mlp.down_proj": hidden}, width), model.activation)
 
 
 def read_attention(weights: Weights, model: Description, layer_type: str) -> Attention:
     hidden, heads, head_dim = model.hidden_size, model.heads, model.head_dim
     q, kv = heads * head_dim, model.kv_heads * head_dim
     parts, order = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}, None
-    # Paddle's layout. With as many key heads as query heads, ERNIE's implementations disagree about its order.
-    if not weights.out_first and kv < q and "self_attn.qkv_proj.weight" in weights:
+    if not weights.out_first and "self_attn.qkv_proj.weight" in weights:  # Paddle's layout
+        if kv == q:  # for which ERNIE's implementations disagree
+            raise weights.fault("self_attn.qkv_proj.weight", "has no one order with as many key heads as query heads")
         parts = {"self_attn.qkv_proj": q + 2 * kv}
     if model.gated:
         parts["self_attn.q_proj"] = 2 * q
@@ -69,7 +70,7 @@ def read_latent_attention(weights: Weights, model: Description, sizes: LatentSiz
     )
 
 
-def read_gated_delta(weights: Weights, model: Description, sizes: DeltaSizes, activation: Activation) -> GatedDelta:
+def read_gated_delta(weights: Weights, model: Description, sizes: DeltaSizes) -> GatedDelta:
     key_heads, heads, key_dim, value_dim, taps = sizes
     channels, values = sizes.channels, heads * value_dim
     parts, order = {"qkv": channels, "z": values, "b": heads, "a": heads}, None
@@ -87,7 +88,7 @@ def read_gated_delta(weights: Weights, model: Description, sizes: DeltaSizes, ac
         sizes,
         weights.dense(inputs, model.hidden_size, order=order),
         tuple(map(paddle.to_tensor, vectors)),
-        activation,
+        model.activation,
         _norm(weights, "linear_attn.norm", value_dim, model.epsilon),
         weights.dense({"linear_attn.out_proj": model.hidden_size}, values),
     )

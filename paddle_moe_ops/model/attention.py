@@ -7,6 +7,7 @@ from paddle.nn import functional
 
 from paddle_moe_ops.model.parts import Dense, RMSNorm, parameter
 from paddle_moe_ops.model.positions import Positions
+from paddle_moe_ops.ops.decoding import attention_step, runs_fused
 
 
 class HeadSizes(NamedTuple):
@@ -61,12 +62,19 @@ class Attention(paddle.nn.Layer):
             qkv = paddle.concat([_normalize(self.q_norm, q), _normalize(self.k_norm, k), v], -1)
         if self.clip is not None:
             qkv = qkv.clip(-self.clip, self.clip)
+        y = self._attend(qkv, positions)
+        return self.output(y if gates is None else y * functional.sigmoid(gates))
+
+    def _attend(self, qkv: paddle.Tensor, positions: Positions) -> paddle.Tensor:
+        heads, kv_heads, head_dim = self.sizes
+        if positions.is_decoding and runs_fused(qkv, self.sinks):
+            keys, values = positions.make_room(self, self.window, [(kv_heads, head_dim)] * 2)
+            return attention_step(qkv, positions.tables, keys, values, self.sinks, positions.slots_seen(self.window))
         qkv = qkv.reshape([0, 0, heads + 2 * kv_heads, head_dim]).transpose([0, 2, 1, 3])
         qk, v = qkv.split([heads + kv_heads, kv_heads], 1)
         q, k = positions.turn(qk).split([heads, kv_heads], 1)
         k, v = positions.remember(self, self.window, k, v)
-        y = attend(q, k, v, positions.mask(self.window), self.sinks)
-        return self.output(y if gates is None else y * functional.sigmoid(gates))
+        return attend(q, k, v, positions.mask(self.window), self.sinks)
 
 
 def _normalize(norm: RMSNorm, x: paddle.Tensor) -> paddle.Tensor:

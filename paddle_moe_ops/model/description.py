@@ -11,6 +11,7 @@ from paddle_moe_ops.model.architectures import ARCHITECTURES, FULL, LINEAR, PLAI
 from paddle_moe_ops.model.delta import DeltaSizes
 from paddle_moe_ops.model.frequencies import Frequencies, positive
 from paddle_moe_ops.model.latent import LatentSizes
+from paddle_moe_ops.model.parts import ACTIVATIONS
 from paddle_moe_ops.model.positions import Rotary
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -47,6 +48,11 @@ class Description:
         self.layer_types = self._read_layer_types(config, checkpoint.num_layers)
         self.window = config.integer("sliding_window") if SLIDING in self.layer_types else 0
         self.delta = _delta_sizes(config) if LINEAR in self.layer_types else None
+        self.activation = ACTIVATIONS["silu"]  # of the dense layers and the delta rule's convolution
+        if has_dense_layers or self.delta:
+            if checkpoint.settings["activation"] not in ACTIVATIONS:
+                raise config.fault("hidden_act", "silu, relu or a kind of gelu, outside the MoE blocks")
+            self.activation = ACTIVATIONS[checkpoint.settings["activation"]]
         self._read_attention(config)
         refuse_overrides(config)
 

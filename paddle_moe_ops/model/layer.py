@@ -6,6 +6,7 @@ import paddle
 
 from paddle_moe_ops.model.parts import RMSNorm
 from paddle_moe_ops.model.positions import Positions
+from paddle_moe_ops.ops.decoding import add_scaled
 
 
 class DecoderLayer(paddle.nn.Layer):
@@ -32,14 +33,12 @@ class DecoderLayer(paddle.nn.Layer):
 
     def attend(self, x: paddle.Tensor, positions: Positions | None = None) -> paddle.Tensor:
         """The hidden states after attention."""
-        return self._add(x, self.attention(self.attention_norm(x), positions or self.find_positions(x)))
+        update = self.attention(self.attention_norm(x), positions or self.find_positions(x))
+        return add_scaled(x, update, self.residual_multiplier)
 
     def mlp_input(self, attended: paddle.Tensor) -> paddle.Tensor:
         """What `mlp` is given, in its dtype, for a result of `attend`."""
-        return self.mlp_norm(attended).cast(self.mlp_dtype)
+        return self.mlp_norm(attended, self.mlp_dtype)
 
     def feed_forward(self, attended: paddle.Tensor) -> paddle.Tensor:
-        return self._add(attended, self.mlp(self.mlp_input(attended)).cast("float32"))
-
-    def _add(self, x: paddle.Tensor, update: paddle.Tensor) -> paddle.Tensor:
-        return x + (update if self.residual_multiplier == 1 else update * self.residual_multiplier)
+        return add_scaled(attended, self.mlp(self.mlp_input(attended)), self.residual_multiplier)

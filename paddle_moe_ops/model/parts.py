@@ -9,6 +9,7 @@ from functools import partial
 import paddle
 from paddle.nn import functional
 
+from paddle_moe_ops.ops.decoding import rms_norm
 from paddle_moe_ops.ops.linear import linear
 
 Activation = Callable[[paddle.Tensor], paddle.Tensor]
@@ -46,8 +47,8 @@ class RMSNorm(paddle.nn.Layer):
         super().__init__()
         self.weight, self.epsilon = parameter(self, weight), epsilon
 
-    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return x * ((x * x).mean(-1, keepdim=True) + self.epsilon).rsqrt() * self.weight
+    def forward(self, x: paddle.Tensor, dtype: str = "float32") -> paddle.Tensor:
+        return rms_norm(x, self.weight, self.epsilon, dtype)
 
 
 class DenseMLP(paddle.nn.Layer):

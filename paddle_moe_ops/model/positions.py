@@ -10,14 +10,14 @@ _HIDDEN = -1e30  # a masked score
 
 
 class Rotary(NamedTuple):
-    """A head x at position p becomes x * cos(p * speeds) * sizes + (x @ partners) * sin(p * speeds) * sizes.
+    """A head x at position p becomes (x * cos(p * speeds) + x[partners] * sin(p * speeds)) * sizes.
 
     That one form covers adjacent and distant pairs, heads that turn only in part, and the scale of the scores.
     """
 
-    speeds: np.ndarray  # [D]; zero where a channel does not turn
+    speeds: np.ndarray  # [D]; negative in the first channel of a pair, and zero in one that does not turn
     sizes: np.ndarray  # [D]
-    partners: np.ndarray  # [D, D]
+    partners: np.ndarray  # [D]
 
     @classmethod
     def of(
@@ -25,10 +25,10 @@ class Rotary(NamedTuple):
     ) -> "Rotary":
         firsts, seconds = np.reshape(turned, (-1, 2)).T if adjacent else np.reshape(turned, (2, -1))
         speeds, sizes = np.zeros(head_dim, np.float32), np.full(head_dim, scale**0.5, np.float32)
-        partners = np.zeros((head_dim, head_dim), np.float32)
-        speeds[firsts] = speeds[seconds] = frequencies
+        partners = np.arange(head_dim, dtype=np.int32)
+        speeds[firsts], speeds[seconds] = -frequencies, frequencies
         sizes[turned] *= amplitude
-        partners[firsts, seconds], partners[seconds, firsts] = 1, -1
+        partners[firsts], partners[seconds] = seconds, firsts
         return cls(speeds, sizes, partners)
 
 
@@ -64,20 +64,23 @@ class Positions:
 
     def __init__(self, x: paddle.Tensor, rotary: Rotary, group: int, cache: Cache | None = None) -> None:
         self.cache, self._group = cache, group
-        self._start, self._count = cache.length if cache else 0, x.shape[1]
+        self._start, (self._rows, self._count) = cache.length if cache else 0, x.shape[:2]
         count = self._count if paddle.in_dynamic_mode() else paddle.shape(x)[1].astype("int64")
         self._positions = paddle.arange(self._start, self._start + count, dtype="int64")
-        speeds, sizes, self._partners = map(paddle.to_tensor, rotary)
+        speeds, sizes, partners = map(paddle.to_tensor, rotary)
         angles = self._positions.astype("float32").unsqueeze(1) * speeds
-        self._cosines, self._sines = angles.cos() * sizes, angles.sin() * sizes
+        self.tables = angles.cos() * sizes, angles.sin() * sizes, partners
+        self._swap = paddle.to_tensor(np.eye(len(rotary.partners), dtype=np.float32)[rotary.partners])
+        self.is_decoding = cache is not None and self._count == 1
         self._masks: dict[int, paddle.Tensor] = {}
         self._spans: dict[int, range] = {}
         if cache:
-            cache.open(x.shape[0])
+            cache.open(self._rows)
 
     def turn(self, heads: paddle.Tensor) -> paddle.Tensor:
         """Queries or keys, [B, heads, T, D]."""
-        return heads * self._cosines + paddle.matmul(heads, self._partners) * self._sines
+        cosines, sines, _ = self.tables
+        return heads * cosines + paddle.matmul(heads, self._swap) * sines  # quicker than Paddle's gathers
 
     def mask(self, window: int) -> paddle.Tensor:
         """[group * T, keys], to add to the scores. A token sees `window` tokens, itself included, or with 0 all."""
@@ -94,17 +97,27 @@ class Positions:
         """Add a layer's keys and values, [B, heads, T, D], to the cache, and return all that it holds of them."""
         if not self.cache:
             return list(new)
-        held, span = self.cache.spans.get(window), self._span(window)
-        tensors = self.cache.state(layer, [])
+        tensors = self.make_room(layer, window, [(tensor.shape[1], tensor.shape[3]) for tensor in new])
+        slots = self._positions - self._span(window).start
+        return [tensor.index_add_(slots, 2, rows) for tensor, rows in zip(tensors, new, strict=True)]
+
+    def make_room(self, layer: paddle.nn.Layer, window: int, sizes: list[tuple[int, int]]) -> list[paddle.Tensor]:
+        """The layer's cached keys and values, of these (heads, D), with zeros in the new tokens' slots."""
+        assert self.cache
+        held, span, tensors = self.cache.spans.get(window), self._span(window), self.cache.state(layer, [])
         if held != span:
             added = span.stop - (held.stop if held else 0)
-            empty = [paddle.zeros([*tensor.shape[:2], added, tensor.shape[3]], "float32") for tensor in new]
+            grown = [paddle.zeros([self._rows, heads, added, width], "float32") for heads, width in sizes]
             if held and span.start < held.stop:
                 kept = [tensor[:, :, span.start - held.start :] for tensor in tensors]
-                empty = [paddle.concat(pair, 2) for pair in zip(kept, empty, strict=True)]
-            self.cache.states[layer] = tensors = empty
-        slots = self._positions - span.start if span.start else self._positions
-        return [tensor.index_add_(slots, 2, rows) for tensor, rows in zip(tensors, new, strict=True)]
+                grown = [paddle.concat(pair, 2) for pair in zip(kept, grown, strict=True)]
+            self.cache.states[layer] = tensors = grown
+        return tensors
+
+    def slots_seen(self, window: int) -> range:
+        """By the first new token, whose own is the last."""
+        offset = self._span(window).start
+        return range(self._first_seen(window) - offset, self._start + 1 - offset)
 
     def advance(self) -> None:
         """Call this once every layer has run."""
@@ -116,6 +129,9 @@ class Positions:
         if window not in self._spans:
             span, end = self.cache.spans.get(window), self._start + self._count
             if not span or span.stop < end:
-                span = range(max(0, self._start - window + 1) if window else 0, end + _SPARE_SLOTS)
+                span = range(self._first_seen(window), end + _SPARE_SLOTS)
             self._spans[window] = span
         return self._spans[window]
+
+    def _first_seen(self, window: int) -> int:
+        return max(0, self._start - window + 1) if window else 0

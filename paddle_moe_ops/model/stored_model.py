@@ -19,7 +19,7 @@ from paddle_moe_ops.model.decoder import Decoder
 from paddle_moe_ops.model.description import Description, read_end_tokens
 from paddle_moe_ops.model.layer import DecoderLayer
 from paddle_moe_ops.model.memory import require_memory
-from paddle_moe_ops.model.parts import ACTIVATIONS, Dense, Embedding, Head
+from paddle_moe_ops.model.parts import Dense, Embedding, Head
 from paddle_moe_ops.model.positions import Positions
 from paddle_moe_ops.model.weights import Weights
 from paddle_moe_ops.nn import MoE
@@ -100,10 +100,9 @@ class StoredModel:
 
     def _read_layer(self, weights: Weights, number: int, block: paddle.nn.Layer | None) -> DecoderLayer:
         model, layer_type = self._model, self._model.layer_types[number]
-        activation = ACTIVATIONS.get(self.checkpoint.settings["activation"])
         attention: paddle.nn.Layer
         if model.delta and layer_type == LINEAR:
-            attention = assembly.read_gated_delta(weights, model, model.delta, activation)
+            attention = assembly.read_gated_delta(weights, model, model.delta)
         elif model.latent:
             attention = assembly.read_latent_attention(weights, model, model.latent)
         else:
@@ -116,7 +115,7 @@ class StoredModel:
             mlp, dtype = block, self._block_dtype
             weights.refuse_unused(f"{NAMINGS[self.checkpoint.naming].block}.")
         else:
-            mlp, dtype = assembly.read_dense_mlp(weights, model, activation), "float32"
+            mlp, dtype = assembly.read_dense_mlp(weights, model), "float32"
             weights.refuse_unused()
         find_positions = partial(Positions, rotary=model.rotary, group=model.heads // model.kv_heads)
         return DecoderLayer(attention, mlp, (first, second), dtype, model.residual_multiplier, find_positions)

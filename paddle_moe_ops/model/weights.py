@@ -8,6 +8,7 @@ import paddle
 
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops.checkpoint.config import CONFIG
+from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.matrices import copy_floats, find_matrices, finite_array, float_type
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
@@ -31,6 +32,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._checkpoint.shards
+
+    def fault(self, name: str, cause: str) -> CheckpointError:
+        return self._checkpoint.shards.entry(self._prefix + name).fault(cause)
 
     def vector(self, name: str, *shape: int) -> np.ndarray:
         entry = self._checkpoint.shards.entry(self._prefix + name, shape)

@@ -15,21 +15,28 @@ def logits_and_gradient(model, ids):
     return to_numpy(logits), to_numpy(model.layers[0].attention_norm.weight.grad)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3), ("bfloat16", 3e-2)])
-def test_each_device_and_dtype_agrees_with_float32_on_the_cpu(device, tmp_path, family, dtype, tolerance):
-    # Every expert is chosen, so that rounding cannot change the choice.
-    folder, ids = save(tmp_path, family, random_tensors(family, dtype), num_experts_per_tok=4), random_ids(2, 70)
+def assert_agrees_with_float32_on_the_cpu(model, folder, tolerance):
+    ids, cache = random_ids(2, 70), model.new_cache()
+    logits, gradient = logits_and_gradient(model, ids)
+    cached = np.hstack([to_numpy(model(part, cache)) for part in np.split(ids, [20, 21, 22, 69], axis=1)])
     paddle.set_device("cpu")
     expected = logits_and_gradient(pmo.load(folder, dtype="float32"), ids)
-    paddle.set_device(device)
-    model = pmo.load(folder)
-    assert all(device in str(tensor.place) for tensor in model.state_dict().values())
-    for found, wanted in zip(logits_and_gradient(model, ids), expected, strict=True):
+    for found, wanted in zip((logits, gradient, cached), (*expected, expected[0]), strict=True):
         assert found.dtype == np.float32
         assert relative_error(found, wanted) < tolerance
-    cache = model.new_cache()
-    parts = [to_numpy(model(part, cache)) for part in np.split(ids, [20, 21, 22, 69], axis=1)]
-    assert relative_error(np.concatenate(parts, 1), expected[0]) < tolerance
+
+
+def test_each_device_agrees_with_the_cpu(device, tmp_path, family):
+    # Every expert is chosen, so that rounding cannot change the choice.
+    model = pmo.load(save(tmp_path, family, num_experts_per_tok=4))
+    assert all(device in str(tensor.place) for tensor in model.state_dict().values())
+    assert_agrees_with_float32_on_the_cpu(model, tmp_path, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-3), ("bfloat16", 3e-2)])
+def test_16_bits_agree_with_float32(tmp_path, family, dtype, tolerance):
+    model = pmo.load(save(tmp_path, family, random_tensors(family, dtype), num_experts_per_tok=4))
+    assert_agrees_with_float32_on_the_cpu(model, tmp_path, tolerance)
 
 
 def test_generation_on_each_device_takes_the_cpus_likeliest_tokens(device, tmp_path, family):

@@ -41,9 +41,20 @@ def test_ernie_gives_the_same_logits_in_both_layouts(tmp_path, tied):
     np.testing.assert_array_equal(logits(own), logits(torch))
 
 
+def test_a_fused_projection_of_no_certain_order_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"qkv_proj\.weight has no one order"):
+        pmo.load(save(tmp_path, tensors=in_paddles_layout(random_tensors()), num_key_value_heads=4))
+
+
+def test_a_head_that_is_stored_is_used_even_if_tied(tmp_path):
+    tensors = random_tensors()
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
+    np.testing.assert_array_equal(logits(save(tmp_path / "both", tensors=tensors)), -logits(save(tmp_path / "tied")))
+
+
 @pytest.mark.parametrize("format", ["wint8", "wint2"])
 def test_a_converted_checkpoint_equals_its_source_with_the_converted_block(device, tmp_path, format):
-    source = save(tmp_path / "source", tensors=random_tensors(dtype="bfloat16"))
+    source = save(tmp_path / "source")
     assert checkpoints.command("quantize", source, tmp_path / "small", "--format", format) == 0
     paddle.set_device(device)
     model, converted = pmo.load(source), pmo.load(tmp_path / "small")
@@ -100,6 +111,7 @@ def test_the_dtype_counts_towards_the_memory(tmp_path, monkeypatch):
         ("ernie4_5_moe", {"rope_parameters": {"alpha": 2}}, "rope_parameters.alpha is 2 but must be absent"),
         ("ernie4_5_moe", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ("ernie4_5_moe", {"rope_theta": 0}, "rope_theta is 0 but must be above 0"),
+        ("ernie4_5_moe", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
         ("ernie4_5_moe", {"compression_ratio": 2}, "compression_ratio is 2"),
         ("ernie4_5_moe", {"sliding_window": 8}, "sliding_window is 8"),
         ("ernie4_5_moe", {"use_qk_norm": True}, "use_qk_norm is true"),
@@ -119,6 +131,11 @@ def test_the_dtype_counts_towards_the_memory(tmp_path, monkeypatch):
 def test_a_key_that_cannot_be_honoured_is_named(tmp_path, family, changes, message):
     with pytest.raises(ValueError, match=message):
         pmo.load(save(tmp_path, family, **changes))
+
+
+def test_a_family_whose_blocks_alone_load_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"attention is not supported; MoE\.from_pretrained loads its MoE blocks"):
+        pmo.load(save(tmp_path, "qwen3_next", model_type="flex_olmo"))
 
 
 def test_dropout_is_warned_of(tmp_path):
