@@ -50,14 +50,15 @@ class Attention(paddle.nn.Layer):
         super().__init__()
         self.sizes, self.gated, self.clip, self.window = sizes, gated, clip, window
         self.qkv, self.output, self.sinks = qkv, output, parameter(self, sinks)
-        self.q_norm, self.k_norm = norms or (None, None)
+        self.q_norm = norms[0] if norms else None
+        self.k_norm = norms[1] if norms else None
 
     def forward(self, x: paddle.Tensor, positions: Positions) -> paddle.Tensor:
         heads, kv_heads, head_dim = self.sizes
         qkv, gates = self.qkv(x), None
         if self.gated:
             qkv, gates = qkv.split([(heads + 2 * kv_heads) * head_dim, heads * head_dim], -1)
-        if self.q_norm is not None:
+        if self.q_norm is not None and self.k_norm is not None:
             q, k, v = qkv.split([heads * head_dim, kv_heads * head_dim, kv_heads * head_dim], -1)
             qkv = paddle.concat([_normalize(self.q_norm, q), _normalize(self.k_norm, k), v], -1)
         if self.clip is not None:

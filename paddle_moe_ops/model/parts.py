@@ -5,6 +5,7 @@ Matrices are buffers, in the checkpoint's [out, in] layout, and get no gradient.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import paddle
 from paddle.nn import functional
@@ -21,7 +22,8 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def parameter(layer: paddle.nn.Layer, values: paddle.Tensor | None) -> paddle.Tensor | None:
+def parameter(layer: paddle.nn.Layer, values: paddle.Tensor | None) -> Any:
+    """A parameter of the layer with these values. None stays None."""
     if values is None:
         return None
     made = layer.create_parameter(values.shape, dtype="float32", is_bias=True)
