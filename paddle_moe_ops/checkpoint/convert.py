@@ -85,7 +85,7 @@ class Conversion:
                         resumed.add(layer)
                     else:
                         self._write_shard(layer, name, recipes[-1])
-                    if layer in resumed or not self._plan.layer_formats(layer):
+                    if not shards.disable and (layer in resumed or not self._plan.layer_formats(layer)):
                         shards.initial += 1  # quick, so it is left out of the estimate of the time left
             files = {layer: TensorFile(self._destination.staging / name) for layer, name in self._names.items()}
             self._write_descriptions(list(files.values()))
