@@ -25,7 +25,10 @@ DENSE_IN_BF16 = ["--token-embedding-type", "bf16", "--tensor-type", "attn_=bf16"
 # Our options for `quantize`, and llama-quantize's. Our converter leaves attention and the embedding in bfloat16.
 CASES = {
     "bfloat16": (None, None),
-    "4-bit experts": (["--format", "wint4", "--group-size", "64"], [*DENSE_IN_BF16, "--tensor-type", "_exps=q4_k", "Q4_K"]),
+    "4-bit experts": (
+        ["--format", "wint4", "--group-size", "64"],
+        [*DENSE_IN_BF16, "--tensor-type", "_exps=q4_k", "Q4_K"],
+    ),
     "2-bit experts": (["--format", "wint2"], [*DENSE_IN_BF16, "--tensor-type", "_exps=q2_k", "Q2_K"]),
     "4-bit experts, against all of it in 4 bits": (["--format", "wint4", "--group-size", "64"], ["Q4_K_M"]),
 }

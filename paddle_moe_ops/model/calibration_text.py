@@ -20,7 +20,8 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 def text_windows(text: str, tokenizer: Tokenizer, tokens: int, window: int) -> list[list[int]]:
     """Of a long text only some passages are tokenised: about one for each window."""
-    firsts, passages = range(0, len(text), _PASSAGE), []
+    firsts = range(0, len(text), _PASSAGE)
+    passages: list[list[int]] = []
     for number in _evenly(len(firsts)):
         if len(passages) * window >= tokens and sum(map(len, passages)) >= tokens:
             break

@@ -93,7 +93,8 @@ class _JsonTokenizer(Tokenizer):
         self.ordinary_tokens = self._model.get_vocab_size(with_added_tokens=False)
         sample = self._model.encode("a")
         start = sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))]
-        ids = {token["content"]: self._model.token_to_id(token["content"]) for token in controls}
+        names, added = {token["content"] for token in controls}, self._model.get_added_tokens_decoder()
+        ids = {token.content: number for number, token in added.items() if token.content in names}
         super().__init__(source, ids, start)
 
     def encode_markup(self, markup: str) -> list[int]:
@@ -142,7 +143,7 @@ class _SentencePieceTokenizer(Tokenizer):
 
     def _encode_text(self, text: str) -> list[int]:
         """SentencePiece finds its user-defined symbols in any text. Those that are control tokens are spelt out."""
-        ids = []
+        ids: list[int] = []
         for token in self._model.encode(text):
             is_control = token in self._spellings and not self._model.is_unknown(token)
             ids += itertools.chain(*map(self._spell, self._spellings[token])) if is_control else [token]
