@@ -40,7 +40,7 @@ class Source:
     def path(self, name: str) -> Path:
         """The file may not exist."""
         if self._hub_name and not (self.folder / name).exists():
-            self._fetch(name)
+            self._fetch(name, CONFIG)  # the hub's client warns if no file matches
         return self.folder / name
 
     def holds(self, name: str) -> bool:

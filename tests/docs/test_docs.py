@@ -30,7 +30,7 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32) / 8
 
 
-def save_granite(folder, layers=24):
+def save_granite(folder, layers):
     text_models.save_granite(folder, layers)
     checkpoints.safetensors.save_file({f"layers.{n}": normal(32, SIZE) for n in range(layers)}, "states.safetensors")
     Path("notes.txt").write_text(text_models.TEXT)
@@ -53,12 +53,13 @@ def save_two_bit_ernie(folder, layer=20):
 
 
 @pytest.fixture
-def small_models(tmp_path, monkeypatch):
+def small_models(tmp_path, monkeypatch, page):
     """Works in a new folder, where the names of the docs' models lead to small checkpoints and not to the hub."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     monkeypatch.setattr("paddle_moe_ops.cli.quantize.CALIBRATION_TOKENS", 100)
-    save_granite(Path(GRANITE))
+    names_a_layer = re.search(r"--rule|--layer|layer=", documents.code(page, "sh") + documents.code(page, "python"))
+    save_granite(Path(GRANITE), 24 if names_a_layer else 2)
     save_two_bit_ernie(Path(ERNIE))
 
 

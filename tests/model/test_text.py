@@ -93,6 +93,7 @@ def test_a_template_file_comes_before_the_settings(tmp_path):
     assert tokenizer.decode(template.encode([Message("user", "Hi")])) == "file"
 
 
+@pytest.mark.slow
 def test_granites_tokens_equal_those_of_transformers(granite, tmp_path):
     script, text = Path(__file__).with_name("transformers_text.py"), TEXTS / "code_modern.txt"
     output = checkpoints.run_transformers(tmp_path, granite, text, json.dumps(CHATS), script=script)
@@ -102,6 +103,7 @@ def test_granites_tokens_equal_those_of_transformers(granite, tmp_path):
     assert [template.encode([Message(*turn) for turn in chat], now) for chat in CHATS] == expected["chats"]
 
 
+@pytest.mark.slow
 def test_the_built_in_text_is_long_and_does_not_repeat(granite):
     tokenizer, template = opened(granite)
     windows = built_in_windows(tokenizer, None, 10**6, 512)
