@@ -2,9 +2,11 @@
 
 import json
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import paddle_moe_ops as pmo
 from tests.support import checkpoints, text_models
@@ -157,6 +159,12 @@ def test_group_size_is_for_the_formats_that_take_it(tmp_path, out, size):
     w1, w2 = pmo.nn.MoE.from_pretrained(out, 1).expert_weights()
     assert w1.format == "wint2"
     assert_same_bits(to_numpy(w2.data), to_numpy(expected.data))
+
+
+def test_progress_can_be_turned_off(source, out, capsys, monkeypatch):
+    monkeypatch.setattr("paddle_moe_ops.checkpoint.convert.tqdm", partial(tqdm, disable=True))  # as by TQDM_DISABLE
+    assert command("quantize", source, out, "--format=wint8") == 0
+    assert not capsys.readouterr().err
 
 
 def test_another_group_size_is_not_resumed(source, out, encoded):

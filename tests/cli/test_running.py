@@ -10,7 +10,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops.model.decoder import Decoder
 from tests.support import checkpoints
 from tests.support.checkpoints import command
-from tests.support.text_models import ASSISTANT, CONTEXT, END, START, TEXT, THINK, USER, chat, save_granite, tokenizers
+from tests.support.text_models import ASSISTANT, CONTEXT, END, START, TEXT, THINK, USER, chat, save_granite
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokenizer(folder):
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     return tokenizer
 

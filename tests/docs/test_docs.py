@@ -31,7 +31,7 @@ def normal(*shape):
 
 
 def save_granite(folder, layers):
-    text_models.save_granite(folder, layers)
+    text_models.save_granite_weights(folder, layers)
     checkpoints.safetensors.save_file({f"layers.{n}": normal(32, SIZE) for n in range(layers)}, "states.safetensors")
     Path("notes.txt").write_text(text_models.TEXT)
 
@@ -88,6 +88,7 @@ def test_the_distributed_example(tmp_path):
 @pytest.mark.parametrize("page", [page for page in PAGES if "paddle-moe-ops" in documents.code(page, "sh")])
 @pytest.mark.slow
 def test_our_commands(small_models, page):
+    text_models.save_tokenizer(Path(GRANITE))
     for program, *arguments in documents.commands(page):
         if program == "paddle-moe-ops":
             if "--shape" in arguments:  # a real model's takes gigabytes

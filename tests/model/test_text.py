@@ -14,7 +14,7 @@ from tests.support import checkpoints
 from tests.support.documents import ROOT
 from tests.support.text_models import CONTROLS, TEXT, save_sentencepiece, save_tokenizer
 
-pytest.importorskip("jinja2")
+pytest.importorskip("tokenizers")
 from paddle_moe_ops.checkpoint.source import Source
 from paddle_moe_ops.model.calibration_text import TEXTS, built_in_windows, text_windows
 from paddle_moe_ops.model.chat_template import Message, find_chat_template

@@ -9,8 +9,6 @@ import pytest
 from tests.support import checkpoints
 from tests.support.tensors import rounded
 
-tokenizers = pytest.importorskip("tokenizers")
-
 SIZE, EXPERTS, LAYERS, CONTEXT = 64, 4, 3, 256
 CONTROLS = ("<s>", "</s>", "<|user|>", "<|assistant|>", "<think>")  # the last three are not marked as special
 START, END, USER, ASSISTANT, THINK = range(256, 261)
@@ -34,6 +32,7 @@ _COMMON = {
 
 def save_tokenizer(folder, template=TEMPLATE):
     """A token for each byte. A text starts with <s>."""
+    tokenizers = pytest.importorskip("tokenizers")
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -71,7 +70,11 @@ def save_sentencepiece(folder):
     return folder
 
 
-def save_granite(folder, layers=LAYERS, seed=0, **settings):
+def save_granite(folder, **settings):
+    return save_tokenizer(save_granite_weights(folder, **settings))
+
+
+def save_granite_weights(folder, layers=LAYERS, **settings):
     shapes = {}
     for layer in range(layers):
         block = f"model.layers.{layer}.block_sparse_moe"
@@ -79,7 +82,7 @@ def save_granite(folder, layers=LAYERS, seed=0, **settings):
         shapes[f"{block}.input_linear"] = (EXPERTS, 2 * SIZE, SIZE)
         shapes[f"{block}.output_linear"] = (EXPERTS, SIZE, SIZE)
     config = {"model_type": "granitemoe", "num_local_experts": EXPERTS, "num_experts_per_tok": 2}
-    return save_tokenizer(_save(folder, shapes, config | {"num_hidden_layers": layers} | settings, seed))
+    return _save(folder, shapes, config | {"num_hidden_layers": layers} | settings)
 
 
 def save_ernie(folder):
@@ -92,17 +95,17 @@ def save_ernie(folder):
     shapes |= {f"{mlp}.{name}_proj": (SIZE, SIZE) for mlp in mlps for name in ("gate", "up", "down")}
     config = {"model_type": "ernie4_5_moe", "num_hidden_layers": LAYERS, "vocab_size": 336, "moe_use_aux_free": False}
     config |= {"moe_intermediate_size": SIZE, "moe_num_experts": EXPERTS, "moe_k": 2, "moe_num_shared_experts": 1}
-    return save_sentencepiece(_save(folder, shapes, config | {"moe_layer_start_index": 1}, 0))
+    return save_sentencepiece(_save(folder, shapes, config | {"moe_layer_start_index": 1}))
 
 
-def _save(folder, shapes, config, seed):
+def _save(folder, shapes, config):
     config = _COMMON | config
     shapes |= dict.fromkeys(("model.embed_tokens", "lm_head"), (config["vocab_size"], SIZE)) | {"model.norm": (SIZE,)}
     for layer in range(config["num_hidden_layers"]):
         for name, rows in {"q": SIZE, "k": SIZE // 2, "v": SIZE // 2, "o": SIZE}.items():
             shapes[f"model.layers.{layer}.self_attn.{name}_proj"] = (rows, SIZE)
         shapes |= {f"model.layers.{layer}.{name}_layernorm": (SIZE,) for name in ("input", "post_attention")}
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(0)
     tensors = {
         f"{name}.weight": rounded(generator.normal(len(shape) == 1, 0.15, shape), "bfloat16")
         for name, shape in shapes.items()
