@@ -34,7 +34,7 @@ def test_every_family_is_covered():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_and_gradients_match(saved, case):
+def test_logits_and_gradients_match(device, saved, case):
     model, expected = pmo.load(saved / case), np.load(saved / case / "expected.npz")
     logits = model(expected["ids"])
     assert_close(logits, expected["logits"])
@@ -44,7 +44,7 @@ def test_logits_and_gradients_match(saved, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_with_the_cache(saved, case):
+def test_logits_match_with_the_cache(device, saved, case):
     model, expected = pmo.load(saved / case), np.load(saved / case / "expected.npz")
     cache, ends = model.new_cache(), [1, 2, 12, *range(13, 36), 70, 71, 75]
     for first, end in zip([0, *ends], ends, strict=False):
