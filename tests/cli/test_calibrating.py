@@ -5,6 +5,7 @@ import weakref
 from functools import partial
 
 import numpy as np
+import paddle
 import pytest
 from tqdm import tqdm
 
@@ -50,6 +51,7 @@ def encoded(monkeypatch):
     return record
 
 
+@paddle.no_grad()  # as in calibration: with gradients Paddle casts, and 2.6 truncates to bfloat16 on the CPU
 def block_inputs(folder, windows, number):
     model, seen = pmo.load(folder), []
     model.layers[number].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(to_numpy(inputs[0])[0]))
@@ -60,7 +62,7 @@ def block_inputs(folder, windows, number):
 
 @pytest.mark.parametrize("save", [save_granite, save_ernie])
 @pytest.mark.parametrize("rules", [[], ["--rule=1=keep"]])
-def test_each_layer_sees_the_quantised_ones_before_it(tmp_path, out, text, encoded, save, rules):
+def test_each_layer_sees_the_quantised_ones_before_it(device, tmp_path, out, text, encoded, save, rules):
     from paddle_moe_ops.checkpoint.source import Source
     from paddle_moe_ops.model.calibration_text import text_windows
     from paddle_moe_ops.model.tokenizer import load_tokenizer
@@ -79,7 +81,9 @@ def test_each_layer_sees_the_quantised_ones_before_it(tmp_path, out, text, encod
 
 
 @pytest.mark.parametrize("save", [save_granite, save_ernie])
-def test_the_built_in_text_gives_a_model_that_needs_no_other_file(tmp_path, out, encoded, capsys, monkeypatch, save):
+def test_the_built_in_text_gives_a_model_that_needs_no_other_file(
+    device, tmp_path, out, encoded, capsys, monkeypatch, save
+):
     source = save(tmp_path / "source")
     assert command("quantize", source, out, "--format=wint2", "--calibrate", "--tokens=700") == 0
     assert {len(states) for states in encoded.values()} == {700}

@@ -48,7 +48,7 @@ def script(monkeypatch):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.8, "seed": 3}])
-def test_generate_prints_what_the_model_generates(folder, tokenizer, capsys, sampling):
+def test_generate_prints_what_the_model_generates(device, folder, tokenizer, capsys, sampling):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in sampling.items()]
     assert command("generate", folder, "Once upon", "--max-tokens=12", *options) == 0
     ids = pmo.load(folder).generate(tokenizer.encode("Once upon").ids, 12, **sampling).tolist()
@@ -104,7 +104,7 @@ def log_probabilities(folder, windows):
 
 
 @pytest.mark.parametrize("window, small_steps", [(None, False), (2, False), (100, True)])
-def test_perplexity_and_divergence(folder, tmp_path, spell, capsys, monkeypatch, window, small_steps):
+def test_perplexity_and_divergence(device, folder, tmp_path, spell, capsys, monkeypatch, window, small_steps):
     if small_steps:
         monkeypatch.setattr("paddle_moe_ops.model.perplexity.TOKENS_A_PASS", 300)
         monkeypatch.setattr("paddle_moe_ops.model.perplexity._LOGITS_AT_ONCE", 2**14)
