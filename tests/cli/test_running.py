@@ -10,7 +10,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops.model.decoder import Decoder
 from tests.support import checkpoints
 from tests.support.checkpoints import command
-from tests.support.text_models import ASSISTANT, CONTEXT, END, START, TEXT, THINK, USER, chat, save_granite
+from tests.support.text_models import ASSISTANT, CONTEXT, END, EXPERTS, START, TEXT, THINK, USER, chat, save_granite
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +104,8 @@ def log_probabilities(folder, windows):
 
 
 @pytest.mark.parametrize("window, small_steps", [(None, False), (2, False), (100, True)])
-def test_perplexity_and_divergence(device, folder, tmp_path, spell, capsys, monkeypatch, window, small_steps):
+def test_perplexity_and_divergence(device, tmp_path, spell, capsys, monkeypatch, window, small_steps):
+    folder = save_granite(tmp_path / "model", num_experts_per_tok=EXPERTS)  # so rounding cannot change the choice
     if small_steps:
         monkeypatch.setattr("paddle_moe_ops.model.perplexity.TOKENS_A_PASS", 300)
         monkeypatch.setattr("paddle_moe_ops.model.perplexity._LOGITS_AT_ONCE", 2**14)

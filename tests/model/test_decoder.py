@@ -34,7 +34,7 @@ def test_each_device_agrees_with_the_cpu(device, tmp_path, family):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-3), ("bfloat16", 3e-2)])
-def test_16_bits_agree_with_float32(device, tmp_path, family, dtype, tolerance):
+def test_16_bits_agree_with_float32(tmp_path, family, dtype, tolerance):
     model = pmo.load(save(tmp_path, family, random_tensors(family, dtype), num_experts_per_tok=4))
     assert_agrees_with_float32_on_the_cpu(model, tmp_path, tolerance)
 
