@@ -74,10 +74,12 @@ class Conversion:
         self._destination.require_apart(inputs)
         self._destination.in_the_way(list(self._names.values()), self._companions)
 
-    def run(self) -> Outcome:
+    def run(self, announce: Callable[[], None] = lambda: None) -> Outcome:
+        """`announce` is called once nothing stands in the way of starting."""
         resumed = set()
         recipes: list[str] = []
         with self._destination.claimed():
+            announce()
             with tqdm(self._names.items(), desc="converting", unit="shard", smoothing=0) as shards:
                 for layer, name in shards:
                     recipes.append(self._recipe(layer, recipes))

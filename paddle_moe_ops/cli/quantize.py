@@ -68,12 +68,16 @@ def run(options: argparse.Namespace) -> None:
     source, folder = Checkpoint(options.source, revision=options.revision), options.destination.expanduser()
     plan = Plan(plan_formats(source.moe_layers, options.format, rules), options.k_order, options.group_size)
     conversion = Conversion(source, folder, plan, lambda: _calibration(options, source, plan), options.overwrite)
-    if conversion.calibration:
-        print(f"Calibrating on {conversion.calibration.tokens} tokens.", file=sys.stderr)
+    outcome = conversion.run(lambda: _announce(plan, conversion.calibration))
+    _report(source, folder, outcome, conversion.calibration is not None)
+
+
+def _announce(plan: "Plan", calibration: "Calibration | None") -> None:
+    if calibration:
+        print(f"Calibrating on {calibration.tokens} tokens.", file=sys.stderr)
     elif lossy := next((format for format in plan.formats.values() if format in NEED_CALIBRATING), None):
         warning = f"{lossy} needs calibrating, or it can ruin a model; add --calibrate or --text FILE"
         print(f"Warning: {warning}.", file=sys.stderr)
-    _report(source, folder, conversion.run(), conversion.calibration is not None)
 
 
 def _calibration(options: argparse.Namespace, source: "Checkpoint", plan: "Plan") -> "Calibration | None":

@@ -135,7 +135,7 @@ def test_other_paddles_are_accepted(site, version):
     [("ml_dtypes", "0.4.1"), ("tqdm", "4.57.0"), ("safetensors", "0.5.3"), ("huggingface_hub", "0.8.1")],
 )
 def test_a_dependency_that_lacks_what_we_use_is_not_accepted(name, version):
-    extra = re.search(r"(?m)^models = \[(.*)\]", (ROOT / "pyproject.toml").read_text())[1]
+    extra = re.search(r"(?ms)^models = \[(.*?)\]", (ROOT / "pyproject.toml").read_text())[1]
     wanted = map(Requirement, [*requirements.to_run(None), *re.findall(r'"(.*?)"', extra)])
     assert version not in {requirement.name: requirement.specifier for requirement in wanted}[name]
 
