@@ -9,6 +9,11 @@ LAYOUT_VERSION = 1
 GROUP_ROWS = 64  # a column is stored in groups of this many weights
 STRIP_COLUMNS = 32  # a record is one group of this many neighbouring columns
 
+# The trellis formats, which docs/trellis.md specifies.
+TRELLIS_SIGNS = 0x9E3779B97F4A7C15  # bit i is set if the rotation negates row i of each group
+TRELLIS_LEVEL_MASK = 0x8FF0  # the bits of a hash's half that make a float16
+TRELLIS_GAINS = (4, 5, 6, 8, 12, 20, 36)  # by a group's leading zero bits; the last is for any more
+
 
 @dataclass(frozen=True)
 class StoredFormat:
@@ -26,6 +31,8 @@ class StoredFormat:
     column_floats: int = 1  # float32 values for a whole column, the first of which scales it
     levels: tuple[float, ...] = ()  # what each code stands for, unless that is an integer
     rotation: int = 0  # the length of the Hadamard transform along K that the weights have been through
+    window_bits: int = 0  # of a trellis: a pair of weights is a hash of so many bits
+    multiplier: int = 0  # that hash
     operand: str = ""  # "i8" or "fp8e4nv": the other operand is quantised to this, and nothing is dequantised
     min_arch: int = 80  # the oldest GPU that can multiply it
 
@@ -51,4 +58,8 @@ STORED_FORMATS = (
     StoredFormat(9, "Wint8Scales32", "wint8", "integers", words=16, scale_bits=32, group_sizes=(64, 128)),
     StoredFormat(10, "W8a8", "w8a8", "bytes", words=16, operand="i8"),
     StoredFormat(11, "Fp8", "fp8", "bytes", words=16, operand="fp8e4nv", min_arch=89),
+    StoredFormat(12, "Trellis2", "trellis2", "trellis", words=4, rotation=64, window_bits=14, multiplier=0x9E3779B1),
+    StoredFormat(13, "Trellis2_5", "trellis2.5", "trellis", words=5, rotation=64, window_bits=14, multiplier=0x9E3779B1),
+    StoredFormat(14, "Trellis3", "trellis3", "trellis", words=6, rotation=64, window_bits=14, multiplier=0x9E3779B1),
+    StoredFormat(15, "Trellis4", "trellis4", "trellis", words=8, rotation=64, window_bits=14, multiplier=0x9E3779B1),
 )
