@@ -13,9 +13,29 @@ namespace pmo::PMO_ISA {
 
 typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 
+// One group of a row of the left operand.
+constexpr int kGroupVectors = kGroupRows / kLanes;
+using LeftGroup = Floats[kGroupVectors];
+
+// The sum of the products of the signed halves of each lane.
+PMO_INLINE Ints MultiplyHalves(Halves a, Words b) {
+#if defined(__AVX512F__)
+  return BitCast<Ints>(_mm512_madd_epi16(BitCast<__m512i>(a), BitCast<__m512i>(b)));
+#elif defined(__AVX2__)
+  return BitCast<Ints>(_mm256_madd_epi16(BitCast<__m256i>(a), BitCast<__m256i>(b)));
+#elif defined(__SSE2__)
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+  return __builtin_ia32_pmaddwd128(BitCast<Shorts>(a), BitCast<Shorts>(b));
+#else
+  const Words words = BitCast<Words>(a);
+  return (BitCast<Ints>(words << 16) >> 16) * (BitCast<Ints>(b << 16) >> 16) +
+         (BitCast<Ints>(words) >> 16) * (BitCast<Ints>(b) >> 16);
+#endif
+}
+
 // Whether a weight is an integer times a scale that its whole group shares, which is all that Windows can decode.
 constexpr bool HasIntegerLevels(FormatRow row) {
-  return row.scale_rows == kGroupRows && !row.zero_point_bits && !row.level_count && !row.rotation;
+  return row.scale_rows == kGroupRows && !row.zero_point_bits && !row.level_count && !row.rotation && !row.window_bits;
 }
 
 // The weight at a position of a group is (window - kMiddle) * step, and a window is kBits of a code, at one of kShifts.
@@ -71,6 +91,17 @@ class Windows {
 
   static constexpr float Unshift(int position) { return 1.f / (1 << kShift[position % kPerCode]); }
 
+  // Calls body(position, weight) likewise.
+  template <typename Body>
+  PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
+    const Floats step = static_cast<const Decoder*>(this)->Step(group);
+    ForEachWindow(group, [&](int position, Floats window) __attribute__((always_inline)) {
+      body(position, (window * Unshift(position) - float{kMiddle}) * step);
+    });
+  }
+
+  static PMO_INLINE void Rotate(LeftGroup&) {}
+
  private:
   static constexpr int kPerCode = sizeof...(kShifts), kShift[] = {kShifts...};
   static constexpr uint16_t kMask = (1 << kBits) - 1;
@@ -93,6 +124,8 @@ PMO_INLINE Words LoadQuads(const uint8_t* first) {
 #endif
 }
 
+constexpr int kAnyWords = 0;
+
 // The words of kLanes neighbouring columns of one expert.
 template <int kWords>
 class Records {
@@ -104,15 +137,18 @@ class Records {
         column_values_(reinterpret_cast<const float*>(static_cast<const uint8_t*>(expert) + layout.columns_offset) +
                        column),
         words_(static_cast<const uint8_t*>(expert) + layout.words_offset + column % kStripColumns * 4 * kBundleRecords),
-        first_record_(column / kStripColumns * layout.groups) {}
+        first_record_(column / kStripColumns * layout.groups),
+        word_count_(layout.words_per_group) {}
 
   // A strip's groups are followed by those of the next strip, so `group` may be past the last.
   PMO_INLINE void Prefetch(int64_t group) const {
     const uint8_t* share = Bundle(group) + Member(group) * 4 * kLanes;
-    for (int word = 0; word < kWords; ++word) __builtin_prefetch(share + word * kBundleRecords * kWordBytes);
+    for (int word = 0; word < WordCount(); ++word) __builtin_prefetch(share + word * kBundleRecords * kWordBytes);
   }
 
  protected:
+  PMO_INLINE int WordCount() const { return kWords == kAnyWords ? word_count_ : kWords; }
+
   PMO_INLINE Words Word(int64_t group, int word) const {
     return LoadQuads(Bundle(group) + word * kBundleRecords * kWordBytes + Member(group) * 16);
   }
@@ -121,15 +157,16 @@ class Records {
   const float* column_values_;
 
  private:
-  static constexpr int kWordBytes = 4 * kStripColumns, kGroupBytes = kWords * kWordBytes;
+  static constexpr int kWordBytes = 4 * kStripColumns;
 
   PMO_INLINE const uint8_t* Bundle(int64_t group) const {
-    return words_ + ((first_record_ + group) & -kBundleRecords) * kGroupBytes;
+    return words_ + ((first_record_ + group) & -kBundleRecords) * WordCount() * kWordBytes;
   }
   PMO_INLINE int Member(int64_t group) const { return (first_record_ + group) & (kBundleRecords - 1); }
 
   const uint8_t* words_;
   int64_t first_record_;
+  int word_count_;
 };
 
 template <typename T>

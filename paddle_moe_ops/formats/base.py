@@ -11,6 +11,8 @@ from paddle_moe_ops.formats.layout import Header, Layout
 from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
 
 Shapes = dict[str, tuple[int, ...]]
+# The fields of a row that only some formats read.
+FEATURES = ("scale_rows", "zero_point_bits", "levels", "rotation", "window_bits", "multiplier")
 
 
 class Format:
@@ -23,14 +25,14 @@ class Format:
     qweight_column_axis = -1
     k_orders: tuple[str, ...] = ("natural",)
     encodes_on_gpu = False  # by the op pmo_quantize_on_gpu
-    features: tuple[str, ...] = ()  # which of a row's scale_rows, zero_point_bits, levels and rotation it honours
+    features: tuple[str, ...] = ()  # those of FEATURES that it honours
 
     def __init__(self, forms: Sequence[StoredFormat]) -> None:
         """`forms` are the table's rows of one name."""
         self.forms, self.name, self.id = forms, forms[0].name, forms[0].id
         self.quantizes_activations, self.min_arch = bool(forms[0].operand), forms[0].min_arch
         self.needs_k_order = self.has_code_map = len(self.k_orders) > 1  # the second is its released name
-        for form, feature in itertools.product(forms, ("scale_rows", "zero_point_bits", "levels", "rotation")):
+        for form, feature in itertools.product(forms, FEATURES):
             if feature not in self.features and getattr(form, feature) != getattr(StoredFormat, feature):
                 raise ValueError(f"{form.key} sets {feature}, which the module {form.decoder} would ignore")
         if len({layout.expert_bytes for layout in self.layouts(GROUP_ROWS, 1)}) < len(forms):
@@ -63,11 +65,13 @@ class Format:
             allowed = " or ".join(map(str, reversed(self.group_sizes)))
             raise ValueError(f"group_size is {group_size!r} but must be {allowed} for {self.name}")
 
-    # The public arrays
+    # The public arrays. These and the shards suit a qweight of [groups * qweight_rows, N], with other arrays of [N].
 
-    @abstractmethod
     def packed_shapes(self, shape: Sequence[int], group_size: int | None = None) -> Shapes:
         """Those of all the experts of an [E, K, N] weight."""
+        experts, rows, columns = shape
+        shapes: Shapes = {"qweight": (experts, rows // GROUP_ROWS * self.qweight_rows, columns)}
+        return shapes | dict.fromkeys(self.column_names, (experts, columns))
 
     def accepted_shapes(self, rows: int, columns: int) -> dict[str, list[tuple[int, ...]]]:
         """The shapes under which a checkpoint may hold each of one expert's arrays."""
@@ -85,9 +89,20 @@ class Format:
             )
         return array.view(allowed[0])
 
-    @abstractmethod
     def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
         """The [E, K, N] that all the experts' arrays agree on, and those arrays in their documented shapes."""
+        found = arrays["qweight"].shape
+        if len(found) != 3 or min(found) < 1 or found[1] % self.qweight_rows:
+            wanted = f"[E, {self.qweight_rows} * K/{GROUP_ROWS}, N]"
+            raise ValueError(f"qweight has shape {list(found)} but must be {wanted} for {self.name}, none of them 0")
+        shape = (found[0], found[1] // self.qweight_rows * GROUP_ROWS, found[2])
+        for name, expected in self.packed_shapes(shape).items():
+            if arrays[name].shape != expected:
+                raise ValueError(
+                    f"{name} has shape {list(arrays[name].shape)} but must be {list(expected)}, "
+                    f"as qweight holds a {self.name} weight of shape {list(shape)}"
+                )
+        return shape, arrays
 
     def check_packed(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
         """`weight_shape` for what a user gives."""
@@ -121,7 +136,7 @@ class Format:
     def group_size(self, header: Header) -> int | None:
         return header.group_size or None
 
-    # Shards. These suit a qweight of [groups * qweight_rows, N], with other arrays of [N].
+    # Shards
 
     def cut(self, packed: Packed, rows: range, columns: Sequence[range]) -> dict[str, np.ndarray]:
         """The arrays of some whole groups of rows, and of runs of columns put side by side."""

@@ -1,12 +1,10 @@
 """What wint2, wint2.5 and wint2.75 share: neighbouring weights are overlapping windows of bits in one code."""
 
-from collections.abc import Sequence
-
 import ml_dtypes
 import numpy as np
 
 from paddle_moe_ops.formats.arrays import Packed, require_finite
-from paddle_moe_ops.formats.base import Format, Shapes
+from paddle_moe_ops.formats.base import Format
 from paddle_moe_ops.formats.layout import ROW_AT, Header, Layout
 from paddle_moe_ops.formats.table import GROUP_ROWS
 
@@ -20,25 +18,6 @@ class WindowsFormat(Format):
     encodes_on_gpu = True
     column_names: tuple[str, ...] = ("super_scale",)
     group_sizes = (None, GROUP_ROWS)
-
-    def packed_shapes(self, shape: Sequence[int], group_size: int | None = None) -> Shapes:
-        experts, rows, columns = shape
-        shapes: Shapes = {"qweight": (experts, rows // GROUP_ROWS * self.qweight_rows, columns)}
-        return shapes | dict.fromkeys(self.column_names, (experts, columns))
-
-    def weight_shape(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
-        found = arrays["qweight"].shape
-        if len(found) != 3 or min(found) < 1 or found[1] % self.qweight_rows:
-            wanted = f"[E, {self.qweight_rows} * K/{GROUP_ROWS}, N]"
-            raise ValueError(f"qweight has shape {list(found)} but must be {wanted} for {self.name}, none of them 0")
-        shape = (found[0], found[1] // self.qweight_rows * GROUP_ROWS, found[2])
-        for name, expected in self.packed_shapes(shape).items():
-            if arrays[name].shape != expected:
-                raise ValueError(
-                    f"{name} has shape {list(arrays[name].shape)} but must be {list(expected)}, "
-                    f"as qweight holds a {self.name} weight of shape {list(shape)}"
-                )
-        return shape, arrays
 
     def pack(self, codes: np.ndarray, group_scales: np.ndarray, column_floats: np.ndarray) -> Packed:
         """The arrays for the encoder's codes [groups, qweight_rows, N] and scales [groups, N]."""

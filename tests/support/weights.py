@@ -9,6 +9,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops.formats import FORMATS
 from tests.support.tensors import rounded, to_numpy
 
+TRELLISES = [name for name, format in FORMATS.items() if format.encoder == "trellis"]
 _VALUES = weakref.WeakKeyDictionary()
 
 
@@ -26,6 +27,8 @@ def random_packed(format, shape, group_size=None, dtype="float32", codes="float"
     rng, found = np.random.default_rng(shape), FORMATS[format]
     shapes, scale = found.packed_shapes(shape, group_size), found.column_names[0]
     bits = rng.integers(0, 2**16, shapes["qweight"], np.uint16)
+    if found.qweight_type == "int32":
+        bits = rng.integers(0, 2**32, bits.shape, np.uint32)
     if format == "fp8":
         bits[bits & 127 == 127] = 0  # NaN
     packed = {
@@ -42,11 +45,13 @@ def random_packed(format, shape, group_size=None, dtype="float32", codes="float"
 
 def _of_random_bits(rng, format, shape, k_order, codes):
     packed, ones = random_packed(format, shape, codes=codes), np.ones(shape[::2], np.float32)
-    levels = pmo.QuantizedWeight.from_packed(format, k_order=k_order, **packed | {"super_scale": ones})
+    found = FORMATS[format]
+    if format in TRELLISES and codes is None:  # at most three leading zeros, for moderate gains
+        packed["qweight"][:, :: found.qweight_rows] |= 1 << 28
+    name = found.column_names[0]
+    levels = pmo.QuantizedWeight.from_packed(format, k_order=k_order, **packed | {name: ones})
     scale = rng.uniform(0.5, 1.5, ones.shape) / levels.dequantize_expert(0).std() / shape[1] ** 0.5
-    return pmo.QuantizedWeight.from_packed(
-        format, k_order=k_order, **packed | {"super_scale": rounded(scale, "bfloat16")}
-    )
+    return pmo.QuantizedWeight.from_packed(format, k_order=k_order, **packed | {name: rounded(scale, "bfloat16")})
 
 
 @functools.lru_cache(maxsize=64)
@@ -56,12 +61,16 @@ def random_quantized(shape, kind):
     permuted             the other order of rows
     bytes, float, any    random bits in place of the encoder's; the last two with wint2's other code maps
     64-float16           a scale of this type for each group of so many rows
+
+    The trellis formats, whose encoder is slow, always have random bits. Only with `bytes` do they have large gains.
     """
     rng = np.random.default_rng(shape)
     format, *variant = kind.split("-")
     k_order = next((order for order in FORMATS[format].k_orders if order in variant), "natural")
     if variant and variant[0] in ("bytes", "float", "any"):
         return _of_random_bits(rng, format, shape, k_order, variant[0]).to("cpu")
+    if format in TRELLISES:
+        return _of_random_bits(rng, format, shape, k_order, None).to("cpu")
     values, group_size = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5, None
     if variant and variant[0].isdigit():
         sizes = rng.uniform(0.5, 1.5, (shape[0], shape[1] // 64, shape[2])).repeat(64, axis=1)

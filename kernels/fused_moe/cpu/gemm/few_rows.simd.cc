@@ -67,6 +67,10 @@ void FitToWindows(const Product& product, int64_t group, bool permuted, GroupFac
   for (int row = 0; row < kRows; ++row) {
     float values[kGroupRows];
     for (int i = 0; i < kGroupRows; ++i) values[i] = Left(product, row, group * kGroupRows + i);
+    LeftGroup vectors;
+    std::memcpy(vectors, values, sizeof(values));
+    Decoder::Rotate(vectors);
+    std::memcpy(values, vectors, sizeof(values));
 #pragma GCC unroll 64
     for (int p = 0; p < kGroupRows; ++p) {
       to.factors[row][p] = (permuted ? values[PermutedRow(p)] : values[p]) * Decoder::Unshift(p);

@@ -12,33 +12,15 @@ namespace {
 
 using cpu::Product;
 
-constexpr int kRowsAtOnce = 4, kGroupVectors = kGroupRows / kLanes;
+constexpr int kRowsAtOnce = 4;
 
-// The sum of the products of the signed halves of each lane.
-PMO_INLINE Ints MultiplyHalves(Halves a, Words b) {
-#if defined(__AVX512F__)
-  return BitCast<Ints>(_mm512_madd_epi16(BitCast<__m512i>(a), BitCast<__m512i>(b)));
-#elif defined(__AVX2__)
-  return BitCast<Ints>(_mm256_madd_epi16(BitCast<__m256i>(a), BitCast<__m256i>(b)));
-#elif defined(__SSE2__)
-  typedef int16_t Shorts __attribute__((vector_size(16)));
-  return __builtin_ia32_pmaddwd128(BitCast<Shorts>(a), BitCast<Shorts>(b));
-#else
-  const Words words = BitCast<Words>(a);
-  return (BitCast<Ints>(words << 16) >> 16) * (BitCast<Ints>(b << 16) >> 16) +
-         (BitCast<Ints>(words) >> 16) * (BitCast<Ints>(b) >> 16);
-#endif
-}
-
-// One group of one row. 64 products of 8 and 16 bits cannot overflow.
+// One group of one row. 64 products of 10 and 16 bits cannot overflow.
 template <typename Decoder>
 struct FixedGroup {
   int16_t factors[Decoder::Pairs()][2];  // in the order of the windows
   int32_t offset;                        // what subtracting the middle from every window adds to the sum
   float unit;                            // NaN if the group is not finite
 };
-
-using Group = Floats[kGroupVectors];
 
 PMO_INLINE Floats LoadAt(cpu::Rows row, int64_t k) {
   return row.dtype == DType::kFloat32 ? Load(row.Row<float>(0) + k) : Load(row.Row<BFloat16>(0) + k);
@@ -58,7 +40,7 @@ float CoarsestUnit(cpu::Rows row, int64_t depth, DType layer) {
 }
 
 // Rounds a group to `integers` times the unit that it returns, and leaves the remainders in `values`.
-float RoundGroup(Group& values, int32_t (&integers)[kGroupRows]) {
+float RoundGroup(LeftGroup& values, int32_t (&integers)[kGroupRows]) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr int kDoubling = 1 << 23, kInfinite = 255 * kDoubling;  // in a float's bits
   Ints exponents{};
@@ -78,7 +60,7 @@ float RoundGroup(Group& values, int32_t (&integers)[kGroupRows]) {
 }
 
 template <typename Decoder>
-void FitToPairs(Group& group, bool permuted, FixedGroup<Decoder>& to) {
+void FitToPairs(LeftGroup& group, bool permuted, FixedGroup<Decoder>& to) {
   int32_t integers[kGroupRows], sum = 0;
   to.unit = RoundGroup(group, integers);
   for (const int32_t integer : integers) sum += integer;
@@ -133,8 +115,9 @@ void MultiplyRows(const Product& product, bool permuted) {
         const cpu::Rows from = product.left.From(first_row + row);
         const float coarsest = CoarsestUnit(from, product.right.depth, product.right.stored.dtype);
         for (int64_t i = 0; i < count; ++i) {
-          Group group;
+          LeftGroup group;
           for (int v = 0; v < kGroupVectors; ++v) group[v] = LoadAt(from, (first + i) * kGroupRows + v * kLanes);
+          Decoder::Rotate(group);
           FitToPairs(group, permuted, left[i][row]);
           while (left[i][row].unit > coarsest) {  // this much goes ahead alone, and the remainders take its place
             AddGroups<Decoder, 1>(product, first + i, 1, &left[i][row], product.sums.From(first_row + row));

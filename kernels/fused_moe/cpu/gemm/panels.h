@@ -173,9 +173,8 @@ void DecodeTile(const cpu::Matrix& matrix, int64_t group, int64_t column, bool p
   for (int lane = 0; lane < kStripColumns; lane += kLanes) {
     const Decoder decoder(matrix.format, matrix.stored.data, rows, columns, column + lane);
     decoder.Prefetch(group + rows / kGroupRows);
-    const Floats step = decoder.Step(group);
-    decoder.ForEachWindow(group, [&](int p, Floats window) __attribute__((always_inline)) {
-      Store(&tile[permuted ? PermutedRow(p) : p][lane], (window * Decoder::Unshift(p) - Decoder::kMiddle) * step);
+    decoder.ForEachWeight(group, [&](int p, Floats weight) __attribute__((always_inline)) {
+      Store(&tile[permuted ? PermutedRow(p) : p][lane], weight);
     });
   }
 }

@@ -1,0 +1,149 @@
+#pragma once
+
+#include <utility>
+
+#include "kernels/formats/windows.h"
+
+namespace pmo::PMO_ISA::trellis {
+
+constexpr bool Decodes(FormatRow row) {
+  return (row.words == 4 || row.words == 5 || row.words == 6 || row.words == 8) && !row.tail_bytes &&
+         !row.level_count && row.rotation == kGroupRows && row.window_bits > 0 && row.window_bits <= 16;
+}
+
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kPairs = kGroupRows / 2;
+constexpr int Sign(int row) { return kTrellisSigns >> row & 1 ? -1 : 1; }
+
+PMO_INLINE Shorts LevelsOf(Words hashes) {
+  static_assert(kTrellisLevelMask == 0x8FF0);
+  const Shorts halves = BitCast<Shorts>(hashes);
+  Shorts size = halves >> 4 & 255;
+  for (const int16_t knee : {128, 256}) {
+    const Shorts steeper = size + size - knee;
+    size = steeper > size ? steeper : size;
+  }
+  return halves < 0 ? -size : size;
+}
+
+// The stages of a Hadamard transform that lie between vectors.
+template <typename Vector, int kCount>
+PMO_INLINE void TransformVectors(Vector (&vectors)[kCount]) {
+#pragma GCC unroll 5
+  for (int span = 1; span < kCount; span *= 2) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) {
+      if (i & span) continue;
+      const Vector first = vectors[i], second = vectors[i + span];
+      vectors[i] = first + second, vectors[i + span] = first - second;
+    }
+  }
+}
+
+// Those that lie between the lanes of one.
+template <int kSpan = 1, size_t... kLane>
+PMO_INLINE Floats TransformLanes(Floats values, std::index_sequence<kLane...> lanes) {
+  const Floats signs{(kLane & kSpan ? -1.f : 1.f)...};
+  values = MultiplyAdd(values, signs, __builtin_shufflevector(values, values, (kLane ^ kSpan)...));
+  if constexpr (2 * kSpan < kLanes) return TransformLanes<2 * kSpan>(values, lanes);
+  return values;
+}
+
+// One class serves every width, since each makes the unrolled products longer to compile.
+class Decoder : public Records<kAnyWords> {
+ public:
+  static constexpr int kMiddle = 0;
+  static constexpr int Position(int pair, int half) { return 2 * pair + half; }
+  static constexpr int Pairs() { return kPairs; }
+  static constexpr float Unshift(int) { return 1; }
+
+  PMO_INLINE Decoder(Format format, const void* expert, int64_t rows, int64_t columns, int64_t column)
+      : Records(expert, {format, rows, columns}, column),
+        window_bits_(RowOf(format).window_bits),
+        multiplier_(RowOf(format).multiplier),
+        scale_(Load(column_values_)) {}
+
+  static PMO_INLINE void Rotate(LeftGroup& left) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kGroupVectors; ++i) {
+      const Words negated = Words{} + static_cast<uint32_t>(kTrellisSigns >> i * kLanes);
+      const Floats flipped = BitCast<Floats>(BitCast<Words>(left[i] / 8) ^ negated >> LaneNumbers() << 31);
+      left[i] = TransformLanes(flipped, std::make_index_sequence<kLanes>());
+    }
+    TransformVectors(left);
+  }
+
+  PMO_INLINE Floats Step(int64_t group) const { return ToFloats(Gain(group)) * scale_; }
+
+  template <typename Body>
+  PMO_INLINE void ForEachPair(int64_t group, Body&& body) const {
+    Shorts levels[kPairs];
+    Unpack(group, levels);
+#pragma GCC unroll 32
+    for (int pair = 0; pair < kPairs; ++pair) body(pair, BitCast<Halves>(levels[pair]));
+  }
+
+  template <typename Body>
+  PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
+    ForEachPair(group, [&](int pair, Halves levels) __attribute__((always_inline)) {
+      body(2 * pair, ToFloats(BitCast<Ints>(BitCast<Words>(levels) << 16) >> 16));
+      body(2 * pair + 1, ToFloats(BitCast<Ints>(levels) >> 16));
+    });
+  }
+
+  // Sums of levels fit 16 bits. The transform's last stage is within a pair, and takes in the gain and the signs.
+  template <typename Body>
+  PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
+    Shorts sums[kPairs];
+    Unpack(group, sums);
+    TransformVectors(sums);
+    const Words gain = BitCast<Words>(Gain(group));
+    const Floats scale = scale_ / 8;
+#pragma GCC unroll 64
+    for (int row = 0; row < kGroupRows; ++row) {
+      const Words first = Sign(row) > 0 ? gain : -gain, second = row % 2 ? -first : first;
+      body(row, ToFloats(MultiplyHalves(BitCast<Halves>(sums[row / 2]), (first & 0xffff) | second << 16)) * scale);
+    }
+  }
+
+ private:
+  PMO_INLINE Ints Gain(int64_t group) const {
+    const Ints top = BitCast<Ints>(Word(group, 0) >> 24);
+    Ints gain = Ints{} + TrellisGain(0);
+#pragma GCC unroll 8
+    for (int zeros = 1; zeros < kTrellisGains; ++zeros) gain = top < 256 >> zeros ? TrellisGain(zeros) : gain;
+    return gain;
+  }
+
+  PMO_INLINE void Unpack(int64_t group, Shorts (&levels)[kPairs]) const {
+    if (WordCount() == 4) return UnpackWords<4>(group, levels);
+    if (WordCount() == 5) return UnpackWords<5>(group, levels);
+    WordCount() == 6 ? UnpackWords<6>(group, levels) : UnpackWords<8>(group, levels);
+  }
+
+  template <int kWords>
+  __attribute__((noinline)) void UnpackWords(int64_t group, Shorts* __restrict levels) const {
+    Words words[kWords];
+#pragma GCC unroll 8
+    for (int i = 0; i < kWords; ++i) words[i] = Word(group, i);
+#pragma GCC unroll 32
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const int word = pair * kWords / 32, bit = pair * kWords % 32;
+      const Words straddling = words[word] << 16 | words[(word + 1) % kWords] >> 16;
+      const Words leading = bit <= 16 ? words[word] << bit : straddling << (bit - 16);
+      levels[pair] = LevelsOf((leading >> (32 - window_bits_)) * multiplier_);
+    }
+  }
+
+  int window_bits_;
+  uint32_t multiplier_;
+  Floats scale_;
+};
+
+template <Format, typename Body>
+PMO_INLINE void Visit(const void*, Body&& body) {
+  body(Tag<Decoder>{}, false);
+}
+
+}  // namespace pmo::PMO_ISA::trellis
