@@ -118,15 +118,15 @@ def test_the_built_in_text_is_long_and_does_not_repeat(granite):
     assert "January 01, 2025" in sample
 
 
-def test_the_built_in_text_is_credited_and_apart_from_the_evaluation_text():
+def test_the_built_in_text_is_credited_and_apart_from_the_evaluation_texts():
     def phrases(path):
         words = re.findall(r"\w+", path.read_text().lower())
         return {tuple(words[first : first + 8]) for first in range(len(words) - 7)}
 
-    evaluation = phrases(ROOT / "benchmarks/texts/evaluation.txt")
+    short, long = (phrases(ROOT / "benchmarks/texts" / name) for name in ("evaluation.txt", "long_evaluation.txt"))
     for path in TEXTS.glob("*.txt"):
         assert f"`{path.name}`" in (TEXTS / "README.md").read_text()
-        assert not phrases(path) & evaluation
+        assert not phrases(path) & (short | long)
 
 
 def test_a_sample_comes_from_all_over_a_long_text(tmp_path, monkeypatch):
