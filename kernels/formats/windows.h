@@ -1,51 +1,26 @@
-// What the CPU's decoders of weight-only formats share, for *.simd.cc files. A lane is a column.
-//
-// A format's decode.h gives Decodes(row), and Visit<format>(expert, body), which hands `body` the class that reads
-// kLanes neighbouring columns of that expert. The class has Records, Windows, their TwoCodes, and Step(group).
+// The CPU decoders whose weights are fields of bits, times a scale. One derives from Windows, and adds TwoCodes and
+// Step.
 #pragma once
 
 #include <type_traits>
 
-#include "kernels/common/cpu/simd.h"
-#include "kernels/formats/layout.h"
+#include "kernels/formats/decoder.h"
 
 namespace pmo::PMO_ISA {
-
-typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
-
-// One group of a row of the left operand.
-constexpr int kGroupVectors = kGroupRows / kLanes;
-using LeftGroup = Floats[kGroupVectors];
-
-// The sum of the products of the signed halves of each lane.
-PMO_INLINE Ints MultiplyHalves(Halves a, Words b) {
-#if defined(__AVX512F__)
-  return BitCast<Ints>(_mm512_madd_epi16(BitCast<__m512i>(a), BitCast<__m512i>(b)));
-#elif defined(__AVX2__)
-  return BitCast<Ints>(_mm256_madd_epi16(BitCast<__m256i>(a), BitCast<__m256i>(b)));
-#elif defined(__SSE2__)
-  typedef int16_t Shorts __attribute__((vector_size(16)));
-  return __builtin_ia32_pmaddwd128(BitCast<Shorts>(a), BitCast<Shorts>(b));
-#else
-  const Words words = BitCast<Words>(a);
-  return (BitCast<Ints>(words << 16) >> 16) * (BitCast<Ints>(b << 16) >> 16) +
-         (BitCast<Ints>(words) >> 16) * (BitCast<Ints>(b) >> 16);
-#endif
-}
 
 // Whether a weight is an integer times a scale that its whole group shares, which is all that Windows can decode.
 constexpr bool HasIntegerLevels(FormatRow row) {
   return row.scale_rows == kGroupRows && !row.zero_point_bits && !row.level_count && !row.rotation && !row.window_bits;
 }
 
-// The weight at a position of a group is (window - kMiddle) * step, and a window is kBits of a code, at one of kShifts.
+// A window is kBits of a code, at one of kShifts.
 // Decoder::TwoCodes(group, index) gives two codes that lie 16 bits apart, in the halves of a word.
 template <typename Decoder, int kBits, int kCodeBits, int... kShifts>
 class Windows {
  public:
   static constexpr int kMiddle = 1 << (kBits - 1);
 
-  // A pair is the same window of two such codes. kGroupRows or more if that half holds no weight.
+  // A pair is the same window of two such codes.
   static constexpr int Position(int pair, int half) {
     const int index = pair / kPerCode;
     return (kCodeBits == 16 ? 2 * index + half : index / 2 * 4 + index % 2 + 2 * half) * kPerCode + pair % kPerCode;
@@ -57,7 +32,6 @@ class Windows {
     return pairs;
   }
 
-  // Calls body(pair, windows as integers) for a group, fully unrolled.
   template <typename Body>
   PMO_INLINE void ForEachPair(int64_t group, Body&& body) const {
     constexpr int kPairs = Pairs();
@@ -72,8 +46,8 @@ class Windows {
     }
   }
 
-  // Calls body(position, window as a float) likewise. Windows are masked but left where they lie in their code:
-  // callers fold Unshift(position) into a multiplication that they do anyway.
+  // Windows are masked but left where they lie in their code: callers fold Unshift(position) into a multiplication
+  // that they do anyway.
   template <typename Body>
   PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
     constexpr int kPairs = Pairs();
@@ -91,7 +65,6 @@ class Windows {
 
   static constexpr float Unshift(int position) { return 1.f / (1 << kShift[position % kPerCode]); }
 
-  // Calls body(position, weight) likewise.
   template <typename Body>
   PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
     const Floats step = static_cast<const Decoder*>(this)->Step(group);
@@ -105,73 +78,6 @@ class Windows {
  private:
   static constexpr int kPerCode = sizeof...(kShifts), kShift[] = {kShifts...};
   static constexpr uint16_t kMask = (1 << kBits) - 1;
-};
-
-// One record's words of neighbouring columns: every fourth 16 bytes.
-PMO_INLINE Words LoadQuads(const uint8_t* first) {
-#ifdef __AVX2__
-  const auto quad = [&](int i) { return LoadAs<__m128i>(first + i * 16 * kBundleRecords); };
-#endif
-#if defined(__AVX512F__)
-  const __m512i half = _mm512_mask_broadcast_i32x4(_mm512_maskz_broadcast_i32x4(0xf, quad(0)), 0xf0, quad(1));
-  return BitCast<Words>(
-      _mm512_mask_broadcast_i32x4(_mm512_mask_broadcast_i32x4(half, 0xf00, quad(2)), 0xf000, quad(3)));
-#elif defined(__AVX2__)
-  return BitCast<Words>(_mm256_set_m128i(quad(1), quad(0)));
-#else
-  static_assert(kLanes == 4);
-  return LoadAs<Words>(first);
-#endif
-}
-
-constexpr int kAnyWords = 0;
-
-// The words of kLanes neighbouring columns of one expert.
-template <int kWords>
-class Records {
- public:
-  PMO_INLINE Records(const void* expert, const QuantizedLayout& layout, int64_t column)
-      : tails_(static_cast<const uint8_t*>(expert) + layout.tails_offset +
-               column / kStripColumns * layout.groups * layout.tail_bytes +
-               column % kStripColumns * layout.tail_bytes / kStripColumns),
-        column_values_(reinterpret_cast<const float*>(static_cast<const uint8_t*>(expert) + layout.columns_offset) +
-                       column),
-        words_(static_cast<const uint8_t*>(expert) + layout.words_offset + column % kStripColumns * 4 * kBundleRecords),
-        first_record_(column / kStripColumns * layout.groups),
-        word_count_(layout.words_per_group) {}
-
-  // A strip's groups are followed by those of the next strip, so `group` may be past the last.
-  PMO_INLINE void Prefetch(int64_t group) const {
-    const uint8_t* share = Bundle(group) + Member(group) * 4 * kLanes;
-    for (int word = 0; word < WordCount(); ++word) __builtin_prefetch(share + word * kBundleRecords * kWordBytes);
-  }
-
- protected:
-  PMO_INLINE int WordCount() const { return kWords == kAnyWords ? word_count_ : kWords; }
-
-  PMO_INLINE Words Word(int64_t group, int word) const {
-    return LoadQuads(Bundle(group) + word * kBundleRecords * kWordBytes + Member(group) * 16);
-  }
-
-  const uint8_t* tails_;  // of the columns' first group
-  const float* column_values_;
-
- private:
-  static constexpr int kWordBytes = 4 * kStripColumns;
-
-  PMO_INLINE const uint8_t* Bundle(int64_t group) const {
-    return words_ + ((first_record_ + group) & -kBundleRecords) * WordCount() * kWordBytes;
-  }
-  PMO_INLINE int Member(int64_t group) const { return (first_record_ + group) & (kBundleRecords - 1); }
-
-  const uint8_t* words_;
-  int64_t first_record_;
-  int word_count_;
-};
-
-template <typename T>
-struct Tag {
-  using Type = T;
 };
 
 }  // namespace pmo::PMO_ISA

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "kernels/formats/windows.h"
+#include "kernels/formats/decoder.h"
 
 namespace pmo::PMO_ISA::trellis {
 
@@ -11,33 +11,47 @@ constexpr bool Decodes(FormatRow row) {
          !row.level_count && row.rotation == kGroupRows && row.window_bits > 0 && row.window_bits <= 16;
 }
 
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-
 constexpr int kPairs = kGroupRows / 2;
 constexpr int Sign(int row) { return kTrellisSigns >> row & 1 ? -1 : 1; }
 
+// By how much each value exceeds `knee`, or zero. Neither is negative.
+PMO_INLINE Shorts Excess(Shorts values, int16_t knee) {
+#if defined(__AVX512F__)
+  return BitCast<Shorts>(_mm512_subs_epu16(BitCast<__m512i>(values), _mm512_set1_epi16(knee)));
+#elif defined(__AVX2__)
+  return BitCast<Shorts>(_mm256_subs_epu16(BitCast<__m256i>(values), _mm256_set1_epi16(knee)));
+#elif defined(__SSE2__)
+  return __builtin_ia32_psubusw128(values, Shorts{} + knee);
+#else
+  return (values > knee ? values : knee) - knee;
+#endif
+}
+
+// The float16 of each half, times 2^20. Its magnitude is linear in its bits, with two knees.
 PMO_INLINE Shorts LevelsOf(Words hashes) {
   static_assert(kTrellisLevelMask == 0x8FF0);
   const Shorts halves = BitCast<Shorts>(hashes);
   Shorts size = halves >> 4 & 255;
-  for (const int16_t knee : {128, 256}) {
-    const Shorts steeper = size + size - knee;
-    size = steeper > size ? steeper : size;
-  }
+  size += Excess(size, 128);
+  size += Excess(size, 256);
+#if defined(__AVX512F__)
   return halves < 0 ? -size : size;
+#elif defined(__AVX2__)
+  return BitCast<Shorts>(_mm256_sign_epi16(BitCast<__m256i>(size), BitCast<__m256i>(halves)));
+#else
+  return size * (halves >> 15 | 1);
+#endif
 }
 
-// The stages of a Hadamard transform that lie between vectors.
-template <typename Vector, int kCount>
-PMO_INLINE void TransformVectors(Vector (&vectors)[kCount]) {
-#pragma GCC unroll 5
-  for (int span = 1; span < kCount; span *= 2) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kCount; ++i) {
-      if (i & span) continue;
-      const Vector first = vectors[i], second = vectors[i + span];
-      vectors[i] = first + second, vectors[i + span] = first - second;
-    }
+// The stages of a Hadamard transform that lie between vectors. Depth first, so that most stay in registers.
+template <int kCount, typename Vector>
+PMO_INLINE void TransformVectors(Vector* vectors) {
+  constexpr int kHalf = kCount / 2;
+  if constexpr (kHalf > 1) TransformVectors<kHalf>(vectors), TransformVectors<kHalf>(vectors + kHalf);
+#pragma GCC unroll 16
+  for (int i = 0; i < kHalf; ++i) {
+    const Vector first = vectors[i], second = vectors[i + kHalf];
+    vectors[i] = first + second, vectors[i + kHalf] = first - second;
   }
 }
 
@@ -64,14 +78,14 @@ class Decoder : public Records<kAnyWords> {
         multiplier_(RowOf(format).multiplier),
         scale_(Load(column_values_)) {}
 
-  static PMO_INLINE void Rotate(LeftGroup& left) {
+  static void Rotate(LeftGroup& left) {
 #pragma GCC unroll 16
     for (int i = 0; i < kGroupVectors; ++i) {
       const Words negated = Words{} + static_cast<uint32_t>(kTrellisSigns >> i * kLanes);
       const Floats flipped = BitCast<Floats>(BitCast<Words>(left[i] / 8) ^ negated >> LaneNumbers() << 31);
       left[i] = TransformLanes(flipped, std::make_index_sequence<kLanes>());
     }
-    TransformVectors(left);
+    TransformVectors<kGroupVectors>(left);
   }
 
   PMO_INLINE Floats Step(int64_t group) const { return ToFloats(Gain(group)) * scale_; }
@@ -97,7 +111,7 @@ class Decoder : public Records<kAnyWords> {
   PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
     Shorts sums[kPairs];
     Unpack(group, sums);
-    TransformVectors(sums);
+    TransformVectors<kPairs>(sums);
     const Words gain = BitCast<Words>(Gain(group));
     const Floats scale = scale_ / 8;
 #pragma GCC unroll 64

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/formats/decoders.h"
-#include "kernels/fused_moe/cpu/gemm/product.h"
+#include "kernels/fused_moe/cpu/gemm/left_rows.h"
 
 namespace pmo::PMO_ISA {
 namespace {
@@ -56,38 +56,34 @@ void AddPlain(const Product& product) {
   for (int64_t k = kParts * part; k < product.right.depth; ++k) AddPlainRows<kRows, 1, T>(product, k, 0);
 }
 
-// A group's rows of the left operand, made to fit the windows as the decoder gives them.
-template <int kRows>
-struct GroupFactors {
-  float factors[kRows][kGroupRows];
-};
+// A group of one row of the left operand, made to fit the windows as the decoder gives them.
+using Factors = float[kGroupRows];
 
-template <int kRows, typename Decoder>
-void FitToWindows(const Product& product, int64_t group, bool permuted, GroupFactors<kRows>& to) {
-  for (int row = 0; row < kRows; ++row) {
-    float values[kGroupRows];
-    for (int i = 0; i < kGroupRows; ++i) values[i] = Left(product, row, group * kGroupRows + i);
-    LeftGroup vectors;
-    std::memcpy(vectors, values, sizeof(values));
-    Decoder::Rotate(vectors);
-    std::memcpy(values, vectors, sizeof(values));
+// Not inlined: a copy for each row would take long to compile.
+template <typename Decoder>
+__attribute__((noinline)) void FitToWindows(cpu::Rows row, int64_t group, bool permuted, Factors& to) {
+  LeftGroup left;
+  LoadGroup<Decoder>(row, group, left);
+  Factors values;
+  std::memcpy(values, left, sizeof(values));
 #pragma GCC unroll 64
-    for (int p = 0; p < kGroupRows; ++p) {
-      to.factors[row][p] = (permuted ? values[PermutedRow(p)] : values[p]) * Decoder::Unshift(p);
-    }
-  }
+  for (int p = 0; p < kGroupRows; ++p) to[p] = (permuted ? values[PermutedRow(p)] : values[p]) * Decoder::Unshift(p);
 }
 
 template <int kRows, typename Decoder>
 void AddQuantized(const Product& product, bool permuted) {
   constexpr int kChains = CeilDiv(4, kRows);  // independent sums, to cover a multiply-add's latency
-  constexpr int64_t kGroupsAtOnce = cpu::kProductWorkspaceBytes / sizeof(GroupFactors<kRows>);
-  auto* const left = static_cast<GroupFactors<kRows>*>(product.workspace);
+  constexpr int64_t kGroupsAtOnce = cpu::kProductWorkspaceBytes / sizeof(Factors[kRows]);
+  auto* const left = static_cast<Factors(*)[kRows]>(product.workspace);
   const cpu::Matrix& right = product.right;
   const int64_t groups = right.depth / kGroupRows;
   for (int64_t first = 0; first < groups; first += kGroupsAtOnce) {
     const int64_t count = std::min(kGroupsAtOnce, groups - first);
-    for (int64_t i = 0; i < count; ++i) FitToWindows<kRows, Decoder>(product, first + i, permuted, left[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      for (int row = 0; row < kRows; ++row) {
+        FitToWindows<Decoder>(product.left.From(row), first + i, permuted, left[i][row]);
+      }
+    }
     for (int64_t column = 0; column < product.width; column += kLanes) {
       const Decoder decoder(right.format, right.stored.data, right.depth, right.columns, product.first_column + column);
       Floats totals[kRows];
@@ -100,7 +96,7 @@ void AddQuantized(const Product& product, bool permuted) {
           const Floats level = window - Decoder::kMiddle / Decoder::Unshift(position);
           for (int row = 0; row < kRows; ++row) {
             Floats& sum = sums[row][position % kChains];
-            sum = MultiplyAdd(Broadcast(left[i].factors[row][position]), level, sum);
+            sum = MultiplyAdd(Broadcast(left[i][row][position]), level, sum);
           }
         });
         const Floats step = decoder.Step(first + i);

@@ -5,7 +5,7 @@
 #include <cfloat>
 
 #include "kernels/formats/decoders.h"
-#include "kernels/fused_moe/cpu/gemm/product.h"
+#include "kernels/fused_moe/cpu/gemm/left_rows.h"
 
 namespace pmo::PMO_ISA {
 namespace {
@@ -21,10 +21,6 @@ struct FixedGroup {
   int32_t offset;                        // what subtracting the middle from every window adds to the sum
   float unit;                            // NaN if the group is not finite
 };
-
-PMO_INLINE Floats LoadAt(cpu::Rows row, int64_t k) {
-  return row.dtype == DType::kFloat32 ? Load(row.Row<float>(0) + k) : Load(row.Row<BFloat16>(0) + k);
-}
 
 // The unit whose rounding costs a row's typical value less than half of the layer's tolerance. Typical is the geometric
 // mean of those that are not zero, which outliers hardly move. A float's bits serve as its logarithm.
@@ -116,8 +112,7 @@ void MultiplyRows(const Product& product, bool permuted) {
         const float coarsest = CoarsestUnit(from, product.right.depth, product.right.stored.dtype);
         for (int64_t i = 0; i < count; ++i) {
           LeftGroup group;
-          for (int v = 0; v < kGroupVectors; ++v) group[v] = LoadAt(from, (first + i) * kGroupRows + v * kLanes);
-          Decoder::Rotate(group);
+          LoadGroup<Decoder>(from, first + i, group);
           FitToPairs(group, permuted, left[i][row]);
           while (left[i][row].unit > coarsest) {  // this much goes ahead alone, and the remainders take its place
             AddGroups<Decoder, 1>(product, first + i, 1, &left[i][row], product.sums.From(first_row + row));
