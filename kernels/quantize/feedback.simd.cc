@@ -1,5 +1,6 @@
 // Calibrated encoding. Words are fixed in the order of their rows, and each one aims to cancel the error of those
 // before it as far as the metric sees it: GPTQ's error feedback, with a code word where that has one weight.
+#include "kernels/quantize/carry.h"
 #include "kernels/quantize/columns.h"
 #include "kernels/quantize/metric_search.h"
 
@@ -7,19 +8,6 @@ namespace pmo::PMO_ISA {
 namespace {
 
 constexpr float kHeadroom = 1.2;  // feedback makes targets larger than the weights
-
-// sums[j] = sum over i < rows of metric[i][j] * errors[i]
-void CarryErrors(const float* metric, const Floats* errors, int64_t rows, Floats* sums) {
-  constexpr int kTogether = kLanes == 16 ? 16 : 8;
-  for (int first = 0; first < kGroupRows; first += kTogether) {
-    Floats part[kTogether] = {};
-    for (int64_t i = 0; i < rows; ++i) {
-      PMO_UNROLL
-      for (int j = 0; j < kTogether; ++j) part[j] += metric[i * kGroupRows + first + j] * errors[i];
-    }
-    for (int j = 0; j < kTogether; ++j) sums[first + j] = part[j];
-  }
-}
 
 // Fixes the word at row `first`, takes its levels off the targets, and returns its cost.
 template <int kRows, typename Codes>

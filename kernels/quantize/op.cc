@@ -1,5 +1,6 @@
 // The op pmo_quantize: a piece of one expert, on the CPU. It runs eagerly and is never part of an exported graph.
 #include "kernels/common/paddle/checks.h"
+#include "kernels/quantize/metric_check.h"
 #include "kernels/quantize/quantize.h"
 
 namespace pmo {
@@ -17,12 +18,7 @@ std::vector<Tensor> Forward(const Tensor& w, const OptionalTensor& given_metric,
     Require(w.is_cpu(), "w is on ", w.place(), " but must be on the CPU");
 
     const int64_t groups = shape[0] / kGroupRows, columns = shape[1];
-    const Tensor metric = OrAbsent(given_metric);
-    if (Present(metric)) {
-      RequireShape(metric, "metric", {groups, shape[0], kGroupRows}, "that is [K / 64, K, 64]");
-      Require(metric.dtype() == paddle::DataType::FLOAT32, "metric is ", metric.dtype(), " but must be float32");
-      RequireSamePlace(metric, "metric", w, "w");
-    }
+    const Tensor metric = CheckedMetric(given_metric, w);
     const Tensor words = NewOutput({groups, CodeWords(format), columns}, paddle::DataType::INT32, w.place());
     const Tensor group_scales = NewOutput({groups, columns}, paddle::DataType::INT32, w.place());
     const Tensor column_values = NewOutput({3, columns}, paddle::DataType::FLOAT32, w.place());

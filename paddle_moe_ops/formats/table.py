@@ -12,7 +12,7 @@ STRIP_COLUMNS = 32  # a record is one group of this many neighbouring columns
 # The trellis formats, which docs/trellis.md specifies.
 TRELLIS_SIGNS = 0x9E3779B97F4A7C15  # bit i is set if the rotation negates row i of each group
 TRELLIS_LEVEL_MASK = 0x8FF0  # the bits of a hash's half that make a float16
-TRELLIS_GAINS = (4, 5, 6, 8, 12, 20, 36)  # by a group's leading zero bits; the last is for any more
+TRELLIS_GAINS = (4, 4, 4, 6, 10, 24)  # by a group's leading zero bits; the last is for any more
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,10 @@ STORED_FORMATS = (
     StoredFormat(9, "Wint8Scales32", "wint8", "integers", words=16, scale_bits=32, group_sizes=(64, 128)),
     StoredFormat(10, "W8a8", "w8a8", "bytes", words=16, operand="i8"),
     StoredFormat(11, "Fp8", "fp8", "bytes", words=16, operand="fp8e4nv", min_arch=89),
-    StoredFormat(12, "Trellis2", "trellis2", "trellis", words=4, rotation=64, window_bits=14, multiplier=0x9E3779B1),
-    StoredFormat(13, "Trellis2_5", "trellis2.5", "trellis", words=5, rotation=64, window_bits=14, multiplier=0x9E3779B1),
-    StoredFormat(14, "Trellis3", "trellis3", "trellis", words=6, rotation=64, window_bits=14, multiplier=0x9E3779B1),
-    StoredFormat(15, "Trellis4", "trellis4", "trellis", words=8, rotation=64, window_bits=14, multiplier=0x9E3779B1),
+    StoredFormat(12, "Trellis2", "trellis2", "trellis", words=4, rotation=64, window_bits=12, multiplier=0x4982123D),
+    StoredFormat(
+        13, "Trellis2_5", "trellis2.5", "trellis", words=5, rotation=64, window_bits=12, multiplier=0xC17CF502
+    ),
+    StoredFormat(14, "Trellis3", "trellis3", "trellis", words=6, rotation=64, window_bits=12, multiplier=0xD431A046),
+    StoredFormat(15, "Trellis4", "trellis4", "trellis", words=8, rotation=64, window_bits=13, multiplier=0x8B19B2BE),
 )

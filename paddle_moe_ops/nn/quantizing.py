@@ -15,7 +15,7 @@ from paddle_moe_ops.nn.experts import Experts, Weight
 from paddle_moe_ops.ops.activations import find_kind, name_and_bits
 from paddle_moe_ops.quant import quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
-from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite, row_order
+from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite
 from paddle_moe_ops.quant.metric import finite_floats, metric_of
 
 ROUTED_AT_ONCE = 8192  # tokens
@@ -76,7 +76,7 @@ def quantize_experts(
                 matrix / factors[expert, :, None],
                 Covariance(activations * factors[expert] * importance),
             )
-        return matrix, metric_of(covariance.hessian(), "hessian", row_order(len(matrix), orders["w2"]))
+        return matrix, metric_of(covariance.hessian(), "hessian", len(matrix), find_format(formats["w2"]), orders["w2"])
 
     if "w1" in formats:
         results["w1"] = quantize(

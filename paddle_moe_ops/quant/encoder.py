@@ -11,11 +11,10 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats.arrays import Packed, as_floats
 from paddle_moe_ops.formats.base import Format
-from paddle_moe_ops.formats.layout import ROW_AT
 from paddle_moe_ops.formats.registry import find_format
 from paddle_moe_ops.formats.table import GROUP_ROWS
 from paddle_moe_ops.formats.weight import QuantizedWeight, assemble
-from paddle_moe_ops.quant.metric import Hessian, metric_of
+from paddle_moe_ops.quant.metric import Hessian, metric_of, row_order
 
 # Python sees Ctrl-C only between pieces, and each piece is copied.
 PIECE_WEIGHTS = 2**23
@@ -51,11 +50,11 @@ def quantize(
     if hessian is None and host.is_gpu(place) and found.encodes_on_gpu:
         return QuantizedWeight(format, w.shape, _encode_on_gpu(w, found, k_order, place))
     require_finite(w, "w")
-    row_at = row_order(w.shape[1], k_order)
-    shared = None if hessian is None or callable(hessian) else metric_of(hessian, "hessian", row_at)
+    rows = w.shape[1]
+    shared = None if hessian is None or callable(hessian) else metric_of(hessian, "hessian", rows, found, k_order)
 
     def problem(expert: int) -> Problem:
-        metric = metric_of(hessian(expert), f"hessian({expert})", row_at) if callable(hessian) else shared
+        metric = metric_of(hessian(expert), f"hessian({expert})", rows, found, k_order) if callable(hessian) else shared
         return as_floats(host.expert_array(w, expert), "w"), metric
 
     return encode_experts(found, w.shape, k_order, place, problem, group_size)
@@ -101,11 +100,6 @@ def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, 
             host.rows(data, first, first + len(piece)).copy_(encode(host.as_tensor(piece, place), first), True)
             bar.update(piece.size)
     return data
-
-
-def row_order(rows: int, k_order: str) -> np.ndarray:
-    """The row that each position holds."""
-    return np.arange(rows).reshape(-1, GROUP_ROWS)[:, ROW_AT[k_order]].ravel()
 
 
 def require_finite(w: paddle.Tensor | np.ndarray, name: str) -> None:

@@ -10,23 +10,33 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import stored_type
 from paddle_moe_ops._paddle.host import Array
 from paddle_moe_ops.formats.arrays import FLOAT_TYPES, require_finite
+from paddle_moe_ops.formats.base import Format
+from paddle_moe_ops.formats.layout import ROW_AT
 from paddle_moe_ops.formats.table import GROUP_ROWS
+from paddle_moe_ops.formats.trellis import ROTATION
 
 Hessian: TypeAlias = Array | Callable[[int], Array]
 DAMPING = 0.05  # of the mean diagonal: keeps the feedback from piling error into directions that the inputs lack
 ASYMMETRY = 0.02  # of the largest entry: room for sums made in 16 bits
 
 
-def metric_of(hessian: Array, name: str, row_at: np.ndarray) -> paddle.Tensor | None:
-    """`metric` of kernels/quantize/quantize.h, where position p holds the row `row_at[p]`. None for all zeros."""
-    rows = len(row_at)
+def row_order(rows: int, k_order: str) -> np.ndarray:
+    """The row that each position holds."""
+    return np.arange(rows).reshape(-1, GROUP_ROWS)[:, ROW_AT[k_order]].ravel()
+
+
+def metric_of(hessian: Array, name: str, rows: int, format: Format, k_order: str = "natural") -> paddle.Tensor | None:
+    """`metric` of kernels/quantize/quantize.h, for the rows as the format stores them. None for all zeros."""
     matrix = _checked(hessian, name, rows)
     if not matrix.any():
         return None
     matrix.flat[:: rows + 1] += DAMPING * matrix.diagonal().mean()
-    backwards = row_at[::-1]
+    if format.forms[0].rotation:
+        matrix = (ROTATION.T @ matrix.reshape(-1, GROUP_ROWS, rows)).reshape(-1, GROUP_ROWS) @ ROTATION
+    if k_order != "natural":
+        matrix = matrix.take(row_at := row_order(rows, k_order), 0).take(row_at, 1)
     try:  # Cholesky's factor of the reversed matrix, reversed, is the upper triangular R with R @ R.T == matrix
-        factor = np.linalg.cholesky(matrix.take(backwards, 0).take(backwards, 1)).astype(np.float32)[::-1, ::-1]
+        factor = np.linalg.cholesky(matrix.reshape(rows, rows)[::-1, ::-1]).astype(np.float32)[::-1, ::-1]
     except np.linalg.LinAlgError:
         raise ValueError(f"{name} has a negative eigenvalue but must be a covariance, such as x.T @ x") from None
     diagonal = factor.diagonal()
