@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "kernels/formats/decoder.h"
+#include "kernels/formats/trellis/levels.h"
 
 namespace pmo::PMO_ISA::trellis {
 
@@ -13,35 +13,6 @@ constexpr bool Decodes(FormatRow row) {
 
 constexpr int kPairs = kGroupRows / 2;
 constexpr int Sign(int row) { return kTrellisSigns >> row & 1 ? -1 : 1; }
-
-// By how much each value exceeds `knee`, or zero. Neither is negative.
-PMO_INLINE Shorts Excess(Shorts values, int16_t knee) {
-#if defined(__AVX512F__)
-  return BitCast<Shorts>(_mm512_subs_epu16(BitCast<__m512i>(values), _mm512_set1_epi16(knee)));
-#elif defined(__AVX2__)
-  return BitCast<Shorts>(_mm256_subs_epu16(BitCast<__m256i>(values), _mm256_set1_epi16(knee)));
-#elif defined(__SSE2__)
-  return __builtin_ia32_psubusw128(values, Shorts{} + knee);
-#else
-  return (values > knee ? values : knee) - knee;
-#endif
-}
-
-// The float16 of each half, times 2^20. Its magnitude is linear in its bits, with two knees.
-PMO_INLINE Shorts LevelsOf(Words hashes) {
-  static_assert(kTrellisLevelMask == 0x8FF0);
-  const Shorts halves = BitCast<Shorts>(hashes);
-  Shorts size = halves >> 4 & 255;
-  size += Excess(size, 128);
-  size += Excess(size, 256);
-#if defined(__AVX512F__)
-  return halves < 0 ? -size : size;
-#elif defined(__AVX2__)
-  return BitCast<Shorts>(_mm256_sign_epi16(BitCast<__m256i>(size), BitCast<__m256i>(halves)));
-#else
-  return size * (halves >> 15 | 1);
-#endif
-}
 
 // The stages of a Hadamard transform that lie between vectors. Depth first, so that most stay in registers.
 template <int kCount, typename Vector>
