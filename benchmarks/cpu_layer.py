@@ -36,6 +36,11 @@ class Case(NamedTuple):
     def dtype(self) -> str:
         return self.weights if self.weights in TOLERANCE else "bfloat16"
 
+    @property
+    def passes(self) -> int:
+        """How many products a matrix takes part in. A quantised one has no gradient."""
+        return 1 + self.backward * (2 if self.weights in TOLERANCE else 1)
+
     def __str__(self) -> str:
         return (
             f"Granite {self.weights}, {self.tokens} token{'s' * (self.tokens > 1)}{', with backward' * self.backward}"
@@ -44,8 +49,8 @@ class Case(NamedTuple):
 
 CASES = [
     *(Case(dtype, *rest) for dtype in ("float32", "bfloat16") for rest in [(1,), (16,), (512,), (512, True)]),
-    *(Case("wint2", tokens) for tokens in (1, 16, 512)),
-    *(Case(weights, 1) for weights in ("wint2.5", "wint2.75", "float16")),
+    *(Case(format, *rest) for format in ("wint2", "trellis2") for rest in [(1,), (16,), (512,), (512, True)]),
+    *(Case(weights, 1) for weights in ("wint2.5", "wint2.75", "trellis2.5", "trellis3", "trellis4", "float16")),
 ]
 
 
@@ -113,7 +118,10 @@ def _step(
     y_grad: paddle.Tensor | None,
 ) -> list[paddle.Tensor]:
     y = forward(x, logits, layer)
-    return [y] if y_grad is None else [y, *paddle.grad(y, [x, logits, *layer], y_grad)]
+    if y_grad is None:
+        return [y]
+    trained = [weight for weight in layer if isinstance(weight, paddle.Tensor) and not weight.stop_gradient]
+    return [y, *paddle.grad(y, [x, logits, *trained], y_grad)]
 
 
 def _checked_error(
@@ -183,7 +191,7 @@ def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_layers: lis
             us, *limit_us, loop_us = _best_microseconds(
                 [ours, *([way] for way in limit.ways), loop], not bound_by_memory
             )
-    size, flops = layer_bytes * touched, 6 * case.tokens * TOP_K * HIDDEN * INTERMEDIATE * (3 if case.backward else 1)
+    size, flops = layer_bytes * touched, 6 * case.tokens * TOP_K * HIDDEN * INTERMEDIATE * case.passes
     least_us = min(limit_us) * (size if bound_by_memory else flops) / limit.work
     return {
         "case": str(case),
@@ -209,5 +217,7 @@ def run(cases: Sequence[Case] = CASES) -> Iterator[dict[str, Any]]:
     ]
     for weights, group in itertools.groupby(cases, lambda case: case.weights):
         layers, layer_bytes = _layers(weights)
+        for matrix in itertools.chain(*loop_layers):  # the loop gives the same gradients as we do
+            matrix.stop_gradient = weights not in TOLERANCE
         for case in group:
             yield _row(case, layers, layer_bytes, loop_layers)

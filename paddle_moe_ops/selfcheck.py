@@ -4,6 +4,7 @@
 product does not depend on the reference. Inputs come from NumPy: only our own kernels are on trial.
 """
 
+import functools
 import signal
 import sys
 
@@ -29,6 +30,7 @@ Weight = np.ndarray | pmo.QuantizedWeight
 Results = dict[str, np.ndarray]
 
 
+@functools.lru_cache(maxsize=1)  # a format's dtypes share them, since encoding can take seconds
 def random_weights(format: str) -> dict[str, Weight]:
     generator = np.random.default_rng(0)
     shapes = {"w1": (EXPERTS, HIDDEN, 2 * INTERMEDIATE), "w2": (EXPERTS, INTERMEDIATE, HIDDEN)}
@@ -97,7 +99,7 @@ def check(format: str, dtype: str) -> bool:
     """Print one line, piece by piece, so that after a crash it shows how far the case got."""
     limit = LIMITS[dtype] + ROUNDING.get(format, 0)
     wrong: set[str] = set()
-    print(f"{format:<10}{dtype:<10}{limit:>7.1e}", end="", flush=True)
+    print(f"{format:<12}{dtype:<10}{limit:>7.1e}", end="", flush=True)
     try:
         weights = random_weights(format)
         for tokens in TOKEN_COUNTS:
@@ -115,11 +117,11 @@ def main() -> int:
     device = paddle.get_device()
     capability = paddle.device.cuda.get_device_capability() if host.is_gpu(device) else None
     print(f"The worst relative error on {device}, forward and backward, by number of tokens:\n")
-    print(f"{'weights':<10}{'dtype':<10}{'limit':>7}" + "".join(f"{tokens:>9}" for tokens in TOKEN_COUNTS))
+    print(f"{'weights':<12}{'dtype':<10}{'limit':>7}" + "".join(f"{tokens:>9}" for tokens in TOKEN_COUNTS))
     passed = []
     for format in (PLAIN, *FORMATS):
         if capability and format != PLAIN and capability < divmod(FORMATS[format].min_arch, 10):
-            print(f"{format:<10}not run: it needs sm_{FORMATS[format].min_arch} or newer")
+            print(f"{format:<12}not run: it needs sm_{FORMATS[format].min_arch} or newer")
         else:
             passed += [check(format, dtype) for dtype in LIMITS]
     print(f"\n{sum(passed)} of {len(passed)} cases passed.")

@@ -98,7 +98,9 @@ def only_some_ranks_want_their_tokens_gradient():
     compare("expert", "split", make, run=functools.partial(step, x_trains=world().rank == 1))
 
 
-@case(*[(*way, format) for way in WAYS[::3] for format in ("wint2", "wint2.5", "wint2.75", "wint4", "wint8")])
+@case(
+    *[(*way, format) for way in WAYS[::3] for format in ("wint2", "wint2.5", "wint2.75", "trellis2", "wint4", "wint8")]
+)
 def quantised_experts(mode, tokens, format):
     compare(mode, tokens, functools.partial(Model, 256, format, experts=5))
 

@@ -17,7 +17,7 @@ from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to
 QUANTIZED = {
     "wint2": ("wint2", {}),
     "wint2-permuted": ("wint2", {"k_order": "permuted"}),
-    **{format: (format, {}) for format in ("wint2.5", "wint2.75", "wint4", "wint8", "w8a8", "fp8")},
+    **{format: (format, {}) for format in ("wint2.5", "wint2.75", "trellis2.5", "wint4", "wint8", "w8a8", "fp8")},
     "wint4-64": ("wint4", {"group_size": 64}),
     "wint4-128": ("wint4", {"group_size": 128}),
     "wint8-128": ("wint8", {"group_size": 128}),

@@ -10,8 +10,9 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.quant.encoder import row_order
 from paddle_moe_ops.quant.rounding import rounded_rows
-from paddle_moe_ops.reference import scaled, wintx
+from paddle_moe_ops.reference import scaled, trellis, wintx
 from tests.support.tensors import assert_same_bits
+from tests.support.weights import TRELLISES
 
 VARIANTS = [
     (name, k_order, group_size)
@@ -32,7 +33,10 @@ def quantized(format, k_order, group_size, columns):
 def test_dequantised_values(format, k_order, group_size, columns):
     weight = quantized(format, k_order, group_size, columns)
     packed = weight.packed_expert(1)
-    expected = scaled.decode(format, **packed) if "scale" in packed else wintx.decode(format, k_order=k_order, **packed)
+    if "scale" in packed:
+        expected = (trellis if format in TRELLISES else scaled).decode(format, **packed)
+    else:
+        expected = wintx.decode(format, k_order=k_order, **packed)
     assert_same_bits(weight.dequantize_expert(1), expected)
 
 

@@ -57,6 +57,8 @@ def test_a_row_without_a_module_is_an_error():
         ({"zero_point_bits": 4}, "sets zero_point_bits"),
         ({"levels": (0.0, 0.5)}, "sets levels"),
         ({"rotation": 64}, "sets rotation"),
+        ({"window_bits": 12}, "sets window_bits"),
+        ({"multiplier": 3}, "sets multiplier"),
         ({"name": "wint4", "scale_bits": 16}, "the rows of wint4 must differ in size"),
         ({"name": "wint2"}, "the rows of wint2 name different decoders"),
     ],

@@ -57,5 +57,12 @@ def test_the_largest_sum_of_a_group_does_not_overflow(sign):
     case.check("cpu")
 
 
+@pytest.mark.parametrize("outlier", [1e4, 1e15])
+def test_an_outlier_that_the_rotation_spreads(outlier):
+    case = Case.random(3, 128, 64, 1, 1, dtype="bfloat16", kind="trellis2-bytes")
+    case.x[:, 70] = outlier
+    case.check("cpu")
+
+
 def test_more_groups_than_the_workspace_holds():
     Case.random(5, 32768, 8, 1, 1, dtype="float16", kind="wint4", w2_kind="plain").check("cpu")

@@ -46,6 +46,8 @@ def cases():
         shape = tokens, 576, 192, 3, 2, dtype
         yield Case.random(*shape, kind="wint2.5-bytes", w2_kind="wint2.75-bytes", biases=True)
         yield Case.random(*shape, kind="wint2-bytes", w2_kind="wint2-float-permuted", biases=True)
+        yield Case.random(*shape, kind="trellis2-bytes", w2_kind="trellis2.5-bytes", biases=True)
+        yield Case.random(tokens, 128, 64, 3, 2, dtype, kind="trellis3-bytes", w2_kind="trellis4-bytes", biases=True)
         yield Case.random(tokens, 77, 64, 3, 2, dtype, w2_kind="wint2-any", biases=True)
         yield Case.random(*shape, kind="wint4-64-float16", w2_kind="wint8-128-bfloat16", biases=True)
         yield Case.random(tokens, 1088, 64, 3, 2, dtype, kind="w8a8", w2_kind="fp8", biases=True)

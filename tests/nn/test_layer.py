@@ -180,7 +180,7 @@ def test_moving_between_devices(gpu):
 
 @pytest.mark.filterwarnings("error:Skip loading")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("saved", [None, "wint2", "wint2.75"])
+@pytest.mark.parametrize("saved", [None, "wint2", "wint2.75", "trellis2.5"])
 @pytest.mark.parametrize("loading", [None, "wint2"])
 def test_a_state_dict_loads_whatever_the_formats(device, tmp_path, saved, loading, dtype):
     source, x = Parent(1, saved, dtype=dtype, **EVERYTHING), tokens(9, dtype=dtype)

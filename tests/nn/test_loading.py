@@ -139,7 +139,9 @@ def test_the_two_weights_can_change_places():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("saved", "loading"), [("wint2", None), ("wint2", "wint2"), ("w8a8", "fp8"), (None, "w8a8")])
+@pytest.mark.parametrize(
+    ("saved", "loading"), [("wint2", None), ("wint2", "wint2"), ("wint4", "trellis4"), ("w8a8", "fp8"), (None, "w8a8")]
+)
 def test_paddle_model_saves_and_loads(device, tmp_path, saved, loading, dtype):
     source = Parent(1, saved, calibrated=saved == "w8a8", dtype=dtype, **EVERYTHING)
     target = Parent(2, loading, calibrated=loading == "w8a8", dtype=dtype, **EVERYTHING)

@@ -23,6 +23,7 @@ MODELS = {
     "everything": {"dtype": "bfloat16", **EVERYTHING},
     "wint2": {"dtype": "bfloat16", "format": "wint2"},
     "wint2.5-everything": {"dtype": "float32", "format": "wint2.5", **EVERYTHING},
+    "trellis3": {"dtype": "bfloat16", "format": "trellis3"},
     "wint4": {"dtype": "float16", "format": "wint4"},
     "smoothed": {"dtype": "float32", "format": "w8a8", "calibrated": True},
 }

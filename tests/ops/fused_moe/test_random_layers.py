@@ -66,6 +66,8 @@ def test_layer(device, poisoned, case_seed, sort):
         (64, 37, "float32", "wint2-float", "plain"),
         (64, 37, "bfloat16", "wint2.75", "plain"),
         (75, 64, "bfloat16", "plain", "wint2.5"),
+        (192, 37, "bfloat16", "trellis2.5-bytes", "plain"),
+        (75, 192, "float32", "plain", "trellis3-bytes"),
         (192, 64, "bfloat16", "wint4", "wint8-64-float32"),
         (64, 192, "float16", "wint8", "wint4-128-float32"),
         (192, 37, "bfloat16", "wint8-128-bfloat16", "plain"),
