@@ -8,10 +8,12 @@ A weight-only one gives the following. `column_set` and `four` are a thread's co
     row_in_slot(slot, weights, FORMAT)         the row of its group that a slot of `unpack` holds
     own_tails(tails, column_set, four, FORMAT) a thread's place in a record's tail
     load_constants(weights, parameters, thread, four, strips, FORMAT)      what `unpack` needs, whatever the step
-    unpack(words, tail, constants, groups_left, FORMAT, CODES, PTX)        a group as 32 registers of two float16
+    group_scaling(words, tail, constants, groups_left, FORMAT, PTX)        what it needs for a whole group
+    unpack(words, tail, constants, scaling, FORMAT, CODES, PTX)            a group as 32 registers of two float16
     dequantize(source, out, live, column, strips, width, FORMAT)           stores a group's exact values
 
-One with an 8-bit operand gives `decodes` and a `dequantize` of its own kind.
+If its row has a `rotation`, `unpack` gives rotated weights, and `dequantize`, of its own kind, turns them back. One with
+an 8-bit operand gives only `decodes` and a `dequantize` of its own kind.
 """
 
 import importlib

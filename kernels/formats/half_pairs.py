@@ -64,3 +64,32 @@ def pick_bytes(a, b, SELECTOR: tl.constexpr, PTX: tl.constexpr):
             source = b if (SELECTOR >> 4 * i) & 4 else a
             result |= ((source >> 8 * ((SELECTOR >> 4 * i) & 3)) & 0xFF) << 8 * i
         return result
+
+
+@triton.jit
+def funnel(high, low, bits, PTX: tl.constexpr):
+    """The 32 bits that start `bits` below the top of `high`, and run on into `low`. Both are uint32."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "shf.l.wrap.b32 $0, $2, $1, $3;", "=r,r,r,r", [high, low, bits], tl.uint32, True, 1
+        )
+    else:
+        return high << bits | low >> 1 >> 31 - bits
+
+
+@triton.jit
+def lifted(word, BITS: tl.constexpr, PTX: tl.constexpr):
+    """A uint32 shifted left by the multiplier, which relieves the pipe that shifts and masks."""
+    if PTX:
+        return tl.inline_asm_elementwise("mul.lo.u32 $0, $1, $2;", "=r,r,r", [word, 1 << BITS], tl.uint32, True, 1)
+    else:
+        return word << BITS
+
+
+@triton.jit
+def leading_zeros(word, PTX: tl.constexpr):
+    """Of a uint32 that is not zero."""
+    if PTX:
+        return tl.inline_asm_elementwise("bfind.shiftamt.u32 $0, $1;", "=r,r", [word], tl.int32, True, 1)
+    else:
+        return 1023 + 31 - (word.to(tl.float64).to(tl.int64, bitcast=True) >> 52).to(tl.int32)

@@ -66,6 +66,12 @@ def load_words(words, live, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def next_word(packed):
+    """The first word, and the rest moved up. Loops use it, as compiling takes the square of the number of stores."""
+    return packed[0], packed[1:] + packed[:1]
+
+
+@triton.jit
 def level(word, FIRST: tl.constexpr, BITS: tl.constexpr):
     """A window's signed value. It is put under an exponent that makes its first bit worth 1, to save a conversion."""
     AT: tl.constexpr = FIRST % 16

@@ -47,8 +47,7 @@ def load_constants(weights, parameters, thread, four, strips, FORMAT: tl.constex
 
 
 @triton.jit
-def unpack(words, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
-    BITS: tl.constexpr = words_per_group(FORMAT) // 2
+def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX: tl.constexpr):
     if tail_words(FORMAT):
         normaliser, scale_type, group = constants
         if tail_words(FORMAT) == STRIP:
@@ -58,7 +57,13 @@ def unpack(words, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.
         scale = tl.where(group < groups_left, scale * normaliser, 0.0)  # another strip's might overflow
     else:
         scale = constants[0]
-    scale, offset = scales(scale, BITS, HEADROOM, PTX)
+    return scales(scale, words_per_group(FORMAT) // 2, HEADROOM, PTX)
+
+
+@triton.jit
+def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
+    BITS: tl.constexpr = words_per_group(FORMAT) // 2
+    scale, offset = scaling
     registers = ()
     for i in tl.static_range(len(words)):
         if BITS == 4:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kernels.formats.half_pairs import pick_bytes
 from kernels.formats.layout import GROUP, PERMUTED_FIELD, STRIP
-from kernels.formats.windows import BOTH, has_integer_levels, level, load_words, scales, shifted, windows
+from kernels.formats.windows import BOTH, has_integer_levels, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4096.0), tl.constexpr(3)
 INTEGER_CODES, FLOAT_CODES = map(tl.constexpr, range(2))  # as CodeKind in layout.h
@@ -68,11 +68,17 @@ def load_constants(weights, parameters, thread, four, strips, FORMAT: tl.constex
 
 
 @triton.jit
-def unpack(words, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
-    code_scale, code_zp, nibble = constants
+def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    _, _, nibble = constants
+    return scales((tail >> nibble) & 15, 6, HEADROOM, PTX)
+
+
+@triton.jit
+def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
+    code_scale, code_zp, _ = constants
     if CODES == INTEGER_CODES:
         code_scale, code_zp = code_scale.to(tl.int32), code_zp.to(tl.int32) * BOTH
-    scale, offset = scales((tail >> nibble) & 15, 6, HEADROOM, PTX)
+    scale, offset = scaling
     AT: tl.constexpr = 1 if CODES == FLOAT_CODES else 0
     registers = ()
     for i in tl.static_range(8):
@@ -101,8 +107,10 @@ def dequantize(source, out, live, column, strips, width, FORMAT: tl.constexpr):
     code_zp = tl.load(parameters + 2 * strips * STRIP, live, other=0.0)
     permuted = tl.load(weights + PERMUTED_FIELD) != 0
     step = scale.to(tl.float32) * tl.load(parameters, live, other=0.0)
-    for position in tl.static_range(GROUP):
-        if position % 4 == 0:
-            code = _exact_code((packed[position // 16] >> (position // 4 % 4 * 8)) & 0xFF, code_scale, code_zp)
-        row = tl.where(permuted, _permuted_row(position), position)
-        tl.store(out + row * width, level(code, 9 - position % 4 * 3, 6) * step, live)
+    for first in range(0, GROUP, 16):
+        word, packed = next_word(packed)
+        for i in tl.static_range(16):
+            if i % 4 == 0:
+                code = _exact_code((word >> 2 * i) & 0xFF, code_scale, code_zp)
+            row = tl.where(permuted, _permuted_row(i) + first // 8, first + i)
+            tl.store(out + row * width, level(code, 9 - i % 4 * 3, 6) * step, live)

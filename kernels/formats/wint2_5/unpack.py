@@ -8,7 +8,7 @@ import triton.language as tl
 from kernels.formats import windows as shared
 from kernels.formats.half_pairs import pick_bytes
 from kernels.formats.layout import GROUP
-from kernels.formats.windows import has_integer_levels, level, load_words, scales, shifted, windows
+from kernels.formats.windows import has_integer_levels, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4.0), tl.constexpr(1)
 own_tails, load_constants = shared.half_word_tails, shared.no_constants
@@ -26,9 +26,14 @@ def row_in_slot(slot, weights, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def unpack(words, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
+def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    return scales((words[4] >> 16) & 0x1FFF, 3, HEADROOM, PTX)
+
+
+@triton.jit
+def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
     last = words[4]
-    scale, offset = scales((last >> 16) & 0x1FFF, 3, HEADROOM, PTX)
+    scale, offset = scaling
     registers = ()
     for i in tl.static_range(4):
         for j in tl.static_range(3):
@@ -52,5 +57,7 @@ def dequantize(source, out, live, column, strips, width, FORMAT: tl.constexpr):
     _, words, _, parameters = source
     packed = load_words(words, live, FORMAT)
     step = ((packed[4] >> 16) & 0x1FFF).to(tl.float32) * tl.load(parameters, live, other=0.0)
-    for row in tl.static_range(GROUP):
-        tl.store(out + row * width, level(packed[row // 14], _first_bit(row), 3) * step, live)
+    for first in range(0, GROUP, 14):
+        word, packed = next_word(packed)
+        for i in tl.static_range(14):
+            tl.store(out + (first + i) * width, level(word, _first_bit(i), 3) * step, live & (first + i < GROUP))

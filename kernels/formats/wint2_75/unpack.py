@@ -8,7 +8,7 @@ import triton.language as tl
 from kernels.formats import windows as shared
 from kernels.formats.half_pairs import pick_bytes
 from kernels.formats.layout import GROUP, STRIP
-from kernels.formats.windows import has_integer_levels, level, load_words, scales, shifted, windows
+from kernels.formats.windows import has_integer_levels, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4096.0), tl.constexpr(1)
 own_tails, load_constants = shared.half_word_tails, shared.no_constants
@@ -26,9 +26,14 @@ def row_in_slot(slot, weights, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def unpack(words, tail, constants, groups_left, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
+def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    return scales((tail.to(tl.int32) >> 8) & 15, 4, HEADROOM, PTX)
+
+
+@triton.jit
+def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
     tail = tail.to(tl.int32)
-    scale, offset = scales((tail >> 8) & 15, 4, HEADROOM, PTX)
+    scale, offset = scaling
     registers = ()
     for i in tl.static_range(10):
         bits = shifted(words[i // 2], 8) if i % 2 else words[i // 2]
@@ -44,5 +49,8 @@ def dequantize(source, out, live, column, strips, width, FORMAT: tl.constexpr):
     packed = load_words(words, live, FORMAT)
     packed += (tl.load(tails + column % STRIP // 2, live) >> (column % 2 * 16),)
     step = ((packed[5] >> 8) & 15).to(tl.float32) * tl.load(parameters, live, other=0.0)
-    for row in tl.static_range(GROUP):
-        tl.store(out + row * width, level(packed[row // 12], row // 3 % 4 * 8 + 4 - row % 3 * 2, 4) * step, live)
+    for first in range(0, GROUP, 12):
+        word, packed = next_word(packed)
+        for i in tl.static_range(12):
+            value = level(word, i // 3 * 8 + 4 - i % 3 * 2, 4) * step
+            tl.store(out + (first + i) * width, value, live & (first + i < GROUP))

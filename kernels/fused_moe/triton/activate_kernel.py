@@ -6,6 +6,7 @@ import triton.language as tl
 from kernels.activations.activate import ARGUMENTS
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, prefetch, present
+from kernels.formats.rotation import has_rotation
 from kernels.fused_moe.triton import staging
 from kernels.fused_moe.triton.epilogue import epilogue, keep_by_pointer
 from kernels.fused_moe.triton.pairs import expert_of, looked_up, weight_of
@@ -56,6 +57,7 @@ def activate(
     run, first = staging.row_and_column(width, WHOLE_ROWS)
     first_row, end_row = run * rows_each, tl.minimum((run + 1) * rows_each, pairs)
     rows_met = tl.arange(0, BLOCK_N) if present(hidden) else staging.staging_order(weights, format, BLOCK_N)
+    form = rows_met, has_rotation(format)
     routing = order, topk_weights, ids, wide_ids, experts
     expert, weight = _routing_of_row(routing, first_row, end_row)
     follow_previous_kernel(HOPPER)
@@ -73,7 +75,7 @@ def activate(
                 tl.store(hidden + row * width + column, _activated(source, column), column < width)
             else:
                 staging.store_staged(
-                    _activated, source, staged, staged_scales, row, weight, first, width, rows_met, HELD, WHOLE_ROWS
+                    _activated, source, staged, staged_scales, row, weight, first, width, form, HELD, WHOLE_ROWS
                 )
         expert, weight = following
 
@@ -89,7 +91,10 @@ KERNEL = Kernel(
         pairs="i32", rows_each="i32",
     ),
     variants=variants(
-        [dict(DTYPE=dtype, PARTS=parts) for dtype in ("fp16", "bf16") for parts in ("fp32", dtype)],
+        [
+            *variants(DTYPE=["fp16", "bf16"], PARTS=["fp32"]),
+            *(dict(DTYPE=dtype, PARTS=dtype, only_arch=90) for dtype in ("fp16", "bf16")),  # of the Gluon kernel
+        ],
         [*staging.PROGRAMS, _MANY_ROWS],
     ),
     keys=["DTYPE", "PARTS", "WHOLE_ROWS", "num_warps"],

@@ -51,10 +51,12 @@ def decode_product(
                 for i in tl.static_range(words_per_group(FORMAT)):
                     packed += (tl.load(words + (step * words_per_group(FORMAT) + i) * WORD_STRIDE),)
                 tail = decoding.load_tail(tails, step, FORMAT)
-                registers = decoder(FORMAT).unpack(packed, tail, constants, groups - 4 * step, FORMAT, CODES, PTX)
+                scaling = decoder(FORMAT).group_scaling(packed, tail, constants, groups - 4 * step, FORMAT, PTX)
+                registers = decoder(FORMAT).unpack(packed, tail, constants, scaling, FORMAT, CODES, PTX)
                 part = tl.zeros_like(total)
                 for i in tl.static_range(4):
-                    part = tl.dot(decoding.operand(registers, 8 * i, 8, PTX), tl.load(x + (step * STEP + 64 * i)), part)
+                    left = decoding.operand(registers[8 * i : 8 * i + 8], PTX)
+                    part = tl.dot(left, tl.load(x + (step * STEP + 64 * i)), part)
                 total = tl.fma(part, x_scale[None, :], total)
 
     column = first_strip * STRIP + tl.arange(0, WARPS * STRIP)

@@ -61,21 +61,21 @@ def load_tail(tails, step, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _joined(registers, FIRST: tl.constexpr, COUNT: tl.constexpr, STRIDE: tl.constexpr, PTX: tl.constexpr):
+def _joined(registers, PTX: tl.constexpr):
     """Adds an axis for the two halves, then one for each bit of the register's number, highest first."""
-    if COUNT == 1:
-        low, high = halves(registers[FIRST], PTX)
+    if len(registers) == 1:
+        low, high = halves(registers[0], PTX)
         return tl.join(low, high)
     else:
-        even = _joined(registers, FIRST, COUNT // 2, 2 * STRIDE, PTX)
-        return tl.join(even, _joined(registers, FIRST + STRIDE, COUNT // 2, 2 * STRIDE, PTX))
+        return tl.join(_joined(registers[0::2], PTX), _joined(registers[1::2], PTX))
 
 
 @triton.jit
-def operand(registers, FIRST: tl.constexpr, COUNT: tl.constexpr, PTX: tl.constexpr):
+def operand(registers, PTX: tl.constexpr):
     """COUNT registers a column as a [columns, 8 * COUNT] matrix. The tensor cores want this layout, so it is free."""
+    COUNT: tl.constexpr = len(registers)
     # Axes: warp, column set, group, column (2 bits), half, register.
-    weights = _joined(registers, FIRST, COUNT, 1, PTX).reshape(WARPS, 8, 4, 2, 2, 2, COUNT)
+    weights = _joined(registers, PTX).reshape(WARPS, 8, 4, 2, 2, 2, COUNT)
     return opaque(weights.permute(3, 0, 4, 1, 6, 2, 5).reshape(WARPS * STRIP, 8 * COUNT), PTX)
 
 

@@ -11,6 +11,7 @@ from kernels.common.gpu.device_functions import follow_previous_kernel
 from kernels.formats import layout
 from kernels.formats.decoders import EIGHT_BITS, WEIGHT_ONLY, decoder, is_eight_bit
 from kernels.formats.layout import GROUP, STRIP, tail_words
+from kernels.formats.rotation import is_rotated
 
 
 @triton.jit
@@ -19,7 +20,7 @@ def expand(
     out,  # [chunk_experts, groups * GROUP, width]
     row_starts,  # from the sort: experts with no rows are skipped
     first_expert, expert_words, tails_offset, columns_offset, groups, width,
-    FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
+    FORMAT: tl.constexpr, BLOCK_N: tl.constexpr, PTX: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     blocks, strips, expert = tl.cdiv(width, BLOCK_N), tl.cdiv(width, STRIP), first_expert + tl.program_id(1)
     first_group = tl.program_id(0) // blocks * 4
@@ -31,6 +32,11 @@ def expand(
     out += tl.program_id(1).to(tl.int64) * groups * GROUP * width
     if is_eight_bit(FORMAT):
         decoder(FORMAT).dequantize(weights, out, first_group * GROUP, column, groups * GROUP, strips, width, FORMAT)
+    elif is_rotated(FORMAT):
+        scales = (weights + columns_offset).to(tl.pointer_type(tl.float32))
+        decoder(FORMAT).dequantize(
+            weights + layout.HEADER_WORDS, scales, out, first_group, column, groups, width, FORMAT, PTX
+        )
     else:
         group = first_group + tl.arange(0, 4)[:, None]
         record, live = column // STRIP * groups + group, (group < groups) & (column < width)
@@ -52,7 +58,7 @@ KERNEL = Kernel(
     variants=variants(
         [*variants(FORMAT=WEIGHT_ONLY), *EIGHT_BITS],
         [dict(ALIGNED=True, BLOCK_N=128), dict(ALIGNED=False, BLOCK_N=32)],
-        DTYPE=["fp32", "fp16", "bf16"], num_warps=[4],
+        DTYPE=["fp32", "fp16", "bf16"], num_warps=[4], PTX=[True],
     ),
     keys=["FORMAT", "DTYPE", "ALIGNED"],
     grid=["CeilDiv(groups, 4) * CeilDiv(width, BLOCK_N)", "chunk_experts"],

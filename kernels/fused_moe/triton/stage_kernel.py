@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel
+from kernels.formats.rotation import has_rotation
 from kernels.fused_moe.triton import staging
 from kernels.fused_moe.triton.pairs import looked_up, weight_of
 
@@ -29,11 +30,9 @@ def stage(
     follow_previous_kernel(HOPPER)
     pair = looked_up(order, row)
     if pair >= 0:
-        rows_met = staging.staging_order(weights, format, BLOCK_N)
+        form = staging.staging_order(weights, format, BLOCK_N), has_rotation(format)
         values, weight = (source + row.to(tl.int64) * width, width), weight_of(topk_weights, pair, pair >= 0)
-        staging.store_staged(
-            _load, values, staged, staged_scales, row, weight, first, width, rows_met, HELD, WHOLE_ROWS
-        )
+        staging.store_staged(_load, values, staged, staged_scales, row, weight, first, width, form, HELD, WHOLE_ROWS)
 
 
 KERNEL = Kernel(

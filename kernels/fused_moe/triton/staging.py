@@ -1,13 +1,15 @@
 """Activations as decode_product_kernel.py reads them: float16, in its order, in steps with a scale each.
 
 The scale is a power of two that puts the largest value near the top of float16, so bfloat16 keeps its range and, down
-to 2^-28 of that value, every bit. If WHOLE_ROWS, a row's steps share one scale.
+to 2^-28 of that value, every bit. If WHOLE_ROWS, a row's steps share one scale. Rows that meet rotated weights are
+rotated too, in float32.
 """
 
 import triton
 import triton.language as tl
 
 from kernels.codegen.declaration import Variant
+from kernels.formats import rotation
 from kernels.formats.decoders import row_in_slot
 from kernels.formats.layout import GROUP
 
@@ -40,19 +42,28 @@ def _magnitudes(values):
 
 
 @triton.jit
-def _store(staged, staged_scales, first, steps, values, exponent, weight, rows_met):
+def _store(staged, staged_scales, first, steps, values, exponent, weight, form):
+    rows_met, rotated = form
     place, step = first + tl.arange(0, values.shape[0]), first // STEP + tl.arange(0, values.shape[0] // STEP)
     tl.store(staged_scales + step, (exponent << 23).to(tl.float32, bitcast=True) * weight, step < steps)
-    scaled = (values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(tl.float16)
-    tl.store(staged + place, tl.gather(scaled, rows_met, 0), place < steps * STEP)
+    factor = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    if rotated:
+        scaled = rotation.rotate(values, factor).to(tl.float16)
+    else:
+        scaled = tl.gather((values * factor).to(tl.float16), rows_met, 0)
+    tl.store(staged + place, scaled, place < steps * STEP)
 
 
 @triton.jit
 def store_staged(
-    values_at: tl.constexpr, source, staged, staged_scales, row, weight, first, width, rows_met, HELD: tl.constexpr,
+    values_at: tl.constexpr, source, staged, staged_scales, row, weight, first, width, form, HELD: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Stage a share of a row, times `weight`. values_at(source, columns) gives float32, and zeros past `width`."""
+    """Stage a share of a row, times `weight`. values_at(source, columns) gives float32, and zeros past `width`.
+
+    `form` is what the weights ask for: their `staging_order`, and whether they are rotated.
+    """
+    rows_met, rotated = form
     BLOCK_N: tl.constexpr = rows_met.shape[0]
     steps, block = tl.cdiv(width, STEP), tl.arange(0, BLOCK_N)
     held = (values_at(source, first + block),)
@@ -66,11 +77,11 @@ def store_staged(
     if WHOLE_ROWS:
         for later in range(HELD * BLOCK_N, width, BLOCK_N):
             largest = tl.maximum(largest, _magnitudes(values_at(source, later + block)))
-    exponent = tl.maximum((tl.max(largest) >> 23) - 14, 1)
+    exponent = tl.maximum((tl.max(largest) >> 23) - 14, 1) + tl.where(rotated, rotation.GROWTH_BITS, 0)
     staged, staged_scales = staged + row.to(tl.int64) * steps * STEP, staged_scales + row.to(tl.int64) * steps
     for i in tl.static_range(HELD):
         if i == 0 or i * BLOCK_N < width:
-            _store(staged, staged_scales, first + i * BLOCK_N, steps, held[i], exponent, weight, rows_met)
+            _store(staged, staged_scales, first + i * BLOCK_N, steps, held[i], exponent, weight, form)
     if WHOLE_ROWS:
         for later in range(HELD * BLOCK_N, width, BLOCK_N):
-            _store(staged, staged_scales, later, steps, values_at(source, later + block), exponent, weight, rows_met)
+            _store(staged, staged_scales, later, steps, values_at(source, later + block), exponent, weight, form)

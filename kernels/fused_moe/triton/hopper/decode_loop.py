@@ -70,16 +70,22 @@ def _refill(x, words, rings, free, step, end_step, PART: gl.constexpr):
 
 
 @gluon.jit
-def _left_operand(
-    ring, slot, tail, constants, groups_left, FIRST: gl.constexpr, COUNT: gl.constexpr, SUMS: gl.constexpr,
-    FORMAT: gl.constexpr, CODES: gl.constexpr,
-):  # fmt: skip
-    """COUNT of a step's registers. The compiler drops the rest of the step, so only these are read and unpacked."""
+def _read_words(ring, slot):
+    """The compiler drops the words that go unused."""
     packed = ()
     for i in gl.static_range(len(ring)):
         packed += (ring[i].index(slot).load(BY_THREAD),)
-    registers = decoder(FORMAT).unpack(packed, tail, constants, groups_left, FORMAT, CODES, True)
-    left = decoding.operand(registers, FIRST, COUNT, True)
+    return packed
+
+
+@gluon.jit
+def _left_operand(
+    packed, tail, constants, scaling, FIRST: gl.constexpr, COUNT: gl.constexpr, SUMS: gl.constexpr,
+    FORMAT: gl.constexpr, CODES: gl.constexpr,
+):  # fmt: skip
+    """COUNT of a step's registers. The compiler drops the rest of the step, so only these are unpacked."""
+    registers = decoder(FORMAT).unpack(packed, tail, constants, scaling, FORMAT, CODES, True)
+    left = decoding.operand(registers[FIRST : FIRST + COUNT], True)
     return gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 
@@ -105,10 +111,12 @@ def multiply(
             if part == 0 or BATCH == 8:
                 _refill(x, words, rings, (x_free, 1 - w_slot), step, end_step, part)
             for first in gl.static_range(0, 32 // PARTS, BATCH):
+                packed = _read_words(w_ring, w_slot)
+                if part == 0 and first == 0:
+                    scaling = decoder(FORMAT).group_scaling(packed, tail, constants, groups - 4 * step, FORMAT, True)
                 left = _left_operand(
-                    w_ring, w_slot, tail, constants, groups - 4 * step, part * (32 // PARTS) + first, BATCH, SUMS,
-                    FORMAT, CODES,
-                )  # fmt: skip
+                    packed, tail, constants, scaling, part * (32 // PARTS) + first, BATCH, SUMS, FORMAT, CODES
+                )
                 right = x_ring[first // 8].index(x_slot)
                 if BATCH < 8:
                     right = right.slice(first % 8 * 8, 8 * BATCH, dim=1)
