@@ -13,7 +13,7 @@ import paddle
 import paddle_moe_ops as pmo
 
 CPU_SUITES = ("cpu_layer", "encoder", "small_operators")
-GPU_SUITES = ("gpu_layer", "gpu_training", "gpu_sweep", "host_time")
+GPU_SUITES = ("gpu_layer", "gpu_trellis", "gpu_training", "gpu_sweep", "host_time")
 COLUMNS = ("case", "device", "us", "limit_us", "peers")
 
 

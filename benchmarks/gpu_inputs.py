@@ -16,7 +16,9 @@ from benchmarks.shapes import Shape
 from paddle_moe_ops.formats import FORMATS
 
 DISTINCT_QUANTIZED_EXPERTS = 2  # repeated through the layer: making each on the host would take minutes
+TRELLISES = tuple(name for name, format in FORMATS.items() if format.encoder == "trellis")
 LEVEL_RMS = {"wint2": 160, "wint2.5": 11000, "wint2.75": 41, "wint4": 4.6, "wint8": 74, "w8a8": 74, "fp8": 50}
+LEVEL_RMS |= dict.fromkeys(TRELLISES, 1400)
 CODE_RANGES = {"code_scale": (64, 124), "code_zp": (0, 1000)}
 
 

@@ -41,8 +41,9 @@ def rotate(values, factor):
 
 
 @triton.jit
-def inverse_signs(row, rotated_row):
-    """The elements of the matrix that undoes the rotation, times 8: each is 1 or -1."""
+def inverse(row, rotated_row, SIZE: tl.constexpr):
+    """Elements of the matrix that undoes the rotation, in float16, and scaled to be SIZE or -SIZE."""
     common = row & rotated_row
     common ^= common >> 3
-    return 1 - 2 * ((common ^ common >> 1 ^ common >> 2 ^ _is_negated(row).to(tl.int32)) & 1)
+    is_odd = (common ^ common >> 1 ^ common >> 2) & 1 != 0
+    return tl.where(is_odd != _is_negated(row), -SIZE, SIZE).to(tl.float16)

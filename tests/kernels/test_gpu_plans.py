@@ -10,7 +10,7 @@ from paddle_moe_ops.formats import FORMATS
 from tests.support.hooks import DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
 from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, QUANTIZED, RANDOM_BITS, UNGATED, Case
 from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
-from tests.support.weights import random_quantized
+from tests.support.weights import TRELLISES, random_packed, random_quantized
 
 HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
@@ -85,17 +85,19 @@ def test_activation_gradient_inside_its_product(force, width, gated, activation,
 @HALVES
 @pytest.mark.parametrize("tokens", [2, 150])
 @pytest.mark.parametrize("length", [2112, 4160, 8256])
-def test_staged_rows_longer_than_a_block(gpu, length, tokens, dtype):
+@pytest.mark.parametrize("kind", ["wint2", "trellis2"])
+def test_staged_rows_longer_than_a_block(gpu, kind, length, tokens, dtype):
     """Few rows get a program of their own length, and many share smaller ones."""
     for sizes in (length, 64), (64, length):
-        ragged_case(tokens, *sizes, kind="wint2", dtype=dtype).check("gpu")
+        ragged_case(tokens, *sizes, kind=kind, dtype=dtype).check("gpu")
 
 
 @HALVES
 @pytest.mark.parametrize("length", [448, 512, 576, 1536, 2048, 2112, 3136])
-def test_many_rows_are_activated_in_small_blocks(force, length, dtype):
+@pytest.mark.parametrize("kind", ["wint2", "trellis2"])
+def test_many_rows_are_activated_in_small_blocks(force, kind, length, dtype):
     force(DECODE)
-    ragged_case(1201, 64, length, kind="wint2", dtype=dtype).check("gpu")
+    ragged_case(1201, 64, length, kind=kind, dtype=dtype).check("gpu")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -132,6 +134,17 @@ def test_expansion(force, tile_rows, kind):
     ragged_case(150, 704, 320, kind=kind).check("gpu")
 
 
+@HALVES
+@pytest.mark.parametrize("path", [DECODE, EXPAND])
+@pytest.mark.parametrize("other", ["plain", "wint2", "trellis4"])
+def test_trellis_weights_beside_others(force, other, path, dtype):
+    """Only the rows that meet rotated weights are rotated."""
+    force(path)
+    for first, second in ("trellis2.5", other), (other, "trellis2.5"):
+        for tokens in (1, 150):
+            ragged_case(tokens, 704, 320, kind=first, w2_kind=second, dtype=dtype).check("gpu")
+
+
 @pytest.mark.parametrize(("kind", "path"), [("plain", 0), ("wint2", DECODE), ("wint2", EXPAND)])
 @pytest.mark.parametrize("chunk_tokens", [1, 11])
 def test_chunks(force, chunk_tokens, kind, path):
@@ -139,10 +152,30 @@ def test_chunks(force, chunk_tokens, kind, path):
     ragged_case(45, 128, 64, kind=kind).check("gpu")
 
 
+def read_back(w2):
+    """One expert's square matrix in float16, row by row, through one-hot tokens."""
+    rows = w2.shape[1]
+    identity, ones = np.eye(rows, dtype=np.float16), np.ones((rows, 1), np.float32)
+    routing = to_tensor(ones), to_tensor(np.zeros((rows, 1), np.int32))
+    return to_numpy(
+        pmo.fused_moe(to_tensor(identity), to_tensor(identity[None]), w2.to("gpu"), *routing, activation="relu")
+    )
+
+
+@pytest.mark.parametrize(("path", "tile_rows"), [(DECODE, 8), (DECODE, 32), (DECODE, 128), (EXPAND, 128)])
+@pytest.mark.parametrize("format", TRELLISES)
+def test_trellis_weights_are_exact_for_every_window_and_gain(force, format, path, tile_rows):
+    """The inline assembly and the rotation. A one-hot token rotates to eighths, so nothing rounds before the result."""
+    force(path, tile_rows)
+    packed = random_packed(format, (1, 1024, 1024)) | {"scale": np.full((1, 1024), 2**-6, np.float32)}
+    w2 = pmo.QuantizedWeight.from_packed(format, **packed)
+    assert_same_bits(read_back(w2) + 0, to_numpy(w2.dequantize())[0].astype(np.float16) + 0)
+
+
 @pytest.mark.parametrize("tile_rows", [8, 32, 128])
 @pytest.mark.parametrize("kind", [kind for kind in RANDOM_BITS if "permuted" not in kind])
 def test_decoding_is_exact_for_every_byte(force, kind, tile_rows):
-    """The inline assembly, which the interpreter cannot run. One-hot tokens read the weights back, row by row."""
+    """The inline assembly, which the interpreter cannot run."""
     force(DECODE, tile_rows)
     rows, columns = 1024, 1024
     format, packed = kind.split("-")[0], random_quantized((1, rows, columns), kind).to_packed()
@@ -150,12 +183,7 @@ def test_decoding_is_exact_for_every_byte(force, kind, tile_rows):
     counting = np.arange(shape[1])[:, None] * (1 if unit.itemsize == 1 else 409) + np.arange(columns)
     packed |= {"qweight": counting[None].astype(unit), "super_scale": np.full((1, columns), 2**-4, np.float32)}
     w2 = pmo.QuantizedWeight.from_packed(format, **packed)
-    identity, ones = np.eye(rows, dtype=np.float16), np.ones((rows, 1), np.float32)
-    routing = to_tensor(ones), to_tensor(np.zeros((rows, 1), np.int32))
-    y = to_numpy(
-        pmo.fused_moe(to_tensor(identity), to_tensor(identity[None]), w2.to("gpu"), *routing, activation="relu")
-    )
-    expected = to_numpy(w2.dequantize())[0]
+    y, expected = read_back(w2), to_numpy(w2.dequantize())[0]
     if format == "wint2.5":  # its 13-bit scale is rounded to float16, and then its product with a level
         np.testing.assert_allclose(y, expected, rtol=2**-10)
     else:

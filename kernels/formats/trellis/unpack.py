@@ -12,22 +12,22 @@ from kernels.formats.half_pairs import funnel, halves, leading_zeros, lifted, mu
 from kernels.formats.layout import GROUP, ROWS, STRIP, WORD_STRIDE, first_word, words_per_group
 from kernels.formats.windows import BOTH
 
-_GAIN_UNIT = 2.0**10  # the most that keeps a gain within float16
-HEADROOM, CODE_KINDS = tl.constexpr(2.0**4 * _GAIN_UNIT), tl.constexpr(1)
+_LEVEL_UNIT = tl.constexpr(2.0**20)  # a masked half times this is its level
+_GAIN_UNIT = tl.constexpr(2.0**10)  # gains are times this, the most that keeps them within float16
+HEADROOM, CODE_KINDS = tl.constexpr(2.0**24 * _GAIN_UNIT.value / _LEVEL_UNIT.value), tl.constexpr(1)
 own_tails, load_constants = windows.half_word_tails, windows.no_constants
 
 _LEVEL_BITS = tl.constexpr(formats.TRELLIS_LEVEL_MASK * BOTH.value)
 _LAST_GAIN = tl.constexpr(len(formats.TRELLIS_GAINS) - 1)
 # A byte for each gain: bits 7 to 14 of its float16, which has no others.
-_GAIN_BYTES = tl.constexpr(
-    sum(
-        int(np.float16(gain * _GAIN_UNIT).view(np.uint16)) >> 7 << 8 * i for i, gain in enumerate(formats.TRELLIS_GAINS)
-    )
-)
+_GAIN_HALVES = (np.float16(formats.TRELLIS_GAINS) * np.float16(_GAIN_UNIT.value)).view(np.uint16)
+_GAIN_BYTES = tl.constexpr(int.from_bytes((_GAIN_HALVES >> 7).astype(np.uint8).tobytes(), "little"))
 
 
 def decodes(row: Any) -> bool:
-    return row.rotation == GROUP.value and 0 < row.window_bits <= 16 and not row.tail_bytes
+    return (
+        row.rotation == GROUP.value and 0 < row.window_bits <= 16 and not row.tail_bytes and not any(_GAIN_HALVES & 127)
+    )
 
 
 @triton.constexpr_function
@@ -41,10 +41,23 @@ def _multiplier(format: int) -> int:
 
 
 @triton.jit
-def _pair(window, gain, FORMAT: tl.constexpr, PTX: tl.constexpr):
-    """Exact, since a level has 7 significant bits and a gain 4."""
-    levels = window * _multiplier(FORMAT) & _LEVEL_BITS
-    return multiply_add(levels.to(tl.int32, bitcast=True), gain, 0, PTX)
+def _window(word, following, START: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    """In two instructions or fewer. The shift that brings one window to the bottom may bring another to the top."""
+    BITS: tl.constexpr = _window_bits(FORMAT)
+    word, following = word.to(tl.uint32, bitcast=True), following.to(tl.uint32, bitcast=True)
+    if START + BITS == 32:
+        return word & (1 << BITS) - 1
+    elif START + BITS > 32:
+        return funnel(word, following, START + BITS - 32, PTX) & (1 << BITS) - 1
+    elif 0 < START and START < BITS and (32 - BITS) % words_per_group(FORMAT) == 0:
+        return funnel(word, following, START, PTX) >> 32 - BITS
+    else:
+        return lifted(word, START, PTX) >> 32 - BITS
+
+
+@triton.jit
+def _levels(window, FORMAT: tl.constexpr):
+    return (window * _multiplier(FORMAT) & _LEVEL_BITS).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -66,40 +79,29 @@ def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX
 
 @triton.jit
 def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
-    BITS: tl.constexpr = _window_bits(FORMAT)
-    STRIDE: tl.constexpr = len(words)
-    words = [word.to(tl.uint32, bitcast=True) for word in words]
+    WORDS: tl.constexpr = len(words)
     registers = ()
-    for j in tl.static_range(32):
-        word, following = words[j * STRIDE // 32], words[(j * STRIDE // 32 + 1) % STRIDE]
-        if j * STRIDE % 32 + BITS == 32:
-            window = word & (1 << BITS) - 1
-        elif j * STRIDE % 32 + BITS < 32:
-            window = lifted(word, j * STRIDE % 32, PTX) >> 32 - BITS
-        else:
-            window = funnel(word, following, j * STRIDE % 32, PTX) >> 32 - BITS
-        registers += (_pair(window, scaling, FORMAT, PTX),)
+    for start in tl.static_range(0, 32 * WORDS, WORDS):
+        window = _window(words[start // 32], words[(start // 32 + 1) % WORDS], start % 32, FORMAT, PTX)
+        registers += (multiply_add(_levels(window, FORMAT), scaling, 0, PTX),)  # exact: 7 significant bits by 4
     return registers
 
 
 @triton.jit
 def dequantize(words, scales, out, first_group, column, groups, width, FORMAT: tl.constexpr, PTX: tl.constexpr):
-    """Four groups from `first_group` on. The tensor cores turn them back, exactly: all sums are integers below 2^21."""
+    """Four groups from `first_group` on. The tensor cores turn them back, exactly: all sums are integers below 2^15."""
     WORDS: tl.constexpr = words_per_group(FORMAT)
     row, j = tl.arange(0, GROUP)[:, None], tl.arange(0, GROUP // 2)
-    UNIT: tl.constexpr = 2.0**24 / HEADROOM
-    even = (rotation.inverse_signs(row, 2 * j[None, :]) * UNIT).to(tl.float16)
-    odd = (rotation.inverse_signs(row, 2 * j[None, :] + 1) * UNIT).to(tl.float16)
+    for_even = rotation.inverse(row, 2 * j[None, :], _LEVEL_UNIT / _GAIN_UNIT)
+    for_odd = tl.where(row % 2 == 0, for_even, -for_even)
     start, scale = j[:, None] * WORDS, tl.load(scales + column, column < width) * 0.125
     strip = tl.minimum(column // STRIP, (width - 1) // STRIP)  # spare columns repeat the last, and need no masks
     for group in range(first_group, tl.minimum(first_group + 4, groups)):
         place = first_word(strip * groups + group, column % STRIP // 4, FORMAT) + column % 4
         stream = words.to(tl.pointer_type(tl.uint32)) + tl.max_contiguous(tl.multiple_of(place, (1, 4)), (1, 4))
-        high, low = (
-            tl.load(stream + start // 32 * WORD_STRIDE),
-            tl.load(stream + (start // 32 + 1) % WORDS * WORD_STRIDE),
-        )
-        window = funnel(high, low, start % 32, PTX) >> 32 - _window_bits(FORMAT)
-        first, second = halves(_pair(window, _gain(tl.load(stream), PTX), FORMAT, PTX), PTX)
-        values = tl.dot(odd, second, tl.dot(even, first)) * scale
+        word = tl.load(stream + start // 32 * WORD_STRIDE)
+        following = tl.load(stream + (start // 32 + 1) % WORDS * WORD_STRIDE)
+        even, odd = halves(_levels(funnel(word, following, start % 32, PTX) >> 32 - _window_bits(FORMAT), FORMAT), PTX)
+        gain = halves(_gain(tl.load(stream), PTX), PTX)[0].to(tl.float32)
+        values = tl.dot(for_odd, odd, tl.dot(for_even, even)) * gain * scale
         tl.store(out + (tl.cast(group, tl.int64) * GROUP * width + column) + row * width, values, column < width)

@@ -7,7 +7,6 @@ import triton.language as tl
 
 from kernels.formats import windows as shared
 from kernels.formats.half_pairs import pick_bytes
-from kernels.formats.layout import GROUP
 from kernels.formats.windows import has_integer_levels, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4.0), tl.constexpr(1)
@@ -49,7 +48,13 @@ def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.cons
 
 @triton.constexpr_function
 def _first_bit(row: int) -> int:
-    return row // 7 % 2 * 16 + (13, 11, 9, 6, 4, 2, 0)[row % 7]
+    return row // 7 * 16 + (13, 11, 9, 6, 4, 2, 0)[row % 7]
+
+
+@triton.jit
+def _store_rows(out, word, step, live, width, ROWS: tl.constexpr):
+    for row in tl.static_range(ROWS):
+        tl.store(out + row * width, level(word, _first_bit(row), 3) * step, live)
 
 
 @triton.jit
@@ -57,7 +62,7 @@ def dequantize(source, out, live, column, strips, width, FORMAT: tl.constexpr):
     _, words, _, parameters = source
     packed = load_words(words, live, FORMAT)
     step = ((packed[4] >> 16) & 0x1FFF).to(tl.float32) * tl.load(parameters, live, other=0.0)
-    for first in range(0, GROUP, 14):
+    for first in range(0, 56, 14):
         word, packed = next_word(packed)
-        for i in tl.static_range(14):
-            tl.store(out + (first + i) * width, level(word, _first_bit(i), 3) * step, live & (first + i < GROUP))
+        _store_rows(out + first * width, word, step, live, width, 14)
+    _store_rows(out + 56 * width, packed[0], step, live, width, 8)

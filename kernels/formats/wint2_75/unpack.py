@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kernels.formats import windows as shared
 from kernels.formats.half_pairs import pick_bytes
-from kernels.formats.layout import GROUP, STRIP
+from kernels.formats.layout import STRIP
 from kernels.formats.windows import has_integer_levels, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4096.0), tl.constexpr(1)
@@ -44,13 +44,18 @@ def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.cons
 
 
 @triton.jit
+def _store_rows(out, word, step, live, width, ROWS: tl.constexpr):
+    for row in tl.static_range(ROWS):
+        tl.store(out + row * width, level(word, row // 3 * 8 + 4 - row % 3 * 2, 4) * step, live)
+
+
+@triton.jit
 def dequantize(source, out, live, column, strips, width, FORMAT: tl.constexpr):
     _, words, tails, parameters = source
     packed = load_words(words, live, FORMAT)
-    packed += (tl.load(tails + column % STRIP // 2, live) >> (column % 2 * 16),)
-    step = ((packed[5] >> 8) & 15).to(tl.float32) * tl.load(parameters, live, other=0.0)
-    for first in range(0, GROUP, 12):
+    tail = tl.load(tails + column % STRIP // 2, live) >> (column % 2 * 16)
+    step = ((tail >> 8) & 15).to(tl.float32) * tl.load(parameters, live, other=0.0)
+    for first in range(0, 60, 12):
         word, packed = next_word(packed)
-        for i in tl.static_range(12):
-            value = level(word, i // 3 * 8 + 4 - i % 3 * 2, 4) * step
-            tl.store(out + (first + i) * width, value, live & (first + i < GROUP))
+        _store_rows(out + first * width, word, step, live, width, 12)
+    _store_rows(out + 60 * width, tail, step, live, width, 4)

@@ -7,6 +7,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from kernels.fused_moe.triton.hopper import routing_grad_kernel
+from paddle_moe_ops.formats import trellis
 from paddle_moe_ops.reference import scaled
 from tests.kernels.triton_kernels.driver import Driver
 from tests.kernels.triton_kernels.interpreter import array_at, interpret
@@ -14,11 +15,16 @@ from tests.support import hooks
 from tests.support.hooks import DECODE, EXPAND
 from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, GROUPED, RANDOM_BITS, WEIGHT_ONLY, WINT2_FAMILY, Case
 from tests.support.tensors import assert_same_bits, to_numpy
+from tests.support.weights import TRELLISES
 
 pytestmark = pytest.mark.slow
 
 # Random bits reach every code that an encoder gives, and more.
-DECODED = [*(name for name in WEIGHT_ONLY if name not in WINT2_FAMILY), *RANDOM_BITS, *GROUPED]
+DECODED = [
+    *(f"{name}-bytes" if name in TRELLISES else name for name in WEIGHT_ONLY if name not in WINT2_FAMILY),
+    *RANDOM_BITS,
+    *GROUPED,
+]
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +93,7 @@ def test_gradient_tiles(interpreted, dtype, tokens, hidden, intermediate, tile_r
     check_gradients(ragged(dtype, tokens, hidden, intermediate, gated=gated), tile_rows=tile_rows)
 
 
-@pytest.mark.parametrize("formats", [("wint2-bytes", "wint2.75-bytes"), ("w8a8", "fp8")])
+@pytest.mark.parametrize("formats", [("wint2-bytes", "wint2.75-bytes"), ("trellis3", "trellis2"), ("w8a8", "fp8")])
 def test_gradients_through_quantised_weights(interpreted, formats):
     interpreted(89)
     check_gradients(ragged("float16", 6, 64, 64, formats))
@@ -121,9 +127,29 @@ def test_rows_staged_whole(interpreted, tokens, hidden, intermediate, multiproce
     assert (plan["staging_warps"], plan["activated_rows"]) == (warps, 3 if tokens == 13 else 1)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "intermediate", "formats", "warps"),
+    [(2, 2112, 64, ("trellis2", "wint4"), (4, 2)), (2, 64, 2112, ("wint4", "trellis2"), (4, 4))],
+)
+def test_long_rows_are_rotated_for_the_weights_that_they_meet(
+    interpreted, tokens, hidden, intermediate, formats, warps
+):
+    interpreted(90, 1)
+    check_forward(ragged("float16", tokens, hidden, intermediate, formats, gated=False), tile_rows=32)
+    assert hooks.last_plan()["staging_warps"] == warps
+
+
+def test_rows_that_the_rotation_gathers_into_one_value_stay_finite(interpreted):
+    interpreted(80)
+    case = ragged("float16", 2, 64, 64, ("trellis2", "plain"), biases=False)
+    case.x[:] = np.sign(trellis.ROTATION[:, [0, 37]].T) * 1.999
+    check_forward(case, path=DECODE)
+
+
 @pytest.mark.parametrize("path", [DECODE, EXPAND])
 @pytest.mark.parametrize(
-    ("formats", "hidden", "intermediate"), [(("wint2.5-bytes", "plain"), 64, 40), (("plain", "wint2-bytes"), 40, 64)]
+    ("formats", "hidden", "intermediate"),
+    [(("wint2.5-bytes", "plain"), 64, 40), (("plain", "wint2-bytes"), 40, 64), (("plain", "trellis2.5"), 40, 64)],
 )
 def test_mixed_formats(interpreted, formats, hidden, intermediate, path):
     interpreted(80)
