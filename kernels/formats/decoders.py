@@ -12,8 +12,8 @@ A weight-only one gives the following. `column_set` and `four` are a thread's co
     unpack(words, tail, constants, scaling, FORMAT, CODES, PTX)            a group as 32 registers of two float16
     dequantize(source, out, live, column, strips, width, FORMAT)           stores a group's exact values
 
-If its row has a `rotation`, `unpack` gives rotated weights, and `dequantize`, of its own kind, turns them back. One with
-an 8-bit operand gives only `decodes` and a `dequantize` of its own kind.
+If its row has a `rotation`, `unpack` gives rotated weights, and `dequantize`, of its own kind, turns them back.
+One with an 8-bit operand gives only `decodes` and a `dequantize` of its own kind.
 """
 
 import importlib

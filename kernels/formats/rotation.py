@@ -25,7 +25,7 @@ def has_rotation(format):
 @triton.jit
 def _is_negated(row):
     """In two steps, of which a thread's eight rows share the first, and the second is a constant."""
-    return (_SIGNS >> (row & 56).to(tl.uint64)).to(tl.int32) >> (row & 7) & 1 != 0
+    return (tl.cast(_SIGNS, tl.uint64) >> (row & 56).to(tl.uint64)).to(tl.int32) >> (row & 7) & 1 != 0
 
 
 @triton.jit

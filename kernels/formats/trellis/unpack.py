@@ -18,7 +18,7 @@ HEADROOM, CODE_KINDS = tl.constexpr(2.0**24 * _GAIN_UNIT.value / _LEVEL_UNIT.val
 own_tails, load_constants = windows.half_word_tails, windows.no_constants
 
 _LEVEL_BITS = tl.constexpr(formats.TRELLIS_LEVEL_MASK * BOTH.value)
-_LAST_GAIN = tl.constexpr(len(formats.TRELLIS_GAINS) - 1)
+_LAST_GAIN_BIT = tl.constexpr(1 << 32 - len(formats.TRELLIS_GAINS))  # once set, it limits the leading zeros
 # A byte for each gain: bits 7 to 14 of its float16, which has no others.
 _GAIN_HALVES = (np.float16(formats.TRELLIS_GAINS) * np.float16(_GAIN_UNIT.value)).view(np.uint16)
 _GAIN_BYTES = tl.constexpr(int.from_bytes((_GAIN_HALVES >> 7).astype(np.uint8).tobytes(), "little"))
@@ -49,7 +49,7 @@ def _window(word, following, START: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.
         return word & (1 << BITS) - 1
     elif START + BITS > 32:
         return funnel(word, following, START + BITS - 32, PTX) & (1 << BITS) - 1
-    elif 0 < START and START < BITS and (32 - BITS) % words_per_group(FORMAT) == 0:
+    elif START > 0 and START < BITS and (32 - BITS) % words_per_group(FORMAT) == 0:
         return funnel(word, following, START, PTX) >> 32 - BITS
     else:
         return lifted(word, START, PTX) >> 32 - BITS
@@ -63,8 +63,8 @@ def _levels(window, FORMAT: tl.constexpr):
 @triton.jit
 def _gain(word, PTX: tl.constexpr):
     """A group's, from its first word, in both halves."""
-    zeros = leading_zeros(word.to(tl.uint32, bitcast=True) | 1 << 31 - _LAST_GAIN, PTX)
-    return ((_GAIN_BYTES >> (8 * zeros).to(tl.uint64)).to(tl.int32) & 255) * (BOTH << 7)
+    zeros = leading_zeros(word.to(tl.uint32, bitcast=True) | _LAST_GAIN_BIT, PTX)
+    return ((tl.cast(_GAIN_BYTES, tl.uint64) >> (8 * zeros).to(tl.uint64)).to(tl.int32) & 255) * (BOTH << 7)
 
 
 @triton.jit
