@@ -21,9 +21,9 @@ SHARED_BYTES = {80: 163 * 1024, 87: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024,
 LEAST_SHARED_BYTES = 99 * 1024
 # These run the code of an earlier sm_8x, if it fits their shared memory. From sm_90 on, Triton's code is for one alone.
 LATER_SM_8X = (86, 89)
-# Line numbers and intermediate files slow the compiler, and the first are most of a cubin. Set these to 0 to have them.
-os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
-os.environ.setdefault("TRITON_STORE_BINARY_ONLY", "1")
+# Line numbers, intermediate files and threads all slow the compiler, and the first are most of a cubin.
+for _saving in ("TRITON_DISABLE_LINE_INFO", "TRITON_STORE_BINARY_ONLY", "MLIR_DISABLE_MULTITHREADING"):
+    os.environ.setdefault(_saving, "1")
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ def _store(staged, staged_scales, first, steps, values, exponent, weight, form):
     if rotated:
         scaled = rotation.rotate(values, factor).to(tl.float16)
     else:
-        scaled = tl.gather((values * factor).to(tl.float16), rows_met, 0)
-    tl.store(staged + place, scaled, place < steps * STEP)
+        scaled = (values * factor).to(tl.float16)
+    tl.store(staged + place, tl.gather(scaled, rows_met, 0), place < steps * STEP)
 
 
 @triton.jit

@@ -129,7 +129,7 @@ def test_rows_staged_whole(interpreted, tokens, hidden, intermediate, multiproce
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "intermediate", "formats", "warps"),
-    [(2, 2112, 64, ("trellis2", "wint4"), (4, 2)), (2, 64, 2112, ("wint4", "trellis2"), (4, 4))],
+    [(1, 2112, 64, ("trellis2", "plain"), (16, 2)), (1, 64, 2112, ("wint4", "trellis2"), (8, 4))],
 )
 def test_long_rows_are_rotated_for_the_weights_that_they_meet(
     interpreted, tokens, hidden, intermediate, formats, warps
