@@ -67,6 +67,7 @@ def _source(kernel: Kernel, variant: Variant) -> ASTSource:
 def compile_variant(kernel: Kernel, variant: Variant, arch: int) -> Cubin:
     """Compile, with fewer pipeline stages than declared if they do not fit this architecture's shared memory."""
     options = {**kernel.options, **{name: variant[name] for name in COMPILER_OPTIONS if name in variant}}
+    options["sanitize_overflow"] = False  # or Triton repeats all integer arithmetic for assertions that it then drops
     for stages in range(int(options.get("num_stages", 1)), 0, -1):
         compiled = triton.compile(
             _source(kernel, variant), GPUTarget("cuda", arch, WARP_SIZE), options | {"num_stages": stages}

@@ -35,8 +35,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(folder):
     command = [sys.executable, "-m", "kernels.codegen", "--into", folder, "--archs", *DEFAULT_ARCHS, "--kernel"]
+    slowest_first = sorted(KERNELS, key=lambda kernel: -(ROOT / kernel).stat().st_size)  # roughly; none then ends alone
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return dict(zip(KERNELS, pool.map(lambda kernel: run(*command, kernel), KERNELS), strict=True))
+        return dict(zip(slowest_first, pool.map(lambda kernel: run(*command, kernel), slowest_first), strict=True))
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda path: path.stem)

@@ -25,9 +25,8 @@ _GAIN_BYTES = tl.constexpr(int.from_bytes((_GAIN_HALVES >> 7).astype(np.uint8).t
 
 
 def decodes(row: Any) -> bool:
-    return (
-        row.rotation == GROUP.value and 0 < row.window_bits <= 16 and not row.tail_bytes and not any(_GAIN_HALVES & 127)
-    )
+    gains_fit = not (_GAIN_HALVES & 127).any()
+    return gains_fit and row.rotation == GROUP.value and 0 < row.window_bits <= 16 and not row.tail_bytes
 
 
 @triton.constexpr_function

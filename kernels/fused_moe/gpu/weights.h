@@ -60,9 +60,10 @@ class WeightSource {
                    in_.experts});
     }
     const int chunk = ExpandedExperts(in_, w);
+    const bool vectors = w.columns % 8 == 0 && in_.dtype != DType::kFloat32;
     for (int first = 0; first < in_.experts; first += chunk) {
       const int count = std::min(chunk, in_.experts - first);
-      Expand::Launch(device_, {static_cast<int>(w.format), in_.dtype, w.columns % 8 == 0},
+      Expand::Launch(device_, {static_cast<int>(w.format), in_.dtype, vectors},
                      {.weights = w.data,
                       .out = expanded_,
                       .row_starts = sorted.row_starts,

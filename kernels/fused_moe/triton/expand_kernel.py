@@ -12,6 +12,7 @@ from kernels.formats import layout
 from kernels.formats.decoders import EIGHT_BITS, WEIGHT_ONLY, decoder, is_eight_bit
 from kernels.formats.layout import GROUP, STRIP, tail_words
 from kernels.formats.rotation import is_rotated
+from kernels.fused_moe.triton.grouped import SIXTEEN_BITS, UNALIGNED
 
 
 @triton.jit
@@ -57,8 +58,8 @@ KERNEL = Kernel(
     ),
     variants=variants(
         [*variants(FORMAT=WEIGHT_ONLY), *EIGHT_BITS],
-        [dict(ALIGNED=True, BLOCK_N=128), dict(ALIGNED=False, BLOCK_N=32)],
-        DTYPE=["fp32", "fp16", "bf16"], num_warps=[4], PTX=[True],
+        [*variants(SIXTEEN_BITS, BLOCK_N=[128]), *variants(UNALIGNED, BLOCK_N=[32])],  # 32 float32 fill a cache line
+        num_warps=[4], PTX=[True],
     ),
     keys=["FORMAT", "DTYPE", "ALIGNED"],
     grid=["CeilDiv(groups, 4) * CeilDiv(width, BLOCK_N)", "chunk_experts"],

@@ -47,7 +47,7 @@ def _store(staged, staged_scales, first, steps, values, exponent, weight, form):
     place, step = first + tl.arange(0, values.shape[0]), first // STEP + tl.arange(0, values.shape[0] // STEP)
     tl.store(staged_scales + step, (exponent << 23).to(tl.float32, bitcast=True) * weight, step < steps)
     factor = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    if rotated:
+    if rotated:  # noqa: SIM108
         scaled = rotation.rotate(values, factor).to(tl.float16)
     else:
         scaled = (values * factor).to(tl.float16)
