@@ -1,9 +1,10 @@
-"""Granite's tokens a second on the CPU, beside llama.cpp's: python -m benchmarks.generation FOLDER.
+"""Granite's tokens a second on the CPU, beside llama.cpp's: python -m benchmarks.generation FOLDER LLAMA_CPP.
 
-It needs `llama-quantize` and `llama-bench` on PATH. FOLDER keeps the converted models for a second run.
+FOLDER keeps the converted models for a second run. docs/models.md says how to build llama.cpp for this processor.
 """
 
 import argparse
+import ctypes
 import json
 import statistics
 import subprocess
@@ -32,6 +33,8 @@ CASES = {
     "2-bit experts": (["--format", "wint2"], [*DENSE_IN_BF16, "--tensor-type", "_exps=q2_k", "Q2_K"]),
     "4-bit experts, against all of it in 4 bits": (["--format", "wint4", "--group-size", "64"], ["Q4_K_M"]),
 }
+# Linux's names, and ggml's.
+INSTRUCTIONS = {"avx2": "avx2", "avx512f": "avx512", "avx512_vnni": "avx512_vnni", "avx512_bf16": "avx512_bf16"}
 
 
 def write_gguf(source: Path, target: Path) -> None:
@@ -80,21 +83,38 @@ def write_gguf(source: Path, target: Path) -> None:
         step()
 
 
+def unused_instructions(library: Path) -> list[str]:
+    """The processor's that this libggml-cpu was built without, as packaged builds often are."""
+    ggml, flags = ctypes.CDLL(str(library)), Path("/proc/cpuinfo").read_text().split()
+    return [
+        flag for flag, name in INSTRUCTIONS.items() if flag in flags and not getattr(ggml, f"ggml_cpu_has_{name}")()
+    ]
+
+
 def our_rate(model: paddle.nn.Layer) -> float:
     start = time.perf_counter()
     model.generate([1318], TOKENS)
     return TOKENS / (time.perf_counter() - start)
 
 
-def their_rate(file: Path) -> float:
-    command = ["llama-bench", "-m", file, "-p", "0", "-n", str(TOKENS), "-t", str(pmo.cpu_threads()), "-r", "1"]
+def their_rate(program: Path, file: Path) -> float:
+    command = [program, "-m", file, "-p", "0", "-n", str(TOKENS), "-t", str(pmo.cpu_threads()), "-r", "1"]
+    command += ["--load-mode", "none"]  # into its own memory, like ours: a mapped file would be read while it is timed
     return json.loads(subprocess.run([*command, "-o", "json"], capture_output=True, check=True).stdout)[0]["avg_ts"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder, source = parser.parse_args().folder, Path(snapshot_download(MODEL))
+    parser.add_argument("llama_cpp", type=Path, help="the folder of llama-bench, llama-quantize and libggml-cpu.so")
+    arguments = parser.parse_args()
+    folder, programs = arguments.folder, arguments.llama_cpp.resolve()
+    try:
+        if unused := unused_instructions(programs / "libggml-cpu.so"):
+            parser.error(f"{programs}: built without {', '.join(unused)}; build it here with -DGGML_NATIVE=ON")
+    except OSError as error:
+        parser.error(str(error))
+    source = Path(snapshot_download(MODEL))
     folder.mkdir(parents=True, exist_ok=True)
     paddle.set_device("cpu")
     if not (original := folder / "bf16.gguf").exists():
@@ -106,11 +126,11 @@ def main() -> None:
         if not (ours / "config.json").exists():
             subprocess.run([sys.executable, "-m", "paddle_moe_ops", "quantize", source, ours, *options], check=True)
         if not theirs.exists():
-            command = ["llama-quantize", *their_options[:-1], original, theirs, their_options[-1]]
+            command = [programs / "llama-quantize", *their_options[:-1], original, theirs, their_options[-1]]
             subprocess.run(command, capture_output=True, check=True)
         model = pmo.load(ours)
         model.end_tokens = ()
-        turns = [(our_rate(model), their_rate(theirs)) for _ in range(ROUNDS)]
+        turns = [(our_rate(model), their_rate(programs / "llama-bench", theirs)) for _ in range(ROUNDS)]
         rates = [statistics.median(rates) for rates in zip(*turns, strict=True)]
         sizes = sum(file.stat().st_size for file in ours.glob("*.safetensors")) >> 20, theirs.stat().st_size >> 20
         print(f"{case}: ours {rates[0]:.1f} ({sizes[0]} MiB), llama.cpp {rates[1]:.1f} ({sizes[1]} MiB)", flush=True)
