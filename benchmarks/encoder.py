@@ -14,7 +14,8 @@ from paddle_moe_ops.formats import GROUP_ROWS
 
 SHAPE = (8, 1024, 1024)  # a quarter of w1 in a Granite 3.1 1B layer
 GPU_SHAPE = (32, 2560, 3072)  # half of w1 in an ERNIE-21B layer
-FORMATS = ("wint2", "wint2.5", "wint2.75")
+TRELLISES = ("trellis2", "trellis2.5", "trellis3", "trellis4")
+FORMATS = ("wint2", "wint2.5", "wint2.75", *TRELLISES)
 REPEATS = 3
 
 
@@ -33,9 +34,14 @@ def _plain_two_bits(w: np.ndarray) -> np.ndarray:
     return best.reshape(w.shape)
 
 
-def _best_seconds(w: np.ndarray | paddle.Tensor, format: str) -> float:
+def _best_seconds(w: np.ndarray | paddle.Tensor, format: str, hessian: np.ndarray | None = None) -> float:
     """Of the whole call, which waits for a GPU."""
-    return min(timeit.repeat(lambda: pmo.quantize(w, format), number=1, repeat=REPEATS))
+    return min(timeit.repeat(lambda: pmo.quantize(w, format, hessian=hessian), number=1, repeat=REPEATS))
+
+
+def _hessian(rows: int) -> np.ndarray:
+    x = np.random.default_rng(0).standard_normal((2 * rows, rows), np.float32)
+    return x.T @ x
 
 
 def _checked_error(found: np.ndarray, exact: np.ndarray, case: str) -> float:
@@ -51,12 +57,17 @@ def gpu_rows() -> Iterator[dict[str, Any]]:
     tensor, device = host.as_tensor(array, paddle.CUDAPlace(0)), paddle.get_device()
     paddle.set_device("gpu")
     upload = min(timeit.repeat(lambda: host.as_tensor(array, paddle.CUDAPlace(0)), number=1, repeat=REPEATS))
+    plain = {"from GPU memory": (tensor, None), "from host memory": (array, None)}
+    with_feedback = {"with a hessian": (tensor, _hessian(len(expert)))}
     for format in FORMATS:
-        for source, w in {"GPU": tensor, "host": array}.items():
-            case = f"quantize {format}, from {source} memory"
-            last = host.as_tensor(host.expert_array(pmo.quantize(w, format).data, len(array) - 1)[None], "cpu")
+        for name, (w, hessian) in (plain | (with_feedback if format in TRELLISES else {})).items():
+            case, data = f"quantize {format}, {name}", pmo.quantize(w, format, hessian=hessian).data
+            last = host.as_tensor(host.expert_array(data, len(array) - 1)[None], "cpu")
             found = pmo.QuantizedWeight(format, [1, *expert.shape], last).dequantize().numpy()
-            error, seconds = _checked_error(found[0], expert.astype(np.float32), case), _best_seconds(w, format)
+            error, seconds = (
+                _checked_error(found[0], expert.astype(np.float32), case),
+                _best_seconds(w, format, hessian),
+            )
             yield {
                 "case": case,
                 "device": "gpu",

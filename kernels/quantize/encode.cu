@@ -9,6 +9,7 @@
 #include "kernels/quantize/byte_search.cuh"
 #include "kernels/quantize/group.h"
 #include "kernels/quantize/quantize.h"
+#include "kernels/quantize/stored.cuh"
 
 namespace pmo::gpu {
 namespace {
@@ -131,10 +132,7 @@ PMO_LANES void StoreGroup(const Batch& batch, const Place& at, int scale, int* c
   }
   if constexpr (kFormat == Format::kWint2_75) reinterpret_cast<uint16_t*>(tail)[column] = codes[20] | codes[21] << 8;
 
-  constexpr int kWordStride = kBundleRecords * kStripColumns;
-  uint32_t* words = reinterpret_cast<uint32_t*>(expert + batch.layout.words_offset);
-  words += record / kBundleRecords * kWords * kWordStride;
-  words += (column / 4 * kBundleRecords + record % kBundleRecords) * 4 + column % 4;
+  uint32_t* const words = FirstWord(expert, batch.layout, at.group, at.column);
   for (int word = 0; word < kWords; ++word) {
     uint32_t bits = 0;
     for (int i = 0; i < kCodes; ++i) bits |= uint32_t(codes[word * kCodes + i]) << 32 / kCodes * i;

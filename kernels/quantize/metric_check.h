@@ -6,11 +6,11 @@
 
 namespace pmo {
 
-// The `metric` of quantize.h for the matrix `w`, which may be absent.
+// The `metric` of quantize.h for weights [..., K, N]. It may be absent.
 inline Tensor CheckedMetric(const OptionalTensor& given, const Tensor& w) {
   const Tensor metric = OrAbsent(given);
   if (Present(metric)) {
-    const int64_t rows = w.shape()[0];
+    const int64_t rows = w.shape().end()[-2];
     RequireShape(metric, "metric", {rows / kGroupRows, rows, kGroupRows}, "that is [K / 64, K, 64]");
     Require(metric.dtype() == paddle::DataType::FLOAT32, "metric is ", metric.dtype(), " but must be float32");
     RequireSamePlace(metric, "metric", w, "w");

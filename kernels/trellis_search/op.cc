@@ -1,4 +1,4 @@
-// The op pmo_encode_trellis: a piece of one expert, on its device. It runs eagerly and is never exported.
+// The op pmo_encode_trellis: a piece of one expert, on the CPU. It runs eagerly and is never exported.
 #include "kernels/common/paddle/checks.h"
 #include "kernels/quantize/metric_check.h"
 #include "kernels/trellis_search/trellis_search.h"
@@ -13,6 +13,7 @@ std::vector<Tensor> Forward(const Tensor& w, const OptionalTensor& given_metric,
     const DType dtype = Float32Or16(w, "w");
     const Shape shape = w.shape();
     Require(shape.size() == 2 && shape[0] % kGroupRows == 0 && Present(w), "w must be [K, N], K a multiple of 64");
+    Require(w.is_cpu(), "w is on ", w.place(), " but must be on the CPU");
     const Tensor metric = CheckedMetric(given_metric, w);
 
     const int64_t rows = shape[0], columns = shape[1];

@@ -1,12 +1,7 @@
 // Encodes a [K, N] matrix in a trellis format. Columns are independent of each other. docs/trellis.md has the method.
 #pragma once
 
-#include <cstdint>
-
-#include "kernels/common/base/device.h"
-#include "kernels/common/base/dtype.h"
-#include "kernels/common/cpu/isa.h"
-#include "kernels/formats/layout.h"
+#include "kernels/quantize/quantize.h"
 
 namespace pmo {
 
@@ -32,7 +27,8 @@ namespace cpu {
 void EncodeTrellis(const TrellisArgs& args, const Device& device);
 }
 namespace gpu {
-void EncodeTrellis(const TrellisArgs& args, const Device& device);
-}
+// All experts share the metric.
+void EncodeTrellis(const StackedQuantizeArgs& args, const float* metric, const Device& device);
+}  // namespace gpu
 
 }  // namespace pmo

@@ -18,9 +18,9 @@ from paddle_moe_ops.quant.metric import Hessian, metric_of, row_order
 
 # Python sees Ctrl-C only between pieces, and each piece is copied.
 PIECE_WEIGHTS = 2**23
-UPLOADED_WEIGHTS = 2**27  # of an array, on the GPU at once
+GPU_PIECE_WEIGHTS = 2**27
 SECONDS_BEFORE_PROGRESS_BAR = 2.0
-Problem = tuple[np.ndarray, paddle.Tensor | None]  # one expert's finite weights, and the metric of their error
+Metrics = Callable[[int], paddle.Tensor | None]  # that of each expert's error
 
 
 def quantize(
@@ -33,10 +33,11 @@ def quantize(
 ) -> QuantizedWeight:
     """Encode the float32, float16 or bfloat16 weights `w`, of shape [E, K, N], with K a multiple of 64.
 
-    `format` is "wint2", "wint2.5", "wint2.75", "wint4", "wint8", "w8a8" or "fp8". wint4 and wint8 have a scale for each
-    column, or for each `group_size` (64 or 128) of its rows. `k_order="permuted"` gives the row order of FastDeploy's
-    CUTLASS kernel for wint2. The result is on the device of `w`, or the current one for an array. The wint2.x formats
-    are searched there too, unless there is a `hessian`; all other work is done on the CPU.
+    `format` is "trellis2", "trellis2.5", "trellis3", "trellis4", "wint2", "wint2.5", "wint2.75", "wint4", "wint8",
+    "w8a8" or "fp8". wint4 and wint8 have a scale for each column, or for each `group_size` (64 or 128) of its rows.
+    `k_order="permuted"` gives the row order of FastDeploy's CUTLASS kernel for wint2. The result is on the device of
+    `w`, or the current one for an array. The trellis formats are searched there too, and so is wint2.x unless there is
+    a `hessian`; all other work is done on the CPU.
 
     `hessian` is the covariance `x.T @ x` of the inputs, at any scale: [K, K], or a function from an expert's number to
     that. With it the error of `x @ w` is kept small, not that of `w`. A matrix of zeros means plain encoding.
@@ -47,31 +48,24 @@ def quantize(
     host.require_array(w, "w")
     found.check_shape(w.shape, "w")
     place = host.place_of(w)
-    if hessian is None and host.is_gpu(place) and found.encodes_on_gpu:
-        return QuantizedWeight(format, w.shape, _encode_on_gpu(w, found, k_order, place))
+    metric = _metrics(hessian, w.shape[1], found, k_order)
+    if host.is_gpu(place) and (found.encoder == "trellis" or (found.encodes_on_gpu and hessian is None)):
+        return QuantizedWeight(format, w.shape, _encode_on_gpu(w, found, k_order, place, metric, callable(hessian)))
     require_finite(w, "w")
-    rows = w.shape[1]
-    shared = None if hessian is None or callable(hessian) else metric_of(hessian, "hessian", rows, found, k_order)
+    with _progress_bar(found, w.shape) as bar:
 
-    def problem(expert: int) -> Problem:
-        metric = metric_of(hessian(expert), f"hessian({expert})", rows, found, k_order) if callable(hessian) else shared
-        return as_floats(host.expert_array(w, expert), "w"), metric
+        def encode(expert: int) -> Packed:
+            matrix = as_floats(host.expert_array(w, expert), "w")
+            return _encode(matrix, metric(expert), found, k_order, group_size, bar.update)
 
-    return encode_experts(found, w.shape, k_order, place, problem, group_size)
+        return assemble(found, w.shape, k_order, place, encode)
 
 
-def encode_experts(
-    format: Format,
-    shape: Sequence[int],
-    k_order: str,
-    place: host.Place,
-    problem: Callable[[int], Problem],
-    group_size: int | None = None,
-) -> QuantizedWeight:
-    with _progress_bar(format, shape) as bar:
-        return assemble(
-            format, shape, k_order, place, lambda e: _encode(*problem(e), format, k_order, group_size, bar.update)
-        )
+def _metrics(hessian: Hessian | None, rows: int, format: Format, k_order: str) -> Metrics:
+    if callable(hessian):
+        return lambda expert: metric_of(hessian(expert), f"hessian({expert})", rows, format, k_order)
+    shared = None if hessian is None else metric_of(hessian, "hessian", rows, format, k_order)
+    return lambda _: shared
 
 
 def _progress_bar(format: Format, shape: Sequence[int]) -> tqdm:
@@ -81,24 +75,34 @@ def _progress_bar(format: Format, shape: Sequence[int]) -> tqdm:
     )
 
 
-def _encode_on_gpu(w: paddle.Tensor | np.ndarray, format: Format, k_order: str, place: host.Place) -> paddle.Tensor:
+def _encode_on_gpu(
+    w: host.Array, format: Format, k_order: str, place: host.Place, metric: Metrics, one_at_a_time: bool
+) -> paddle.Tensor:
     def encode(experts: paddle.Tensor, first: int) -> paddle.Tensor:
-        stored, not_finite = call("pmo_quantize_on_gpu", experts, format.id, k_order == "permuted")
+        if format.encoder == "trellis":
+            feedback = None if (found := metric(first)) is None else host.moved(found, place)
+            stored, not_finite = call("pmo_encode_trellis_on_gpu", experts, feedback, format.id)
+        else:
+            stored, not_finite = call("pmo_quantize_on_gpu", experts, format.id, k_order == "permuted")
         for expert in map(int, first + np.flatnonzero(host.as_array(not_finite))):
             _require_finite(as_floats(host.expert_array(w, expert), "w"), "w", expert)
         return stored
 
+    count, weights = w.shape[0], w.shape[1] * w.shape[2]
     if isinstance(w, paddle.Tensor):
         as_floats(np.empty(0, host.numpy_type(w.dtype)), "w")
-        return encode(host.contiguous(w.detach()), 0)
-    array, step = as_floats(w, "w"), max(UPLOADED_WEIGHTS // w[0].size, 1)
+        w = host.contiguous(w.detach())
+    else:
+        w = as_floats(w, "w")
+    step = 1 if one_at_a_time else max(GPU_PIECE_WEIGHTS // weights, 1)
     (layout,) = format.layouts(*w.shape[1:])
-    data = paddle.empty([len(w), layout.expert_bytes], "uint8")
+    data = host.moved(paddle.empty([count, layout.expert_bytes], "uint8"), place)
     with _progress_bar(format, w.shape) as bar:
-        for first in range(0, len(w), step):
-            piece = array[first : first + step]
-            host.rows(data, first, first + len(piece)).copy_(encode(host.as_tensor(piece, place), first), True)
-            bar.update(piece.size)
+        for first in range(0, count, step):
+            end = min(first + step, count)
+            piece = host.rows(w, first, end) if isinstance(w, paddle.Tensor) else host.as_tensor(w[first:end], place)
+            host.rows(data, first, end).copy_(encode(piece, first), True)
+            bar.update((end - first) * weights)
     return data
 
 

@@ -156,7 +156,7 @@ def test_pieces_do_not_change_the_result(monkeypatch, format):
     w = normal(2, 192, 150)
     whole = to_numpy(pmo.quantize(w, format).data)
     monkeypatch.setattr(encoder, "PIECE_WEIGHTS", 1)
-    monkeypatch.setattr(encoder, "UPLOADED_WEIGHTS", 1)
+    monkeypatch.setattr(encoder, "GPU_PIECE_WEIGHTS", 1)
     assert_same_bits(to_numpy(pmo.quantize(w, format).data), whole)
 
 
@@ -211,7 +211,7 @@ def test_a_weight_that_is_not_finite_is_named(device, dtype, value):
 
 
 def test_a_fault_in_a_later_piece_of_an_array_is_named(device, monkeypatch):
-    monkeypatch.setattr(encoder, "UPLOADED_WEIGHTS", 1)
+    monkeypatch.setattr(encoder, "GPU_PIECE_WEIGHTS", 1)
     w = normal(3, 64, 9)
     w[2, 1, 4] = np.inf
     with pytest.raises(ValueError, match=r"w\[2, 1, 4\] is inf"):
