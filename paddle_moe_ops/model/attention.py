@@ -7,6 +7,7 @@ from paddle.nn import functional
 
 from paddle_moe_ops.model.parts import Dense, RMSNorm, parameter
 from paddle_moe_ops.model.positions import Positions
+from paddle_moe_ops.ops.attention import fused_attention, has_fused_attention
 from paddle_moe_ops.ops.decoding import attention_step, runs_fused
 
 
@@ -17,10 +18,17 @@ class HeadSizes(NamedTuple):
 
 
 def attend(
-    q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, mask: paddle.Tensor, sinks: paddle.Tensor | None = None
+    q: paddle.Tensor,
+    k: paddle.Tensor,
+    v: paddle.Tensor,
+    positions: Positions,
+    window: int = 0,
+    sinks: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """q is [B, heads, T, D], and k and v are [B, kv_heads, keys, any]. The result has the heads side by side."""
-    heads, width = q.shape[1], v.shape[3]
+    if has_fused_attention(q, sinks):
+        return fused_attention(q, k, v, sinks, positions.first_slot(window), window)
+    heads, width, mask = q.shape[1], v.shape[3], positions.mask(window)
     # The query heads that share a key head are stacked as its rows, so that no key is repeated.
     scores = paddle.matmul(q.reshape([0, k.shape[1], -1, k.shape[3]]), k, transpose_y=True) + mask
     y = paddle.matmul(functional.softmax(scores), v).reshape([0, heads, -1, width])
@@ -75,7 +83,7 @@ class Attention(paddle.nn.Layer):
         qk, v = qkv.split([heads + kv_heads, kv_heads], 1)
         q, k = positions.turn(qk).split([heads, kv_heads], 1)
         k, v = positions.remember(self, self.window, k, v)
-        return attend(q, k, v, positions.mask(self.window), self.sinks)
+        return attend(q, k, v, positions, self.window, self.sinks)
 
 
 def _normalize(norm: RMSNorm, x: paddle.Tensor) -> paddle.Tensor:

@@ -44,4 +44,4 @@ class LatentAttention(paddle.nn.Layer):
         k, v = kv.split([unturned, value], -1)
         k = paddle.concat([k, shared.unsqueeze(1).tile([1, heads, 1, 1])], -1)
         k, v = positions.remember(self, 0, positions.turn(k), v)
-        return self.output(attend(positions.turn(q), k, v, positions.mask(0)))
+        return self.output(attend(positions.turn(q), k, v, positions))

@@ -114,10 +114,13 @@ class Positions:
             self.cache.states[layer] = tensors = grown
         return tensors
 
+    def first_slot(self, window: int) -> int:
+        """That of the first new token."""
+        return self._start - self._span(window).start if self.cache else 0
+
     def slots_seen(self, window: int) -> range:
         """By the first new token, whose own is the last."""
-        offset = self._span(window).start
-        return range(self._first_seen(window) - offset, self._start + 1 - offset)
+        return range(self._first_seen(window) - self._span(window).start, self.first_slot(window) + 1)
 
     def advance(self) -> None:
         """Call this once every layer has run."""
