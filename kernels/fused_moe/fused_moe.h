@@ -68,6 +68,9 @@ struct MoeGradients {
   const void* preactivation;  // as MoeOutputs has it
   void *x, *w1, *w2, *b1, *b2;
   float* topk_weights;
+  // [experts, columns], on the CPU only: the gradient of the logarithm of a factor on each column of w1 and of w2. Both
+  // or neither are wanted, and only with x's.
+  float *w1_columns = nullptr, *w2_columns = nullptr;
 };
 
 using MoeForward = void(const MoeInputs& in, const MoeOutputs& out, const Device& device);

@@ -19,6 +19,18 @@ void AddBiasGradient(const Wave& wave, Rows rows, int64_t width, const float* we
   });
 }
 
+// totals[expert] += the sum over its rows of left[row] * (right(row) - bias[expert]). The bias may be null.
+template <typename Right>
+void AddColumnGradient(const Wave& wave, Rows left, Right right, Rows bias, Rows totals) {
+  ParallelFor(wave.segments.size(), [&](int64_t task, int) {
+    const Segment& segment = wave.segments[task];
+    for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+      PMO_FOR_BEST_ISA(AddProducts)(left.From(row), right(row), bias.data ? bias.From(segment.expert) : bias,
+                                    totals.stride, totals.Row<float>(segment.expert));
+    }
+  });
+}
+
 // A wave's rows. Those that no wanted gradient needs are null.
 struct Buffers {
   Rows tokens, y_grad, weighted_activation, preactivation_grad;
@@ -46,6 +58,19 @@ void DifferentiateActivation(const MoeInputs& in, const MoeGradients& gradients,
   });
 }
 
+// Overwrites the sums.
+void DifferentiateColumns(const MoeInputs& in, const MoeGradients& gradients, const Stages& stages, const Wave& wave,
+                          const Buffers& buffers) {
+  const Rows preactivation = RowsOf(gradients.preactivation, in.dtype, in.w1.columns);
+  AddColumnGradient(
+      wave, buffers.preactivation_grad, [&](int row) { return preactivation.From(wave.pairs[row]); },
+      RowsOf(in.b1, in.dtype, in.w1.columns), RowsOf(gradients.w1_columns, DType::kFloat32, in.w1.columns));
+  stages.Project(wave, buffers.weighted_activation, in.w2, false, buffers.sums);
+  AddColumnGradient(
+      wave, buffers.y_grad, [&](int row) { return buffers.sums.From(row); }, Rows{},
+      RowsOf(gradients.w2_columns, DType::kFloat32, in.hidden()));
+}
+
 }  // namespace
 
 // Tokens are not cut into chunks here: that would need a float32 copy of every expert's gradient.
@@ -55,7 +80,7 @@ void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Devi
   if (!through_w2 && !gradients.w2 && !gradients.b2) return;
   const Stages stages(in, device);
   const Buffers buffers{gradients.w1 ? stages.Operand(in.hidden()) : Rows{}, stages.Operand(in.hidden()),
-                        gradients.w2 ? stages.Operand(in.intermediate()) : Rows{},
+                        gradients.w2 || gradients.w2_columns ? stages.Operand(in.intermediate()) : Rows{},
                         through_activation ? stages.Operand(in.w1.columns) : Rows{},
                         through_w2 ? stages.Sums(std::max(in.intermediate(), in.hidden())) : Rows{}};
   const WeightGradient w1(in, stages, in.w1, gradients.w1), w2(in, stages, in.w2, gradients.w2);
@@ -64,6 +89,10 @@ void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Devi
   const Totals b2(stages, RowsOf(gradients.b2, in.dtype, in.hidden()), in.experts);
   const Rows x_totals = x.Open(0, in.tokens), b1_totals = b1.Open(0, in.experts), b2_totals = b2.Open(0, in.experts);
   if (gradients.topk_weights) std::fill_n(gradients.topk_weights, in.pairs(), 0.f);
+  if (gradients.w1_columns) {
+    std::fill_n(gradients.w1_columns, in.experts * in.w1.columns, 0.f);
+    std::fill_n(gradients.w2_columns, in.experts * in.hidden(), 0.f);
+  }
 
   stages.ForEachWave(0, in.tokens, [&](const Wave& wave) {
     stages.ForEachPart(wave, [&](const Wave& part) {
@@ -73,6 +102,7 @@ void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Devi
       if (gradients.w2) w2.Add(part, buffers.weighted_activation, buffers.y_grad);
       if (gradients.b2) AddBiasGradient(part, buffers.y_grad, in.hidden(), in.topk_weights, b2_totals);
       if (gradients.b1) AddBiasGradient(part, buffers.preactivation_grad, in.w1.columns, nullptr, b1_totals);
+      if (gradients.w1_columns) DifferentiateColumns(in, gradients, stages, part, buffers);
       if (gradients.x) stages.Project(part, buffers.preactivation_grad, in.w1, true, buffers.sums);
       if (gradients.w1) {
         stages.Gather(part, in.x, buffers.tokens);

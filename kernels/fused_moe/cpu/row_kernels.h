@@ -22,6 +22,8 @@ PMO_DECLARE_FOR_EACH_ISA(
   void CopyRow(cpu::Rows from, int64_t count, cpu::Rows to);
   // sums += factor * from
   void AddRow(cpu::Rows from, int64_t count, float factor, float* sums);
+  // sums += a * (b - offset), where the data of `offset` may be null
+  void AddProducts(cpu::Rows a, cpu::Rows b, cpu::Rows offset, int64_t count, float* sums);
   float DotRows(cpu::Rows a, cpu::Rows b, int64_t count);
   void ActivateRow(const MoeInputs& in, const float* preactivation, cpu::Rows activation);
   // Returns <upstream, activation>.

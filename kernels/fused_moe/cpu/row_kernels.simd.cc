@@ -44,6 +44,13 @@ void AddRow(Rows from, int64_t count, float factor, float* sums) {
   });
 }
 
+void AddProducts(Rows a, Rows b, Rows offset, int64_t count, float* sums) {
+  ForEachVector(count, [=](int64_t i, auto lanes) {
+    const Floats right = LoadAt(b, i, lanes) - (offset.data ? LoadAt(offset, i, lanes) : Floats{});
+    Store(sums + i, MultiplyAdd(LoadAt(a, i, lanes), right, Load(sums + i, lanes)), lanes);
+  });
+}
+
 float DotRows(Rows a, Rows b, int64_t count) {
   Floats sum{};
   ForEachVector(count, [&](int64_t i, auto lanes) { sum += LoadAt(a, i, lanes) * LoadAt(b, i, lanes); });
