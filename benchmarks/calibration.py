@@ -9,17 +9,19 @@ import paddle
 import paddle_moe_ops as pmo
 from benchmarks.granite import MODEL, TEXTS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
+from paddle_moe_ops.model.layerwise import Run
 from paddle_moe_ops.model.text_calibration import TextCalibration
 
 # A format, and how many calibration tokens it gets; None is all of them.
 CASES = [("wint2", None), ("wint2", 512), ("wint2", 16), ("wint2.5", None), ("wint2.75", None)]
+CASES += [("trellis2", None), ("trellis3", None)]
 CASES += [(format, None) for format in ("wint4", "wint8", "w8a8", "fp8")]
 
 
 def _states(layer: int, text: str) -> np.ndarray:
     """The layer's inputs in the original model."""
     calibration = TextCalibration.read(Checkpoint(MODEL), TEXTS / text, 2**16)
-    return calibration.states(layer, lambda number: pmo.nn.MoE.from_pretrained(MODEL, number)).astype(np.float32)
+    return Run(calibration.model, [*calibration.windows, *calibration.held_out]).reach(layer).astype(np.float32)
 
 
 def _errors(layer: pmo.nn.MoE, original: pmo.nn.MoE, x: paddle.Tensor) -> tuple[float, np.ndarray]:

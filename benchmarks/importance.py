@@ -11,13 +11,11 @@ import paddle
 from tqdm import trange
 
 from paddle_moe_ops._paddle import host
-from paddle_moe_ops.cli.models import open_model
+from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.cli.quantize import CALIBRATION_TOKENS
-from paddle_moe_ops.model.calibration_text import built_in_windows
-from paddle_moe_ops.model.chat_template import find_chat_template
 from paddle_moe_ops.model.layerwise import HiddenStates, Windows
 from paddle_moe_ops.model.stored_model import StoredModel
-from paddle_moe_ops.model.text_calibration import WINDOW
+from paddle_moe_ops.model.text_calibration import TextCalibration
 from paddle_moe_ops.nn import MoE
 
 W1, W2 = (f"model.layers.{{}}.block_sparse_moe.{name}_linear.weight" for name in ("input", "output"))
@@ -61,8 +59,7 @@ def measure(model: StoredModel, windows: Windows) -> dict[str, np.ndarray]:
     for number in trange(model.num_layers, desc="importance", unit="layer", leave=False):
         layer = model.load_layer(number)
         layer.mlp = RecordingBlock(layer.mlp)
-        states.attend(layer)
-        states.feed_forward(layer)
+        states.pass_through(layer)
         importance[W1.format(number)], importance[W2.format(number)] = layer.mlp.mean_squares()
     return importance
 
@@ -73,10 +70,8 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="ends in .npz")
     options = parser.parse_args()
     paddle.set_device("cpu")
-    model, tokenizer = open_model(options.model, None)
-    template = find_chat_template(model.checkpoint.source, tokenizer)
-    windows = built_in_windows(tokenizer, template, CALIBRATION_TOKENS, min(WINDOW, model.context_length))
-    np.savez(options.file, **measure(model, windows))
+    calibration = TextCalibration.read(Checkpoint(options.model), None, CALIBRATION_TOKENS)
+    np.savez(options.file, **measure(calibration.model, calibration.windows))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ import numpy as np
 from paddle_moe_ops.checkpoint.matrices import finite_array, float_type
 from paddle_moe_ops.checkpoint.tensor_file import TensorFile
 from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn.quantizing import Inputs
 
 
 class CalibrationFile:
+    training_tokens = 0
+
     def __init__(self, path: Path, layers: Iterable[int], num_layers: int, hidden_size: int) -> None:
         """`layers` are those that need states."""
         file = TensorFile(path)
@@ -31,6 +34,9 @@ class CalibrationFile:
     def digest(self, layer: int, earlier: Sequence[str]) -> str:
         return self._digests[layer]
 
-    def states(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
+    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:
         entry = self._entries[layer]
-        return entry.array().view(float_type(entry))
+        return Inputs(entry.array().view(float_type(entry)))
+
+    def trained_scales(self, converted: Callable[[int, type[MoE]], MoE]) -> dict[tuple[int, str], np.ndarray]:
+        return {}  # that would take a text, and the whole model

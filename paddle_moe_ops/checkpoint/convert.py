@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,30 +17,37 @@ from safetensors.numpy import save_file
 from tqdm import tqdm
 
 from paddle_moe_ops.checkpoint.config import CONFIG
-from paddle_moe_ops.checkpoint.destination import RECIPE, Destination, order_metadata, shard_name
+from paddle_moe_ops.checkpoint.destination import DRAFT, RECIPE, Destination, order_metadata, shard_name
 from paddle_moe_ops.checkpoint.encode_layer import encode_layer
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.plan import Plan
-from paddle_moe_ops.checkpoint.quantization import FORMAT_VERSION, Quantization, converted_config
+from paddle_moe_ops.checkpoint.projections import packed_name
+from paddle_moe_ops.checkpoint.quantization import FORMAT_VERSION, Formats, Quantization, converted_config
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.source import INDEX
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.checkpoint.tensor_file import Entry, TensorFile
+from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn.quantizing import Inputs
 
 
 class Calibration(Protocol):
     """Gives the inputs of the MoE blocks. The converter asks in the order of the layers, and may skip some."""
 
     tokens: int
+    training_tokens: int  # 0 if it trains no scales
 
     def digest(self, layer: int, earlier: Sequence[str]) -> str:
         """Stands for all that decides the layer's states. `earlier` stands for the shards before it, as converted."""
 
-    def states(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
+    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:
         """[tokens, H]. `converted` loads an earlier layer's block, as the new checkpoint has it."""
+
+    def trained_scales(self, converted: Callable[[int, type[MoE]], MoE]) -> Mapping[tuple[int, str], np.ndarray]:
+        """Better column scales, [E, N], by layer and weight. It is asked last, and only if it has training tokens."""
 
 
 class Outcome(NamedTuple):
@@ -74,21 +81,30 @@ class Conversion:
         self._destination.require_apart(inputs)
         self._destination.in_the_way(list(self._names.values()), self._companions)
 
-    def run(self, announce: Callable[[], None] = lambda: None) -> Outcome:
-        """`announce` is called once nothing stands in the way of starting."""
+    @property
+    def trains_scales(self) -> bool:
+        shrinks = any(FORMATS[format].shrinks for format in self._plan.formats.values())
+        return bool(shrinks and self.calibration and self.calibration.training_tokens)
+
+    def run(self, start: Callable[[], Formats] = dict) -> Outcome:
+        """`start` is called once nothing stands in the way. It may give other formats for the plan's projections."""
         resumed = set()
         recipes: list[str] = []
         with self._destination.claimed():
-            announce()
-            with tqdm(self._names.items(), desc="converting", unit="shard", smoothing=0) as shards:
-                for layer, name in shards:
+            self._plan = self._plan._replace(formats=start() or self._plan.formats)
+            with tqdm(self._names, desc="converting", unit="shard", smoothing=0) as shards:
+                for layer in shards:
                     recipes.append(self._recipe(layer, recipes))
-                    if self._is_staged(name, recipes[-1]):
+                    if self._is_staged(self._draft(layer), recipes[-1]):
                         resumed.add(layer)
                     else:
-                        self._write_shard(layer, name, recipes[-1])
+                        self._write_shard(layer, self._draft(layer), recipes[-1])
                     if not shards.disable and (layer in resumed or not self._plan.layer_formats(layer)):
                         shards.initial += 1  # quick, so it is left out of the estimate of the time left
+            if self.calibration and self.trains_scales:
+                scales = self.calibration.trained_scales(self._converted_block)
+                for layer in self._plan.layers:
+                    self._write_trained(layer, scales)
             files = {layer: TensorFile(self._destination.staging / name) for layer, name in self._names.items()}
             self._write_descriptions(list(files.values()))
             set_aside = self._destination.publish(list(self._names.values()), self._companions)
@@ -108,6 +124,10 @@ class Conversion:
             digest.update(entry.array().reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
+    def _draft(self, layer: int | None) -> str:
+        """The name of a layer's shard before any scales are trained. It is kept apart, for a resumed run."""
+        return DRAFT * (self.trains_scales and layer in self._plan.layers) + self._names[layer]
+
     def _is_staged(self, name: str, recipe: str) -> bool:
         try:
             return TensorFile(self._destination.staging / name).metadata.get(RECIPE) == recipe
@@ -118,19 +138,29 @@ class Conversion:
         tensors, replaced, metadata = {}, set(), {"format": "np", RECIPE: recipe}
         if layer is not None and (formats := self._plan.layer_formats(layer)):
             stored = self._layers[layer]
-            states = self.calibration.states(layer, self._converted_block) if self.calibration else None
-            tensors, error = encode_layer(stored, formats, self._plan.k_order, states, self._plan.group_sizes(layer))
+            inputs = self.calibration.inputs(layer, self._converted_block) if self.calibration else None
+            tensors, error = encode_layer(stored, formats, self._plan.k_order, inputs, self._plan.group_sizes(layer))
             replaced = {entry for weight in formats for entry in stored.projections[weight].entries}
             metadata["output_error"] = repr(error)
         tensors |= {entry.name: entry.array() for entry in self._shards[layer] if entry not in replaced}
         self._destination.write(name, partial(_write_tensors, tensors, metadata))
 
-    def _converted_block(self, layer: int) -> MoE:
+    def _write_trained(self, layer: int, scales: Mapping[tuple[int, str], np.ndarray]) -> None:
+        draft = TensorFile(self._destination.staging / self._draft(layer))
+        tensors = {name: draft.entry(name).array() for name in draft.names}
+        for weight, format in self._plan.layer_formats(layer).items():
+            for expert, row in enumerate(scales.get((layer, weight), ())):
+                name = packed_name(self._layers[layer].packed_stem(weight), expert, FORMATS[format].column_names[0])
+                tensors[name] = row.astype(tensors[name].dtype)
+        metadata = dict(sorted(draft.metadata.items())) | {RECIPE: f"{draft.metadata[RECIPE]}, trained"}
+        self._destination.write(self._names[layer], partial(_write_tensors, tensors, metadata))
+
+    def _converted_block(self, layer: int, kind: type[MoE] = MoE) -> MoE:
         """From its staged shard, so that a resumed run sees what the first one did."""
         staged = copy.copy(self._checkpoint)
-        staged.shards = Shards(staged.source, self._destination.staging / self._names[layer])
+        staged.shards = Shards(staged.source, self._destination.staging / self._draft(layer))
         staged.quantization = self._quantization()
-        return load_layer(MoE, StoredLayer(staged, layer))
+        return load_layer(kind, StoredLayer(staged, layer))
 
     def _quantization(self) -> Quantization:
         return replace(

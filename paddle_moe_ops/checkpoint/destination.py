@@ -23,7 +23,8 @@ from paddle_moe_ops.checkpoint.source import INDEX, SINGLE_FILE, UNFINISHED
 from paddle_moe_ops.checkpoint.tensor_file import TensorFile
 
 RECIPE = "recipe"  # the key in a shard's metadata that marks it as a conversion's
-_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+DRAFT = "draft-"  # starts the name of a staged shard whose scales are still to be trained
+_SHARD_NAME = re.compile(rf"({DRAFT})?model-\d{{5}}-of-\d{{5}}\.safetensors")
 _PART_OF_SOURCE = "is part of the source, which is never changed; name another folder"
 
 
@@ -82,7 +83,7 @@ class Destination:
             self._scratch.mkdir()
             yield
             self._scratch.rmdir()
-            for path in _converted_files(self.staging):  # an earlier run's, of another model
+            for path in _converted_files(self.staging):  # drafts, and an earlier run's shards of another model
                 path.unlink()
             if list(self.staging.iterdir()) == [self._lock]:
                 self._lock.unlink()

@@ -12,7 +12,7 @@ from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.quantizing import quantize_experts
+from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
 
 PROBE_TOKENS = 128
 
@@ -22,14 +22,14 @@ def encode_layer(
     stored: StoredLayer,
     formats: Mapping[str, str],
     k_order: str,
-    states: np.ndarray | None,
+    inputs: Inputs | None,
     group_sizes: Mapping[str, int],
 ) -> tuple[dict[str, np.ndarray], float]:
     """The packed tensors of the weights that `formats` names, and the relative error of the routed experts' output."""
     layer = load_layer(MoE, stored)
     layer.shared = None
     try:
-        quantized = quantize_experts(layer, formats, states, k_order, group_sizes)
+        quantized = quantize_experts(layer, formats, inputs, k_order, group_sizes)
     except ValueError as error:
         file = stored.projections["w1"].entries[0].file
         raise CheckpointError(file.path, f"cannot quantise layer {stored.number}: {error}") from error
@@ -39,7 +39,7 @@ def encode_layer(
         if name == "w2":
             packed["smooth_scale"] = quantized.get("smooth_scale")
         tensors |= _by_expert(packed, stored.packed_stem(name))
-    return tensors, _output_error(layer, quantized, _probe(layer, states, stored.dtype))
+    return tensors, _output_error(layer, quantized, _probe(layer, inputs, stored.dtype))
 
 
 def _by_expert(packed: Mapping[str, Any], stem: str) -> dict[str, np.ndarray]:
@@ -51,10 +51,12 @@ def _by_expert(packed: Mapping[str, Any], stem: str) -> dict[str, np.ndarray]:
     }
 
 
-def _probe(layer: MoE, states: np.ndarray | None, dtype: str) -> paddle.Tensor:
+def _probe(layer: MoE, inputs: Inputs | None, dtype: str) -> paddle.Tensor:
     """Tokens from all over the calibration states, or else random ones."""
-    if states is None:
+    if inputs is None:
         states = np.random.default_rng(0).standard_normal((PROBE_TOKENS, layer.hidden_size), np.float32)
+    else:
+        states = host.as_array(inputs.states)
     rows = np.unique(np.linspace(0, len(states) - 1, PROBE_TOKENS + 2).astype(int)[1:-1])
     return host.as_tensor(states[rows].astype(host.numpy_type(dtype)), paddle.get_device())
 

@@ -7,23 +7,31 @@ from typing import TYPE_CHECKING
 
 from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.models import FOLDER_OR_NAME, add_revision_argument
-from paddle_moe_ops.cli.tables import print_table, size
 from paddle_moe_ops.formats import FORMATS, K_ORDERS
 from paddle_moe_ops.ops.arguments import integer
 
 if TYPE_CHECKING:
-    from paddle_moe_ops.checkpoint.convert import Calibration, Outcome
+    from paddle_moe_ops.checkpoint.convert import Calibration
     from paddle_moe_ops.checkpoint.plan import Plan
+    from paddle_moe_ops.checkpoint.quantization import Formats
     from paddle_moe_ops.checkpoint.reader import Checkpoint
 
-CALIBRATION_TOKENS = 2**16
-NEED_CALIBRATING = ("wint2", "wint2.5", "wint2.75")
+FEWEST_BITS, MOST_BITS = 2, 4.5
+CALIBRATION_TOKENS, TRAINING_TOKENS = 2**16, 2**15
+NEED_CALIBRATING = ("wint2", "wint2.5", "wint2.75", "trellis2", "trellis2.5")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=FOLDER_OR_NAME)
     parser.add_argument("destination", metavar="DST", type=Path, help="a new folder, or that of an unfinished run")
-    parser.add_argument("--format", required=True, choices=[*FORMATS, "keep"], help="for all that no rule covers")
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument(
+        "--bits",
+        type=float,
+        metavar="B",
+        help=f"from {FEWEST_BITS} to {MOST_BITS} a weight of the experts, spent where they help most; it calibrates",
+    )
+    size.add_argument("--format", choices=[*FORMATS, "keep"], help="one format for all that no rule covers")
     parser.add_argument(
         "--rule",
         action="append",
@@ -42,6 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", type=int, metavar="N", help=f"the most to take from the text (default: {CALIBRATION_TOKENS})"
     )
     parser.add_argument(
+        "--training-tokens",
+        type=int,
+        metavar="N",
+        help=f"to train the scales on; fewer are quicker, and 0 leaves that out (default: {TRAINING_TOKENS})",
+    )
+    parser.add_argument(
         "--group-size", type=int, choices=(64, 128), help="rows that share a scale in wint4 and wint8 (default: all)"
     )
     parser.add_argument("--k-order", choices=K_ORDERS, default="natural", help="wint2's row order (default: natural)")
@@ -55,21 +69,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from paddle_moe_ops.checkpoint.budget import SMALLEST, Budget, expert_bytes
     from paddle_moe_ops.checkpoint.convert import Conversion
     from paddle_moe_ops.checkpoint.plan import Plan, parse_rule, plan_formats
     from paddle_moe_ops.checkpoint.reader import Checkpoint
+    from paddle_moe_ops.cli.quantize_report import print_choice, print_quality, print_sizes
+    from paddle_moe_ops.model.scale_training import require_training_memory
+    from paddle_moe_ops.model.text_calibration import TextCalibration
 
     use_device(options.device)
-    if options.calibrate and options.calibration:
-        raise ValueError("--calibrate runs the model on a text, and --calibration reads its states; pass one of them")
-    if options.tokens is not None and not (options.calibrate or options.text):
-        raise ValueError("--tokens is for --calibrate or --text")
+    _check_options(options)
     rules = [parse_rule(text) for text in options.rule]
     source, folder = Checkpoint(options.source, revision=options.revision), options.destination.expanduser()
-    plan = Plan(plan_formats(source.moe_layers, options.format, rules), options.k_order, options.group_size)
+    formats = plan_formats(source.moe_layers, options.format or SMALLEST, rules)
+    plan = Plan(formats, options.k_order, options.group_size)
     conversion = Conversion(source, folder, plan, lambda: _calibration(options, source, plan), options.overwrite)
-    outcome = conversion.run(lambda: _announce(plan, conversion.calibration))
-    _report(source, folder, outcome, conversion.calibration is not None)
+    budget = None if options.bits is None else Budget(options.bits, source, plan, rules)
+    text = conversion.calibration if isinstance(conversion.calibration, TextCalibration) else None
+    if text and conversion.trains_scales:
+        require_training_memory(text.model, budget.bytes if budget else expert_bytes(source, plan))
+
+    def start() -> "Formats":
+        _announce(plan, conversion.calibration)
+        if not (budget and text):
+            return formats
+        print_choice(chosen := budget.spend(text.sensitivities()))
+        return chosen
+
+    print_sizes(source, folder, conversion.run(start), conversion.calibration is not None)
+    if text:
+        print_quality(text.model, folder, text.held_out)
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    if options.bits is not None and not FEWEST_BITS <= options.bits <= MOST_BITS:
+        raise ValueError(f"--bits is {options.bits:g} but must be from {FEWEST_BITS} to {MOST_BITS}")
+    flags = {"--calibrate": options.calibrate, "--text": options.text, "--bits": options.bits}
+    on_text = next((flag for flag, value in flags.items() if value), None)
+    if on_text and options.calibration:
+        raise ValueError(f"{on_text} runs the model on a text, and --calibration reads its states; pass one of them")
+    for flag, count, least in (("--tokens", options.tokens, 1), ("--training-tokens", options.training_tokens, 0)):
+        if count is not None:
+            if not on_text:
+                raise ValueError(f"{flag} is for --calibrate or --text, or for --bits")
+            integer(flag, count, least)
 
 
 def _announce(plan: "Plan", calibration: "Calibration | None") -> None:
@@ -82,43 +125,12 @@ def _announce(plan: "Plan", calibration: "Calibration | None") -> None:
 
 def _calibration(options: argparse.Namespace, source: "Checkpoint", plan: "Plan") -> "Calibration | None":
     from paddle_moe_ops.checkpoint.calibration_file import CalibrationFile
+    from paddle_moe_ops.model.text_calibration import TextCalibration
 
     if options.calibration:
         hidden_size = source.settings["hidden_size"]
         return CalibrationFile(options.calibration.expanduser(), plan.layers, source.num_layers, hidden_size)
-    if options.calibrate or options.text:
-        from paddle_moe_ops.model.text_calibration import TextCalibration
-
-        tokens = CALIBRATION_TOKENS if options.tokens is None else integer("--tokens", options.tokens)
-        return TextCalibration.read(source, options.text, tokens)
+    if options.calibrate or options.text or options.bits:
+        training = TRAINING_TOKENS if options.training_tokens is None else options.training_tokens
+        return TextCalibration.read(source, options.text, options.tokens or CALIBRATION_TOKENS, training)
     return None
-
-
-def _report(source: "Checkpoint", folder: Path, outcome: "Outcome", calibrated: bool) -> None:
-    from paddle_moe_ops.checkpoint.reader import Checkpoint
-    from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
-
-    result = Checkpoint(folder)
-    pairs = [(StoredLayer(source, number), StoredLayer(result, number)) for number in source.moe_layers]
-    rows = [
-        [
-            new.number,
-            *new.encodings,
-            size(old.expert_bytes),
-            size(new.expert_bytes),
-            f"{8 * new.expert_bytes / result.weights_per_layer:.2f}",
-            f"{outcome.errors.get(new.number, 0):.3f}",
-        ]
-        for old, new in pairs
-    ]
-    before, after = (sum(layer.expert_bytes for layer in side) for side in zip(*pairs, strict=True))
-    bits, mean = 8 * after / result.weights_per_layer / len(pairs), sum(outcome.errors.values()) / len(pairs)
-    rows.append(["all", "", "", size(before), size(after), f"{bits:.2f}", f"{mean:.3f}"])
-    print_table(["layer", "up", "down", "before", "after", "bits", "error"], rows, text_columns=3)
-    tokens = "calibration states" if calibrated else "random tokens"
-    print(f"\nSizes are those of the routed experts. The error is that of their output, relative, on {tokens}.")
-    if outcome.resumed:
-        print(f"Resumed: {outcome.resumed} of {len(outcome.errors)} layers came from an earlier run.")
-    if outcome.set_aside:
-        print(f"Moved the files that were in the way to {outcome.set_aside}.")
-    print(f"Wrote {folder}: {size(result.shards.nbytes)}, from {size(source.shards.nbytes)}.")

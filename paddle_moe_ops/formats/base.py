@@ -24,7 +24,8 @@ class Format:
     group_sizes: tuple[int | None, ...]  # what quantize takes
     qweight_column_axis = -1
     k_orders: tuple[str, ...] = ("natural",)
-    encodes_on_gpu = False  # by the op pmo_quantize_on_gpu
+    shrinks = True  # its nearest codes are too small on average, which the scale of a whole column can make up for
+    encodes_on_gpu = False  # by the op pmo_quantize_on_gpu, which takes no metric
     features: tuple[str, ...] = ()  # those of FEATURES that it honours
 
     def __init__(self, forms: Sequence[StoredFormat]) -> None:

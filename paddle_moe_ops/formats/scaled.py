@@ -14,7 +14,7 @@ from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
 class ScaledFormat(Format):
     largest_level: int
     scale_type: str | None = None  # what the encoder rounds scales to before it divides by them; None for w's dtype
-    encoder = "rounding"
+    encoder, shrinks = "rounding", False
     column_names = ("scale",)
 
     def __init__(self, forms: Sequence[StoredFormat]) -> None:

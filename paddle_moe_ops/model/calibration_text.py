@@ -49,13 +49,26 @@ def _chats(text: str) -> list[list[Message]]:
     ]
 
 
-def _sample(windows: Sequence[list[int]], tokens: int) -> list[list[int]]:
+def first_tokens(windows: Sequence[list[int]], tokens: int) -> list[list[int]]:
     chosen = []
-    for number in _evenly(len(windows)):
+    for window in windows:
         if tokens > 0:
-            chosen.append(windows[number][:tokens])
+            chosen.append(window[:tokens])
             tokens -= len(chosen[-1])
     return chosen
+
+
+def hold_out(windows: Sequence[list[int]], tokens: int) -> tuple[list[list[int]], list[list[int]]]:
+    """The windows without their last tokens, and windows of those: so many, but an eighth at most."""
+    total = sum(map(len, windows))
+    kept = first_tokens(windows, total - min(tokens, total // 8))
+    rest = [windows[len(kept) - 1][len(kept[-1]) :], *windows[len(kept) :]]
+    return kept, [window for window in rest if len(window) > 1]
+
+
+def _sample(windows: Sequence[list[int]], tokens: int) -> list[list[int]]:
+    """In such an order that any run of them is spread over the text too."""
+    return first_tokens([windows[number] for number in _evenly(len(windows))], tokens)
 
 
 def _evenly(count: int) -> list[int]:

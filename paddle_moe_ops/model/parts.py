@@ -7,9 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.nn import functional
 
+from paddle_moe_ops._paddle import host
 from paddle_moe_ops.ops.decoding import rms_norm
 from paddle_moe_ops.ops.linear import linear
 
@@ -29,6 +31,23 @@ def parameter(layer: paddle.nn.Layer, values: paddle.Tensor | None) -> Any:
     made = layer.create_parameter(values.shape, dtype="float32", is_bias=True)
     made.set_value(values)
     return made
+
+
+def frozen(layer: Any) -> Any:
+    for each in layer.parameters():
+        each.stop_gradient = True
+    return layer
+
+
+def probabilities(logits: paddle.Tensor) -> np.ndarray:
+    """[T, vocabulary], for logits [1, T, vocabulary]."""
+    values = host.as_array(logits)[0]
+    shares = values - values.max(1, keepdims=True)
+    np.exp(shares, out=shares)
+    shares /= shares.sum(1, keepdims=True)
+    if not np.isfinite(shares[:, 0]).all():
+        raise FloatingPointError("the logits hold NaN or infinity: a weight is damaged, or float16 has overflowed")
+    return shares
 
 
 class Dense(paddle.nn.Layer):

@@ -70,10 +70,7 @@ def _add_pass(sums: dict[str, float], models: list[StoredModel], windows: Window
 def _last_states(model: StoredModel, windows: Windows, bar: tqdm) -> HiddenStates:
     states = HiddenStates(model.load_embedding(), windows)
     for number in range(model.num_layers):
-        layer = model.load_layer(number)
-        states.attend(layer)
-        states.feed_forward(layer)
-        del layer  # before the next is loaded
+        states.pass_through(model.load_layer(number))
         bar.update(sum(map(len, windows)))
     return states
 

@@ -1,6 +1,7 @@
 """A whole model in a checkpoint. Its parts can be loaded one at a time, in the memory of each."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -44,10 +45,14 @@ class StoredModel:
         require_memory(checkpoint.source.folder, self._fewest_bytes())  # before the download
         end_tokens = read_end_tokens(checkpoint)
         require_memory(checkpoint.source.folder, self.check())
+        return self.assemble(lambda number: None, end_tokens)
+
+    def assemble(self, block: Callable[[int], MoE | None], end_tokens: tuple[int, ...] = ()) -> Decoder:
+        """`load` without its checks. `block` gives what stands for a layer's MoE block, or None for the stored one."""
         embedding = self.load_embedding()  # the largest tensors first, while there is room to convert them
-        head = self.load_head(embedding)
+        head, moe_layers = self.load_head(embedding), self.checkpoint.moe_layers
         with tqdm(range(self.num_layers), "loading", unit="layer", leave=False, delay=3) as numbers:
-            layers = [self.load_layer(number) for number in numbers]
+            layers = [self.load_layer(number, block(number) if number in moe_layers else None) for number in numbers]
         return _evaluating(Decoder(embedding, layers, head, self.context_length, end_tokens))
 
     def check(self) -> int:
@@ -61,6 +66,11 @@ class StoredModel:
             self._read_layer(weights, number, paddle.nn.Identity())
             nbytes += weights.nbytes + (self._block_bytes(number) if number in self.checkpoint.moe_layers else 0)
         return nbytes
+
+    def routed_bytes(self) -> int:
+        """The part of `check`'s bytes that is routed experts, if they are all floats."""
+        checkpoint = self.checkpoint
+        return checkpoint.weights_per_layer * len(checkpoint.moe_layers) * host.numpy_type(self._block_dtype).itemsize
 
     def load_embedding(self) -> Embedding:
         return _evaluating(self._read_embedding(self._weights(None)))

@@ -1,8 +1,8 @@
-"""Calibration from text, in which each layer sees the quantised ones before it."""
+"""Calibration from text, in which each layer sees the quantised ones before it, and makes up for them."""
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,54 +10,68 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops.checkpoint.reader import Checkpoint
-from paddle_moe_ops.model.calibration_text import built_in_windows, text_windows
+from paddle_moe_ops.model.calibration_text import built_in_windows, first_tokens, hold_out, text_windows
 from paddle_moe_ops.model.chat_template import find_chat_template
-from paddle_moe_ops.model.layerwise import HiddenStates, Windows, check_run
+from paddle_moe_ops.model.layerwise import Run, Windows, check_run
+from paddle_moe_ops.model.scale_training import LoadBlock, train_scales
 from paddle_moe_ops.model.stored_model import StoredModel
+from paddle_moe_ops.model.survey import survey
 from paddle_moe_ops.model.text_file import read_text
 from paddle_moe_ops.model.tokenizer import load_tokenizer
 from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn.quantizing import Inputs
 
 WINDOW = 512
+HELD_OUT_TOKENS = 2048
+SURVEYED_TOKENS = 4096
+_BYTES_A_CHANNEL = 2 * (4 + 2)  # each of two runs has float32 states, and a block's 16-bit inputs
 
 
 class TextCalibration:
-    """The converter's `Calibration`."""
+    """The converter's `Calibration`. The windows that are `held_out` take no part in it."""
 
-    def __init__(self, model: StoredModel, windows: Windows) -> None:
-        self._model, self._windows, self.tokens = model, windows, sum(map(len, windows))
-        check_run(model, windows, self.tokens * model.hidden_size * (4 + 2))  # float32, and a block's 16-bit inputs
+    def __init__(self, model: StoredModel, windows: Windows, held_out: Windows = (), training_tokens: int = 0) -> None:
+        self.model, self.windows, self.tokens = model, windows, sum(map(len, windows))
+        self.held_out, self.training_tokens = held_out, training_tokens
+        check_run(model, windows, self.tokens * model.hidden_size * _BYTES_A_CHANNEL)
         self._digest = hashlib.sha256(json.dumps(windows).encode()).hexdigest()
-        self._attended = -1  # the last layer whose attention the hidden states have been through
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, path: Path | None, tokens: int) -> "TextCalibration":
+    def read(
+        cls, checkpoint: Checkpoint, path: Path | None, tokens: int, training_tokens: int = 0
+    ) -> "TextCalibration":
         """At most so many tokens of a file, or of the built-in text."""
         text, model = read_text(path) if path else None, StoredModel(checkpoint)
         tokenizer, window = load_tokenizer(checkpoint.source, model.vocab_size), min(WINDOW, model.context_length)
         if text is None:
             template = find_chat_template(checkpoint.source, tokenizer)
-            return cls(model, built_in_windows(tokenizer, template, tokens, window))
-        if not (windows := text_windows(text, tokenizer, tokens, window)):
+            windows = built_in_windows(tokenizer, template, tokens + HELD_OUT_TOKENS, window)
+        elif not (windows := text_windows(text, tokenizer, tokens + HELD_OUT_TOKENS, window)):
             raise ValueError(f"{path}: holds nothing that the model's tokenizer knows")
-        return cls(model, windows)
+        windows, held_out = hold_out(windows, HELD_OUT_TOKENS)
+        return cls(model, first_tokens(windows, tokens), held_out, training_tokens)
 
     def digest(self, layer: int, earlier: Sequence[str]) -> str:
         return " ".join([self._digest, *earlier])
 
+    def sensitivities(self) -> Mapping[tuple[int, str], float]:
+        windows = first_tokens(self.windows, SURVEYED_TOKENS)
+        check_run(self.model, windows, 4 * sum(map(len, windows)) * self.model.hidden_size * self.model.num_layers)
+        return survey(self.model, windows)
+
     @paddle.no_grad()
-    def states(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
+    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:
         """A resumed run goes through the finished layers again, which is quicker than quantising them."""
-        model, hidden = self._model, self._hidden
-        for number in range(self._attended + 1, layer + 1):
-            if number:
-                has_experts = number - 1 in model.checkpoint.moe_layers
-                hidden.feed_forward(model.load_layer(number - 1, converted(number - 1) if has_experts else None))
-            without_experts = model.load_layer(number, paddle.nn.Identity())
-            hidden.attend(without_experts)
-        self._attended = layer
-        return hidden.mlp_inputs(without_experts)
+        return Inputs(self._quantized.reach(layer, converted), self._original.reach(layer))
+
+    def trained_scales(self, converted: LoadBlock) -> Mapping[tuple[int, str], np.ndarray]:
+        vars(self).pop("_quantized", None)  # to make room
+        return train_scales(self.model, converted, self.windows, self._original.finish(), self.training_tokens)
 
     @cached_property
-    def _hidden(self) -> HiddenStates:
-        return HiddenStates(self._model.load_embedding(), self._windows)
+    def _quantized(self) -> Run:
+        return Run(self.model, self.windows)
+
+    @cached_property
+    def _original(self) -> Run:
+        return Run(self.model, self.windows)

@@ -16,7 +16,7 @@ from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.nn.axes import AXES
 from paddle_moe_ops.nn.experts import Experts, Sharding, Weight
 from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
-from paddle_moe_ops.nn.quantizing import quantize_experts
+from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
 from paddle_moe_ops.nn.state import KEYS, stand_ins
 from paddle_moe_ops.nn.stored import require_like
 from paddle_moe_ops.ops.activations import Activation
@@ -196,7 +196,8 @@ class MoE(ChecksLoads, Experts):
         if self.sharding and (self.sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
         formats, group_sizes = dict.fromkeys(("w1", "w2"), format), dict.fromkeys(("w1", "w2"), group_size)
-        self.adopt_experts(quantize_experts(self, formats, calibration, group_sizes=group_sizes))
+        inputs = None if calibration is None else Inputs(calibration)
+        self.adopt_experts(quantize_experts(self, formats, inputs, group_sizes=group_sizes))
         return self
 
     def choose_experts(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

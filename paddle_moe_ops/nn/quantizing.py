@@ -1,30 +1,56 @@
 """Quantises a layer's routed experts, plainly or to suit a sample of its inputs."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import paddle
+from tqdm import tqdm
 
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.calls import call
-from paddle_moe_ops.formats import QuantizedWeight, find_format
+from paddle_moe_ops.formats import FORMATS, QuantizedWeight, find_format
 from paddle_moe_ops.nn.axes import QUANTIZABLE
-from paddle_moe_ops.nn.experts import Experts, Weight
+from paddle_moe_ops.nn.experts import Experts
 from paddle_moe_ops.ops.activations import find_kind, name_and_bits
+from paddle_moe_ops.ops.linear import linear
 from paddle_moe_ops.quant import quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
-from paddle_moe_ops.quant.encoder import Problem, encode_experts, require_finite
-from paddle_moe_ops.quant.metric import finite_floats, metric_of
+from paddle_moe_ops.quant.encoder import SECONDS_BEFORE_PROGRESS_BAR, require_finite
+from paddle_moe_ops.quant.metric import finite_floats
+from paddle_moe_ops.quant.scales import column_scales, set_column_scales, unbiasing_factors
 
 ROUTED_AT_ONCE = 8192  # tokens
+
+
+class Inputs(NamedTuple):
+    """A sample of a layer's inputs, [..., H]."""
+
+    states: host.Array
+    # The same tokens' states where no earlier layer is quantised. The layer is then fitted to undo their drift.
+    original: np.ndarray | None = None
+
+
+class _Encoding(NamedTuple):
+    format: str
+    group_size: int | None
+    k_order: str
+
+    def encode(self, w: host.Array, hessian: np.ndarray | None = None) -> QuantizedWeight:
+        """As `quantize`, but with unbiased scales. The result is on the CPU."""
+        weight = quantize(w, self.format, group_size=self.group_size, k_order=self.k_order, hessian=hessian)
+        weight = weight.to(paddle.CPUPlace())
+        if FORMATS[self.format].shrinks:
+            pairs = ((host.expert_array(w, e), weight.dequantize_expert(e)) for e in range(w.shape[0]))
+            factors = np.stack([unbiasing_factors(*pair, hessian) for pair in pairs])
+            set_column_scales(weight, column_scales(weight) * factors)
+        return weight
 
 
 def quantize_experts(
     layer: Experts,
     formats: Mapping[str, str],
-    calibration: host.Array | None = None,
+    inputs: Inputs | None = None,
     k_order: str = "natural",
     group_sizes: Mapping[str, int | None] | None = None,
 ) -> dict[str, Any]:
@@ -32,65 +58,35 @@ def quantize_experts(
 
     A calibrated w8a8 or fp8 w2 comes with its "smooth_scale". To calibrate, the layer must have a router, as MoE has.
     """
-    weights = layer.expert_tensors()
-    orders, groups = {}, group_sizes or {}
+    weights, encodings = layer.expert_tensors(), {}
     for name, format in formats.items():
-        weight, found = weights[name], find_format(format)
+        weight, found, group_size = weights[name], find_format(format), (group_sizes or {}).get(name)
         if isinstance(weight, QuantizedWeight):
             raise ValueError(f"{name} is already {weight.format}; quantise the original weights instead")
         found.check_shape(weight.shape, name)
-        found.check_group_size(groups.get(name))
-        orders[name] = found.check_k_order(k_order if found.needs_k_order else "natural")
-    if calibration is None:
-        return {
-            name: quantize(weights[name], format, group_size=groups.get(name), k_order=orders[name])
-            for name, format in formats.items()
-        }
+        found.check_group_size(group_size)
+        order = found.check_k_order(k_order if found.needs_k_order else "natural")
+        encodings[name] = _Encoding(format, group_size, order)
+    if inputs is None:
+        return {name: each.encode(weights[name]).to(layer.w1.place) for name, each in encodings.items()}
 
     for name in QUANTIZABLE:
         if isinstance(weights[name], paddle.Tensor):
             require_finite(weights[name], name)
-    sample = _sample(layer, calibration)
-    results: dict[str, Any] = {}
-    if "w2" in formats and find_format(formats["w2"]).quantizes_activations:
-        results["smooth_scale"], factors = host.zeros(layer.expert_shape("smooth_scale"), np.dtype(np.float32))
-
-    def w1_hessian(expert: int) -> np.ndarray:
-        tokens, importance = sample.tokens(expert)
-        return Covariance(tokens * importance).hessian()
-
-    def w2_problem(expert: int) -> Problem:
-        tokens, importance = sample.tokens(expert)
-        original = host.expert_array(weights["w2"], expert)
-        activations = _activations(layer, results.get("w1", weights["w1"]), expert, tokens)
-        covariance = Covariance(activations * importance)
-        matrix = original
-        if "w1" in results:
-            exact = _activations(layer, weights["w1"], expert, tokens) * importance
-            largest = float(ml_dtypes.finfo(original.dtype).max)
-            matrix = covariance.refit(original.astype(np.float32), exact).clip(-largest, largest).astype(original.dtype)
-        if "smooth_scale" in results:
-            matrix = matrix.astype(np.float32)
-            factors[expert] = smoothing(activations, importance, matrix, formats["w2"])
-            matrix, covariance = (
-                matrix / factors[expert, :, None],
-                Covariance(activations * factors[expert] * importance),
-            )
-        return matrix, metric_of(covariance.hessian(), "hessian", len(matrix), find_format(formats["w2"]), orders["w2"])
-
-    if "w1" in formats:
-        results["w1"] = quantize(
-            weights["w1"], formats["w1"], group_size=groups.get("w1"), k_order=orders["w1"], hessian=w1_hessian
-        )
-    if "w2" in formats:
-        place, shape = host.place_of(weights["w2"]), weights["w2"].shape
-        results["w2"] = encode_experts(
-            find_format(formats["w2"]), shape, orders["w2"], place, w2_problem, groups.get("w2")
-        )
-    return results
+    sample, stacks = route_sample(layer, inputs.states), {}
+    experts = tqdm(
+        range(layer.num_experts), "calibrating", unit="expert", delay=SECONDS_BEFORE_PROGRESS_BAR, leave=None
+    )
+    for expert in experts:
+        for name, row in _calibrate(layer, expert, encodings, sample, inputs.original).items():
+            if not expert:
+                stacks[name] = host.zeros([layer.num_experts, len(row)], row.dtype)
+            stacks[name][1][expert] = row
+    results = {name: host.moved(tensor, layer.w1.place) for name, (tensor, _) in stacks.items()}
+    return results | {name: QuantizedWeight(formats[name], weights[name].shape, results[name]) for name in formats}
 
 
-def _sample(layer: Experts, calibration: host.Array) -> Sample:
+def route_sample(layer: Experts, calibration: host.Array) -> Sample:
     host.require_array(calibration, "calibration")
     shape = list(calibration.shape)
     if shape[-1:] != [layer.hidden_size] or 0 in shape:
@@ -107,14 +103,51 @@ def _sample(layer: Experts, calibration: host.Array) -> Sample:
     return Sample(states, weights, ids, layer.num_experts)
 
 
-def _activations(layer: Experts, w1: Weight, expert: int, tokens: np.ndarray) -> np.ndarray:
-    matrix = w1.dequantize_expert(expert) if isinstance(w1, QuantizedWeight) else host.expert_array(w1, expert)
-    preactivation = tokens @ matrix.astype(np.float32, copy=False)
-    if layer.b1 is not None:
-        preactivation += host.expert_array(layer.b1, expert).astype(np.float32)
-    tensor = host.as_tensor(preactivation, paddle.CPUPlace())
+def expert_matrix(layer: Experts, name: str, expert: int) -> np.ndarray:
+    weight = layer.expert_tensors()[name]
+    return (
+        weight.dequantize_expert(expert) if isinstance(weight, QuantizedWeight) else host.expert_array(weight, expert)
+    )
+
+
+def preactivations(layer: Experts, expert: int, tokens: np.ndarray, w1: np.ndarray) -> np.ndarray:
+    sums = host.as_array(linear(*(host.as_tensor(array, paddle.CPUPlace()) for array in (tokens, w1.T))))
+    return sums if layer.b1 is None else sums + host.expert_array(layer.b1, expert).astype(np.float32)
+
+
+def activate(layer: Experts, expert: int, sums: np.ndarray) -> np.ndarray:
     name, bits = name_and_bits(layer.activation)
-    activations = host.as_array(call("pmo_activate", tensor, find_kind(name).id, layer.gated, bits)[0])
-    if not np.isfinite(activations).all():
+    (result,) = call("pmo_activate", host.as_tensor(sums, paddle.CPUPlace()), find_kind(name).id, layer.gated, bits)
+    if not np.isfinite(activations := host.as_array(result)).all():
         raise ValueError(f"calibration gives expert {expert} activations that are not finite; check it and b1")
     return activations
+
+
+def _calibrate(
+    layer: Experts, expert: int, encodings: Mapping[str, _Encoding], sample: Sample, original: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """One expert's stored bytes of each weight, and its smooth_scale if it needs one."""
+    rows, importance = sample.rows(expert)
+    tokens = sample.states[rows].astype(np.float32)
+    exact_tokens = tokens if original is None else original[rows].astype(np.float32)
+    w1 = decoded = expert_matrix(layer, "w1", expert)
+    results = {}
+    if "w1" in encodings:
+        covariance = Covariance(tokens * importance)
+        target = w1 if original is None else covariance.refit(w1, exact_tokens * importance)
+        weight = encodings["w1"].encode(target[None], covariance.hessian())
+        results["w1"], decoded = host.as_array(weight.data)[0], weight.dequantize_expert(0)
+    if "w2" not in encodings:
+        return results
+
+    activations = activate(layer, expert, preactivations(layer, expert, tokens, decoded))
+    covariance, w2 = Covariance(activations * importance), expert_matrix(layer, "w2", expert)
+    if "w1" in encodings or original is not None:
+        exact = activate(layer, expert, preactivations(layer, expert, exact_tokens, w1))
+        w2 = covariance.refit(w2, exact * importance)
+    if FORMATS[encodings["w2"].format].quantizes_activations:
+        w2 = w2.astype(np.float32)
+        results["smooth_scale"] = factors = smoothing(activations, importance, w2, encodings["w2"].format)
+        w2, covariance = w2 / factors[:, None], Covariance(activations * factors * importance)
+    weight = encodings["w2"].encode(w2[None], covariance.hessian())
+    return results | {"w2": host.as_array(weight.data)[0]}

@@ -2,14 +2,17 @@
 
 from typing import cast
 
+import ml_dtypes
 import numpy as np
 
 from paddle_moe_ops.formats.registry import find_format
 from paddle_moe_ops.formats.scaled import ScaledFormat
+from paddle_moe_ops.quant.metric import DAMPING
 from paddle_moe_ops.quant.rounding import rounded_rows
 
 SHARED_SHARE = 0.2  # of an average expert's routing weight, given to tokens drawn from all: rare experts lean on them
 LEAST_SHARED_TOKENS = 1024
+MOST_TOKENS_A_CHANNEL = 6  # for one expert; more take time and tell little
 SAMPLE_DAMPING = 0.25  # times sqrt(K / tokens), which is how far a sample's covariance strays from the true one
 MOST_SHRINKAGE = 0.95
 REFIT_DAMPING = 2.5  # times the covariance's own
@@ -50,21 +53,39 @@ class Sample:
     """Hidden states [N, H] with their routing weights and ids [N, k]."""
 
     def __init__(self, states: np.ndarray, weights: np.ndarray, ids: np.ndarray, experts: int) -> None:
-        self._states, self._ids = states, ids
-        self._weights = weights / (np.abs(weights).max() or 1)
+        self.states, self.weights, self.ids = states, weights, ids
+        self._squares = np.square(weights / (np.abs(weights).max() or 1), dtype=np.float64)
         count = max(LEAST_SHARED_TOKENS, states.shape[1])
         self._shared = np.sort(np.random.default_rng(0).permutation(len(states))[:count])
-        average = np.square(self._weights, dtype=np.float64).sum() / experts
-        self._shared_square = SHARED_SHARE * average / len(self._shared)
+        self._shared_square = SHARED_SHARE * self._squares.sum() / experts / len(self._shared)
 
-    def tokens(self, expert: int) -> tuple[np.ndarray, np.ndarray]:
-        """The float32 tokens [n, H] that stand for an expert's inputs, and how much each one's error counts [n, 1]."""
-        rows, slots = np.nonzero(self._ids == expert)
-        squares = np.zeros(len(self._states))
-        squares[rows] = np.square(self._weights[rows, slots])
+    def rows(self, expert: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens [n] that stand for an expert's inputs, and how much each one's error counts, float32 [n, 1]."""
+        rows, slots = np.nonzero(self.ids == expert)
+        squares = np.zeros(len(self.states))
+        squares[rows] = self._squares[rows, slots]
         squares[self._shared] += self._shared_square
+        squares = _thinned(squares, MOST_TOKENS_A_CHANNEL * len(self._shared))
         rows = np.flatnonzero(squares) if squares.any() else self._shared
-        return self._states[rows].astype(np.float32, copy=False), np.sqrt(squares[rows, None]).astype(np.float32)
+        return rows, np.sqrt(squares[rows, None]).astype(np.float32)
+
+
+def _thinned(weights: np.ndarray, count: int) -> np.ndarray:
+    """At most so many are not zero, and every sum of them keeps its expectation: this is priority sampling."""
+    if np.count_nonzero(weights) <= count:
+        return weights
+    priorities = weights / (1 - np.random.default_rng(0).random(len(weights)))
+    threshold = np.partition(priorities, -count - 1)[-count - 1]
+    return np.where(priorities > threshold, np.maximum(weights, threshold), 0)
+
+
+def _lower_inverse(factor: np.ndarray) -> np.ndarray:
+    """Of a lower triangular matrix. NumPy's own solvers would take it as a full one, and in float64."""
+    if (half := len(factor) // 2) < 64:
+        return np.linalg.inv(factor)
+    first, second = _lower_inverse(factor[:half, :half]), _lower_inverse(factor[half:, half:])
+    corner = -second @ factor[half:, :half] @ first
+    return np.block([[first, np.zeros_like(corner.T)], [corner, second]])
 
 
 class Covariance:
@@ -85,7 +106,23 @@ class Covariance:
         if not self._damping:
             return matrix
         drift = self._rows.T @ (exact_rows / self._scale - self._rows)
-        return matrix + np.linalg.solve(self._damped(REFIT_DAMPING), drift) @ matrix
+        values, largest = matrix.astype(np.float32), float(ml_dtypes.finfo(matrix.dtype).max)
+        inverse = _lower_inverse(np.linalg.cholesky(self._damped(REFIT_DAMPING)))
+        values += inverse.T @ (inverse @ drift) @ values
+        return values.clip(-largest, largest).astype(matrix.dtype)
+
+    def feedback_gains(self, chosen: np.ndarray) -> np.ndarray:
+        """By what the encoder's feedback would multiply the squared error of these rows, had it not seen them."""
+        if not self._damping:
+            return np.ones(len(chosen))
+        matrix, rows = self.hessian(), self._rows[chosen]
+        matrix.flat[:: len(matrix) + 1] += DAMPING * matrix.diagonal().mean()
+        # The weights' errors get a covariance of the matrix's inverse, times the geometric mean of its eigenvalues.
+        factor = np.linalg.cholesky(matrix)
+        leverages = np.square(rows @ _lower_inverse(factor).T).sum(1, dtype=np.float64)
+        mean = np.exp(2 * np.log(factor.diagonal()).mean())
+        energies = np.square(rows, dtype=np.float64).sum(1)
+        return mean * leverages / (1 - leverages) / np.where(energies > 0, energies, 1)
 
     def _damped(self, times: float) -> np.ndarray:
         matrix = self._matrix.copy()

@@ -13,7 +13,7 @@ import paddle_moe_ops as pmo
 from tests.support import checkpoints, text_models
 from tests.support.checkpoints import command, contents, failure, weight_bytes
 from tests.support.tensors import assert_same_bits, to_numpy
-from tests.support.text_models import CONTEXT, TEXT, save_ernie, save_granite
+from tests.support.text_models import TEXT, save_ernie, save_granite
 
 
 @pytest.fixture
@@ -34,17 +34,17 @@ def text(tmp_path):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The states that the converter gave each layer. A layer in `encoded.stop_at` is interrupted."""
+    """The `Inputs` that the converter gave each layer. A layer in `encoded.stop_at` is interrupted."""
     from paddle_moe_ops.checkpoint import convert
 
     class Record(dict):
         stop_at = None
 
-    def recording(stored, formats, k_order, states, *others):
+    def recording(stored, formats, k_order, inputs, *others):
         if stored.number == record.stop_at:
             raise KeyboardInterrupt
-        record[stored.number] = states
-        return encode_layer(stored, formats, k_order, states, *others)
+        record[stored.number] = inputs
+        return encode_layer(stored, formats, k_order, inputs, *others)
 
     record, encode_layer = Record(), convert.encode_layer
     monkeypatch.setattr(convert, "encode_layer", recording)
@@ -63,20 +63,21 @@ def block_inputs(folder, windows, number):
 @pytest.mark.parametrize("save", [save_granite, save_ernie])
 @pytest.mark.parametrize("rules", [[], ["--rule=1=keep"]])
 def test_each_layer_sees_the_quantised_ones_before_it(device, tmp_path, out, text, encoded, save, rules):
-    from paddle_moe_ops.checkpoint.source import Source
-    from paddle_moe_ops.model.calibration_text import text_windows
-    from paddle_moe_ops.model.tokenizer import load_tokenizer
+    from paddle_moe_ops.checkpoint.reader import Checkpoint
+    from paddle_moe_ops.model.text_calibration import TextCalibration
+    from paddle_moe_ops.nn.quantizing import quantize_experts
 
     source = save(tmp_path / "source")
-    assert command("quantize", source, out, "--format=wint2", "--text", text, *rules) == 0
-    windows = text_windows(TEXT, load_tokenizer(Source(source), 1000), 2**16, CONTEXT)
-    states = encoded[2].astype(np.float32)
+    assert command("quantize", source, out, "--format=wint2", "--text", text, "--training-tokens=0", *rules) == 0
+    windows = TextCalibration.read(Checkpoint(source), text, 2**16).windows
+    states, original = (each.astype(np.float32) for each in encoded[2])
+    assert np.abs(original - block_inputs(source, windows, 2)).mean() < 2e-3
     assert np.abs(states - block_inputs(out, windows, 2)).mean() < 2e-3
     if save is save_granite or not rules:
         assert np.abs(states - block_inputs(source, windows, 2)).mean() > 5e-2
-    expected = pmo.nn.MoE.from_pretrained(source, 2).quantize("wint2", encoded[2]).expert_weights()
+    expected = quantize_experts(pmo.nn.MoE.from_pretrained(source, 2), {"w1": "wint2", "w2": "wint2"}, encoded[2])
     found = pmo.nn.MoE.from_pretrained(out, 2).expert_weights()
-    assert [*map(weight_bytes, found)] == [*map(weight_bytes, expected)]
+    assert [*map(weight_bytes, found)] == [*map(weight_bytes, expected.values())]
     assert json.loads((out / "config.json").read_text())["quantization_config"]["calibrated"] is True
 
 
@@ -86,7 +87,7 @@ def test_the_built_in_text_gives_a_model_that_needs_no_other_file(
 ):
     source = save(tmp_path / "source")
     assert command("quantize", source, out, "--format=wint2", "--calibrate", "--tokens=700") == 0
-    assert {len(states) for states in encoded.values()} == {700}
+    assert {len(inputs.states) for inputs in encoded.values()} == {700}
     error = capsys.readouterr().err
     assert "Calibrating on 700 tokens" in error
     assert "Warning" not in error

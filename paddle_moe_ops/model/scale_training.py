@@ -1,0 +1,109 @@
+"""Trains the column scales of quantised experts, on the CPU, to bring a model's predictions nearer the original's."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import paddle
+from tqdm import tqdm
+
+from paddle_moe_ops._paddle import host
+from paddle_moe_ops.formats import FORMATS, QuantizedWeight
+from paddle_moe_ops.model.calibration_text import first_tokens
+from paddle_moe_ops.model.layerwise import HiddenStates, Windows
+from paddle_moe_ops.model.memory import host_bytes
+from paddle_moe_ops.model.parts import frozen, probabilities
+from paddle_moe_ops.model.stored_model import StoredModel
+from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn.axes import QUANTIZABLE
+from paddle_moe_ops.ops.activations import name_and_bits
+from paddle_moe_ops.ops.fused_moe import Options
+from paddle_moe_ops.ops.scale_gradients import fused_moe_with_scales
+from paddle_moe_ops.ops.signature import Tensors
+from paddle_moe_ops.quant.scales import column_scales, set_column_scales
+
+# Adam's first rate for a scale's logarithm, over the size of the format's errors. Each step also adds noise.
+RATE = 0.04
+MOST_PASSES = 4  # over a short text, which more would only learn by heart
+LoadBlock = Callable[[int, type[MoE]], MoE]  # a layer's quantised block, as an instance of that class
+
+
+class _Scales:
+    """Those of one weight. Adam moves `steps`, whose unit shrinks as the format's errors do."""
+
+    def __init__(self, weight: QuantizedWeight) -> None:
+        self.weight, self._first = weight, column_scales(weight)
+        self._unit = 2 ** -(FORMATS[weight.format].forms[0].words / 2)
+        zeros = paddle.nn.initializer.Constant(0)
+        self.steps = paddle.create_parameter(self._first.shape, "float32", default_initializer=zeros)
+
+    def apply(self) -> None:
+        set_column_scales(self.weight, self._first * np.exp(self._unit * host.as_array(self.steps)))
+
+
+class _Block(MoE):
+    @cached_property
+    def scales(self) -> dict[str, _Scales]:
+        """Those that are trained: none beside a smooth_scale, since the gradient would need its 8-bit product."""
+        weights = self.expert_tensors() if self.smooth_scale is None else {}
+        quantized = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedWeight)}
+        return {name: _Scales(weight) for name, weight in quantized.items() if FORMATS[weight.format].shrinks}
+
+    def run_experts(
+        self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor, adds_b2: bool = True
+    ) -> paddle.Tensor:
+        if not self.scales:
+            return super().run_experts(x, weights, ids, adds_b2)
+        w1_format, w2_format = (getattr(weight, "op_attribute", []) for weight in self.expert_weights())
+        options = Options(*name_and_bits(self.activation), w1_format, w2_format)
+        log1, log2 = (self.scales[name].steps if name in self.scales else paddle.zeros([1]) for name in QUANTIZABLE)
+        return fused_moe_with_scales(Tensors(x, self.w1, self.w2, weights, ids, self.b1, self.b2), options, log1, log2)
+
+
+def require_training_memory(model: StoredModel, expert_bytes: int) -> None:
+    """`expert_bytes` are those of all the routed experts, once quantised."""
+    needed = model.check() - model.routed_bytes() + expert_bytes
+    if needed > (available := host_bytes()):
+        raise MemoryError(
+            f"training the scales needs the quantised model in memory, at least {needed / 2**30:.1f} GiB, but "
+            f"{available / 2**30:.1f} GiB is available; --training-tokens 0 leaves that step out"
+        )
+
+
+def train_scales(
+    model: StoredModel, load_block: LoadBlock, windows: Windows, original: HiddenStates, tokens: int
+) -> Mapping[tuple[int, str], np.ndarray]:
+    """The new scales, [E, N], by layer and weight. `original` holds what the original's head takes for the windows."""
+    steps = len(first_tokens([*windows] * MOST_PASSES, tokens))  # each takes a window
+    with _on_cpu():
+        decoder = frozen(model.assemble(lambda number: load_block(number, _Block)))
+        blocks = {number: decoder.layers[number].mlp for number in model.checkpoint.moe_layers}
+        trained = {(number, name): scales for number in blocks for name, scales in blocks[number].scales.items()}
+        if not trained:
+            return {}
+        optimizer = paddle.optimizer.Adam(RATE, beta2=0.99, parameters=[scales.steps for scales in trained.values()])
+        for step in tqdm(range(steps), "training scales", unit="step", smoothing=0):
+            window = step % len(windows)
+            with paddle.no_grad():
+                wanted = probabilities(decoder.head(original[original.windows[window]]))
+            logits = decoder([windows[window]])
+            gradient = probabilities(logits)
+            gradient -= wanted  # that of the KL divergence
+            logits.backward(host.as_tensor(gradient[None], logits.place))
+            optimizer.set_lr(RATE * (1 - step / steps))
+            optimizer.step()
+            optimizer.clear_grad()
+            for scales in trained.values():
+                scales.apply()
+        return {key: column_scales(scales.weight) for key, scales in trained.items()}
+
+
+@contextmanager
+def _on_cpu() -> Iterator[None]:
+    device = paddle.get_device()
+    paddle.set_device("cpu")
+    try:
+        yield
+    finally:
+        paddle.set_device(device)
