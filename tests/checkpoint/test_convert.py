@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops.nn.quantizing import quantize_experts
 from tests.support import checkpoints
 from tests.support.checkpoints import (
     HIDDEN,
@@ -27,9 +28,11 @@ load = pmo.nn.MoE.from_pretrained
 @pytest.mark.parametrize("format, k_order", [*((format, "natural") for format in FORMATS), ("wint2", "permuted")])
 def test_the_result_loads_as_the_quantised_weights(device, source, out, format, k_order):
     assert command("quantize", source, out, "--format", format, "--k-order", k_order, "--device", device) == 0
-    for weight, projection in zip(load(out, 3).expert_weights(), ("up_gate_proj", "down_proj"), strict=True):
-        expected = pmo.quantize(to_tensor(stacked(ernie_tensors(), 3, projection)), format, k_order=k_order)
-        assert weight_bytes(weight) == weight_bytes(expected)
+    layer = load(source, 3)
+    layer.set_expert_weights(*(to_tensor(stacked(ernie_tensors(), 3, name)) for name in ("up_gate_proj", "down_proj")))
+    expected = quantize_experts(layer, {"w1": format, "w2": format}, k_order=k_order)
+    for weight, name in zip(load(out, 3).expert_weights(), ("w1", "w2"), strict=True):
+        assert weight_bytes(weight) == weight_bytes(expected[name])
 
 
 def test_what_is_written(source, out):

@@ -162,7 +162,8 @@ def test_only_the_shards_are_marked(mode, own):
 
 
 def test_quantising_after_sharding():
-    (_, late), (_, early) = shards(Model(128), "expert", 2), shards(Model(128, "wint2"), "expert", 2)
+    (whole := Model(128)).moe.quantize("wint2")
+    (_, late), (_, early) = shards(Model(128), "expert", 2), shards(whole, "expert", 2)
     with pytest.raises(ValueError, match="quantise it first"):
         late.moe.quantize("wint2", tokens(9))
     with pytest.raises(ValueError, match="quantise it first"):

@@ -27,13 +27,9 @@ TEXT = (
 )
 
 
-def block(number=LAYER):
-    return pmo.nn.MoE.from_pretrained(MODEL, number)
-
-
 def original_weights():
     """The router's, w1 and w2, in bfloat16."""
-    layer = block()
+    layer = pmo.nn.MoE.from_pretrained(MODEL, LAYER)
     return [to_numpy(weight) for weight in (layer.router.weight, layer.w1, layer.w2)]
 
 
@@ -59,11 +55,13 @@ def prepared(tmp_path_factory):
 def inputs(prepared, tmp_path_factory):
     def make():
         from paddle_moe_ops.checkpoint.reader import Checkpoint
+        from paddle_moe_ops.model.layerwise import Run
         from paddle_moe_ops.model.text_calibration import TextCalibration
 
         paddle.set_device("cpu")
         (text := tmp_path_factory.mktemp("text") / "text.txt").write_text(TEXT)
-        x = np.float32(TextCalibration.read(Checkpoint(MODEL), text, 512).states(LAYER, block))
+        calibration = TextCalibration.read(Checkpoint(MODEL), text, 512)
+        x = np.float32(Run(calibration.model, [*calibration.windows, *calibration.held_out]).reach(LAYER))
         return {"x": x, "logits": x @ np.float32(original_weights()[0])}
 
     arrays = prepared("inputs", make)
