@@ -9,8 +9,8 @@ import paddle
 import paddle_moe_ops as pmo
 from benchmarks.granite import MODEL, TEXTS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
+from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
 from paddle_moe_ops.model.layerwise import Run
-from paddle_moe_ops.model.text_calibration import TextCalibration
 
 # A format, and how many calibration tokens it gets; None is all of them.
 CASES = [("wint2", None), ("wint2", 512), ("wint2", 16), ("wint2.5", None), ("wint2.75", None)]

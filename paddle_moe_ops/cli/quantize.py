@@ -74,8 +74,8 @@ def run(options: argparse.Namespace) -> None:
     from paddle_moe_ops.checkpoint.plan import Plan, parse_rule, plan_formats
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.cli.quantize_report import print_choice, print_quality, print_sizes
-    from paddle_moe_ops.model.scale_training import require_training_memory
-    from paddle_moe_ops.model.text_calibration import TextCalibration
+    from paddle_moe_ops.model.calibrating.scale_training import require_training_memory
+    from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
 
     use_device(options.device)
     _check_options(options)
@@ -125,7 +125,7 @@ def _announce(plan: "Plan", calibration: "Calibration | None") -> None:
 
 def _calibration(options: argparse.Namespace, source: "Checkpoint", plan: "Plan") -> "Calibration | None":
     from paddle_moe_ops.checkpoint.calibration_file import CalibrationFile
-    from paddle_moe_ops.model.text_calibration import TextCalibration
+    from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
 
     if options.calibration:
         hidden_size = source.settings["hidden_size"]

@@ -108,7 +108,7 @@ def test_a_budget_never_counts_too_few_bytes(source, out, text, format):
 def test_a_sensitivity_foretells_the_divergence(device, source, text):
     """With inputs that no feedback can exploit much, plain noise does what the encoder's would."""
     from paddle_moe_ops.checkpoint.reader import Checkpoint
-    from paddle_moe_ops.model.text_calibration import TextCalibration
+    from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
 
     calibration = TextCalibration.read(Checkpoint(source), text, 512)
     foretold, generator, error = calibration.sensitivities(), np.random.default_rng(0), 1e-3
@@ -167,7 +167,7 @@ def test_a_text_too_short_to_hold_any_out(source, out, text, capsys):
 
 
 def test_too_little_memory_for_training_is_found_first(source, out, capsys, monkeypatch):
-    monkeypatch.setattr("paddle_moe_ops.model.scale_training.host_bytes", lambda: 1000)
+    monkeypatch.setattr("paddle_moe_ops.model.calibrating.scale_training.host_bytes", lambda: 1000)
     assert "--training-tokens 0 leaves that step out" in failure(capsys, "quantize", source, out, "--bits=3")
     assert not out.exists()
 

@@ -64,7 +64,7 @@ def block_inputs(folder, windows, number):
 @pytest.mark.parametrize("rules", [[], ["--rule=1=keep"]])
 def test_each_layer_sees_the_quantised_ones_before_it(device, tmp_path, out, text, encoded, save, rules):
     from paddle_moe_ops.checkpoint.reader import Checkpoint
-    from paddle_moe_ops.model.text_calibration import TextCalibration
+    from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
     from paddle_moe_ops.nn.quantizing import quantize_experts
 
     source = save(tmp_path / "source")

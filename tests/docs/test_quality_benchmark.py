@@ -11,7 +11,8 @@ from tests.support import checkpoints, text_models
 from tests.support.tensors import to_numpy
 
 pytest.importorskip("tokenizers")
-from benchmarks import ggml_experts, granite, importance, quality_report
+from benchmarks.granite import __main__ as granite
+from benchmarks.granite import ggml_experts, importance, report
 from paddle_moe_ops.cli.models import open_model
 
 WINDOWS = [[5, 9, 200, 31, 7, 64, 90], [17, 3, 120, 44]]
@@ -75,7 +76,7 @@ def test_a_row_is_made_once(source, tmp_path, monkeypatch, capsys):
     assert original["bits"] == 16
     assert ours["short"]["reference_perplexity"] == pytest.approx(original["short"]["perplexity"])
     assert ours["long"]["tokens"] > ours["short"]["tokens"]
-    line = quality_report.table(results).splitlines()[2]
+    line = report.table(results).splitlines()[2]
     assert line.startswith(f"| `--format wint2` | {ours['bits']:.2f} | 0 | {ours['long']['perplexity']:.2f} |")
     assert line.endswith(f"| {ours['short']['kl_divergence']:.3f} | 3 s, 5 CPU s, 7 MiB |")
 
@@ -84,7 +85,7 @@ def test_the_chart_joins_each_series_by_rising_bits():
     points = {"bf16": (16, 10), "bits-3": (3, 11), "bits-2.1": (2.1, 14), "wint2": (2.2, 15), "wint2-plain": (2.2, 70)}
     points |= {"Q4_K": (4.5, 10.5), "Q2_K": (2.6, 16)}
     results = {name: {"bits": x, "long": {"perplexity": y, "tokens": 9}} for name, (x, y) in points.items()}
-    (axes,) = quality_report.draw(results | {"IQ2_XS": {"bits": 2.3}}).axes
+    (axes,) = report.draw(results | {"IQ2_XS": {"bits": 2.3}}).axes
     assert [line.get_xydata().tolist() for line in axes.lines] == [
         [[2.1, 14], [3, 11]],
         [[2.2, 15]],
@@ -92,4 +93,4 @@ def test_the_chart_joins_each_series_by_rising_bits():
         [[0, 10], [1, 10]],
     ]
     with pytest.raises(ValueError, match="no row bf16"):
-        quality_report.draw({})
+        report.draw({})

@@ -16,7 +16,7 @@ from tests.support.text_models import CONTROLS, TEXT, save_sentencepiece, save_t
 
 pytest.importorskip("tokenizers")
 from paddle_moe_ops.checkpoint.source import Source
-from paddle_moe_ops.model.calibration_text import TEXTS, built_in_windows, text_windows
+from paddle_moe_ops.model.calibrating.windows import TEXTS, built_in_windows, text_windows
 from paddle_moe_ops.model.chat_template import Message, find_chat_template
 from paddle_moe_ops.model.tokenizer import load_tokenizer
 
@@ -130,7 +130,7 @@ def test_the_built_in_text_is_credited_and_apart_from_the_evaluation_texts():
 
 
 def test_a_sample_comes_from_all_over_a_long_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("paddle_moe_ops.model.calibration_text._PASSAGE", 100)
+    monkeypatch.setattr("paddle_moe_ops.model.calibrating.windows._PASSAGE", 100)
     tokenizer = opened(save_tokenizer(tmp_path))[0]
     windows = text_windows("".join(letter * 1000 for letter in "abcd"), tokenizer, 250, 21)
     assert [len(window) for window in windows] == [21] * 11 + [19]

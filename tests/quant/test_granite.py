@@ -55,8 +55,8 @@ def prepared(tmp_path_factory):
 def inputs(prepared, tmp_path_factory):
     def make():
         from paddle_moe_ops.checkpoint.reader import Checkpoint
+        from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
         from paddle_moe_ops.model.layerwise import Run
-        from paddle_moe_ops.model.text_calibration import TextCalibration
 
         paddle.set_device("cpu")
         (text := tmp_path_factory.mktemp("text") / "text.txt").write_text(TEXT)

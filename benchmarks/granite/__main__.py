@@ -13,13 +13,12 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.ggml_experts import TYPES, GgmlType
-from benchmarks.quality_report import ORIGINAL, OURS, RESULTS, Row, read_results, table
+from benchmarks.granite import MODEL, TEXTS
+from benchmarks.granite.ggml_experts import TYPES, GgmlType
+from benchmarks.granite.report import ORIGINAL, OURS, RESULTS, Row, read_results, table
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TEXTS = Path(__file__).with_name("texts")
 ROWS = (ORIGINAL, *OURS, *TYPES)
 
 
@@ -43,8 +42,8 @@ def convert(name: str, source: Path, target: Path, ggml: Path) -> Row:
     if name in OURS:
         return run("paddle_moe_ops", "quantize", source, target, *OURS[name].split(), "--device=cpu")[1]
     if not (importance := target.with_name("importance.npz")).exists():
-        run("benchmarks.importance", source, importance)
-    run("benchmarks.ggml_experts", source, target, name, importance, ggml)
+        run("benchmarks.granite.importance", source, importance)
+    run("benchmarks.granite.ggml_experts", source, target, name, importance, ggml)
     return {}  # the cost is that of our scripts, and says little about llama.cpp
 
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
-from paddle_moe_ops.model.calibration_text import first_tokens
+from paddle_moe_ops.model.calibrating.windows import first_tokens
 from paddle_moe_ops.model.layerwise import HiddenStates, Windows
 from paddle_moe_ops.model.memory import host_bytes
 from paddle_moe_ops.model.parts import frozen, probabilities

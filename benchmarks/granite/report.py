@@ -88,7 +88,7 @@ def draw(results: dict[str, Row]) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality_report", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.granite.report", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--into", type=Path, default=Path("docs/quality.png"), help="default: %(default)s")
     options = parser.parse_args()

@@ -10,12 +10,12 @@ import numpy as np
 import paddle
 
 from paddle_moe_ops.checkpoint.reader import Checkpoint
-from paddle_moe_ops.model.calibration_text import built_in_windows, first_tokens, hold_out, text_windows
+from paddle_moe_ops.model.calibrating.scale_training import LoadBlock, train_scales
+from paddle_moe_ops.model.calibrating.survey import survey
+from paddle_moe_ops.model.calibrating.windows import built_in_windows, first_tokens, hold_out, text_windows
 from paddle_moe_ops.model.chat_template import find_chat_template
 from paddle_moe_ops.model.layerwise import Run, Windows, check_run
-from paddle_moe_ops.model.scale_training import LoadBlock, train_scales
 from paddle_moe_ops.model.stored_model import StoredModel
-from paddle_moe_ops.model.survey import survey
 from paddle_moe_ops.model.text_file import read_text
 from paddle_moe_ops.model.tokenizer import load_tokenizer
 from paddle_moe_ops.nn import MoE

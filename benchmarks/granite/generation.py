@@ -1,6 +1,6 @@
-"""Granite's tokens a second on the CPU, beside llama.cpp's: python -m benchmarks.generation FOLDER LLAMA_CPP.
+"""Granite's tokens a second on the CPU, beside llama.cpp's.
 
-FOLDER keeps the converted models for a second run. docs/models.md says how to build llama.cpp for this processor.
+FOLDER keeps the converted models for a second run. docs/granite.md says how to build llama.cpp for this processor.
 """
 
 import argparse
@@ -20,8 +20,9 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import paddle_moe_ops as pmo
+from benchmarks.granite import MODEL
 
-MODEL, TOKENS, ROUNDS = "ibm-granite/granite-3.1-1b-a400m-instruct", 64, 5
+TOKENS, ROUNDS = 64, 5
 DENSE_IN_BF16 = ["--token-embedding-type", "bf16", "--tensor-type", "attn_=bf16"]
 # Our options for `quantize`, and llama-quantize's. Our converter leaves attention and the embedding in bfloat16.
 CASES = {
@@ -104,7 +105,7 @@ def their_rate(program: Path, file: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.granite.generation", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama-bench, llama-quantize and libggml-cpu.so")
     arguments = parser.parse_args()

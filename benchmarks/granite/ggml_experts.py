@@ -68,11 +68,11 @@ def write_copy(source: Path, target: Path, importance: Mapping[str, np.ndarray],
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.ggml_experts", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.granite.ggml_experts", description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("target", type=Path)
     parser.add_argument("type", choices=TYPES)
-    parser.add_argument("importance", type=Path, help="from python -m benchmarks.importance")
+    parser.add_argument("importance", type=Path, help="from python -m benchmarks.granite.importance")
     parser.add_argument("library", type=Path, help="libggml-base.so")
     options = parser.parse_args()
     round_trip = GgmlType(options.library, options.type).round_trip

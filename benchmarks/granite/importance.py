@@ -1,6 +1,6 @@
 """What llama-imatrix records of a GraniteMoE model's experts: the mean square of each input of each expert's matrices.
 
-python -m benchmarks.importance MODEL FILE runs the original model on the text of `quantize --calibrate`.
+python -m benchmarks.granite.importance MODEL FILE runs the original model on the text of `quantize --calibrate`.
 """
 
 import argparse
@@ -13,9 +13,9 @@ from tqdm import trange
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.cli.quantize import CALIBRATION_TOKENS
+from paddle_moe_ops.model.calibrating.text_calibration import TextCalibration
 from paddle_moe_ops.model.layerwise import HiddenStates, Windows
 from paddle_moe_ops.model.stored_model import StoredModel
-from paddle_moe_ops.model.text_calibration import TextCalibration
 from paddle_moe_ops.nn import MoE
 
 W1, W2 = (f"model.layers.{{}}.block_sparse_moe.{name}_linear.weight" for name in ("input", "output"))
@@ -65,7 +65,7 @@ def measure(model: StoredModel, windows: Windows) -> dict[str, np.ndarray]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.importance", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.granite.importance", description=__doc__)
     parser.add_argument("model")
     parser.add_argument("file", type=Path, help="ends in .npz")
     options = parser.parse_args()
