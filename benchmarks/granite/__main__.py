@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -26,15 +25,14 @@ def run(module: str, *arguments: object) -> tuple[str, Row]:
     """What a module prints and what it costs, in a process of its own."""
     # Importing Paddle set this to 1, which would give the command's NumPy fewer threads than it has from a shell.
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    command, start = [sys.executable, "-m", module, *map(str, arguments)], time.perf_counter()
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(process.returncode)
-    seconds, cpu_seconds = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    return output, {"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_bytes": 1024 * usage.ru_maxrss}
+    return output, {"cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_bytes": 1024 * usage.ru_maxrss}
 
 
 def convert(name: str, source: Path, target: Path, ggml: Path) -> Row:

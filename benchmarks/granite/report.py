@@ -13,6 +13,7 @@ RESULTS, ORIGINAL = "results.json", "bf16"
 OURS = {
     "wint2-plain": "--format wint2",
     "wint2": "--format wint2 --calibrate",
+    "wint4-plain": "--format wint4 --group-size 64",
     "wint4": "--format wint4 --group-size 64 --calibrate",
     **{f"bits-{bits}": f"--bits {bits}" for bits in (2.1, 2.5, 3, 4)},
 }
@@ -39,14 +40,14 @@ def table(results: dict[str, Row]) -> str:
         "|---|--:|--:|--:|--:|--:|--:|",
     ]
     for name, row in _finished(results).items():
-        cost = "{:.0f} s, {:.0f} CPU s, {:.0f} MiB"
+        cost = "{:.0f} CPU minutes, {:.0f} MiB"
         cells = [
             f"`{OURS[name]}`" if name in OURS else name if name == ORIGINAL else f"{PEER} {name}",
             f"{row['bits']:.2f}",
             f"{row['bytes'] / 2**20:.0f}",
             *(f"{row[text]['perplexity']:.2f}" for text in ("long", "short")),
             "" if name == ORIGINAL else f"{row['short']['kl_divergence']:.3f}",
-            cost.format(row["seconds"], row["cpu_seconds"], row["peak_bytes"] / 2**20) if "seconds" in row else "",
+            cost.format(row["cpu_seconds"] / 60, row["peak_bytes"] / 2**20) if "cpu_seconds" in row else "",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

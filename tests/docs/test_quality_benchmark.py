@@ -60,7 +60,7 @@ def test_a_row_is_made_once(source, tmp_path, monkeypatch, capsys):
     def run(module, *arguments):
         commands.append(arguments[0])
         assert checkpoints.command(*(word for word in arguments if word != "--device=cpu")) == 0
-        return capsys.readouterr().out, {"seconds": 3, "cpu_seconds": 5, "peak_bytes": 7 << 20}
+        return capsys.readouterr().out, {"cpu_seconds": 300, "peak_bytes": 7 << 20}
 
     commands = []
     monkeypatch.setattr(granite, "run", run)
@@ -78,7 +78,7 @@ def test_a_row_is_made_once(source, tmp_path, monkeypatch, capsys):
     assert ours["long"]["tokens"] > ours["short"]["tokens"]
     line = report.table(results).splitlines()[2]
     assert line.startswith(f"| `--format wint2` | {ours['bits']:.2f} | 0 | {ours['long']['perplexity']:.2f} |")
-    assert line.endswith(f"| {ours['short']['kl_divergence']:.3f} | 3 s, 5 CPU s, 7 MiB |")
+    assert line.endswith(f"| {ours['short']['kl_divergence']:.3f} | 5 CPU minutes, 7 MiB |")
 
 
 def test_the_chart_joins_each_series_by_rising_bits():
