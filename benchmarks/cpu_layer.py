@@ -73,12 +73,9 @@ def _layers(weights: str) -> tuple[list[list[Any]], int]:
     rng = np.random.default_rng(0)
     layer = []
     for rows, columns in ((HIDDEN, 2 * INTERMEDIATE), (INTERMEDIATE, HIDDEN)):
-        if weights in TOLERANCE:
-            layer.append(_tensor(rng.standard_normal((EXPERTS, rows, columns), np.float32) / rows**0.5, weights, True))
-        else:  # encoding is slow, and the values do not affect the time: all experts get the bytes of one
-            one = pmo.quantize(_tensor(rng.standard_normal((1, rows, columns)) / rows**0.5, "float32"), weights)
-            data = _tensor(one.data.numpy().repeat(EXPERTS, 0), "uint8")
-            layer.append(pmo.QuantizedWeight(weights, [EXPERTS, rows, columns], data))
+        # The experts must differ, or the logits' gradient is zero and has no relative error.
+        values = rng.standard_normal((EXPERTS, rows, columns), np.float32) / rows**0.5
+        layer.append(_tensor(values, weights, True) if weights in TOLERANCE else pmo.quantize(values, weights))
 
     def copy(weight: Any) -> Any:
         if weights in TOLERANCE:
