@@ -1,13 +1,16 @@
 """The CPU layer on Granite's shape, beside a per-expert loop of Paddle's operators and the machine's limit.
 
 Everything runs on pmo.cpu_threads() threads. The three take turns, and the best turn of each counts; no weights stay in
-the cache from one use to the next. Paddle has no 16-bit CPU products, so its loop is always float32.
+the cache from one use to the next. Paddle has no 16-bit CPU products, so its loop is always float32. If LLAMA_CPP_BIN
+names the folder of libggml.so, llama.cpp takes turns too, in its nearest format.
 """
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -17,6 +20,7 @@ from threadpoolctl import threadpool_limits
 
 import paddle_moe_ops as pmo
 from benchmarks.cpu_limits import dense_limit, read_limit
+from benchmarks.ggml_layer import GgmlLayers
 from benchmarks.shapes import GRANITE
 from paddle_moe_ops import reference
 
@@ -25,6 +29,15 @@ ROTATED_BYTES = 384 << 20
 LEAST_TURNS, SECONDS_A_CASE = 5, 3.0
 OPENMP_SPIN_SECONDS = 0.21  # for which the threads of Paddle's loop hold their cores after it
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+OPTIONS = {"wint4": {"group_size": 32, "zero_point": True}}  # as Q4_K has
+GGML_TYPES = {
+    "bfloat16": "BF16",
+    "wint2": "Q2_K",
+    "trellis2": "IQ2_XS",
+    "wint4": "Q4_K",
+    "mxfp4": "MXFP4",
+    "nvfp4": "NVFP4",
+}
 
 
 class Case(NamedTuple):
@@ -50,6 +63,7 @@ class Case(NamedTuple):
 CASES = [
     *(Case(dtype, *rest) for dtype in ("float32", "bfloat16") for rest in [(1,), (16,), (512,), (512, True)]),
     *(Case(format, *rest) for format in ("wint2", "trellis2") for rest in [(1,), (16,), (512,), (512, True)]),
+    *(Case(format, tokens) for format in ("mxfp4", "nvfp4", "wint4", "fp8_block") for tokens in (1, 16, 512)),
     *(Case(weights, 1) for weights in ("wint2.5", "wint2.75", "trellis2.5", "trellis3", "trellis4", "float16")),
 ]
 
@@ -75,7 +89,10 @@ def _layers(weights: str) -> tuple[list[list[Any]], int]:
     for rows, columns in ((HIDDEN, 2 * INTERMEDIATE), (INTERMEDIATE, HIDDEN)):
         # The experts must differ, or the logits' gradient is zero and has no relative error.
         values = rng.standard_normal((EXPERTS, rows, columns), np.float32) / rows**0.5
-        layer.append(_tensor(values, weights, True) if weights in TOLERANCE else pmo.quantize(values, weights))
+        if weights in TOLERANCE:
+            layer.append(_tensor(values, weights, True))
+        else:
+            layer.append(pmo.quantize(values.astype(ml_dtypes.bfloat16), weights, **OPTIONS.get(weights, {})))
 
     def copy(weight: Any) -> Any:
         if weights in TOLERANCE:
@@ -178,16 +195,21 @@ def _turn(case: Case, layers: list[list[Any]], loop: bool = False) -> tuple[list
     return [*calls], error, float(touched)
 
 
-def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_layers: list[list[Any]]) -> dict[str, Any]:
+def _row(
+    case: Case, layers: list[list[Any]], layer_bytes: int, loop_layers: list[list[Any]], ggml: GgmlLayers | None
+) -> dict[str, Any]:
     threads, bound_by_memory = pmo.cpu_threads(), case.tokens * TOP_K <= 4 * EXPERTS
     limit = read_limit(threads) if bound_by_memory else dense_limit(threads, case.dtype == "bfloat16")
     with paddle.set_grad_enabled(case.backward):
         ours, error, touched = _turn(case, layers)
         loop, _, _ = _turn(case._replace(weights="float32"), loop_layers, loop=True)
+        peers = {f"llama.cpp {GGML_TYPES[case.weights]}": ggml.turn(case.tokens)} if ggml and not case.backward else {}
+        peers["Paddle loop, float32"] = loop
         with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):  # the limit brings its own threads
-            us, *limit_us, loop_us = _best_microseconds(
-                [ours, *([way] for way in limit.ways), loop], not bound_by_memory
+            us, *others = _best_microseconds(
+                [ours, *([way] for way in limit.ways), *peers.values()], not bound_by_memory
             )
+    limit_us, peers_us = others[: -len(peers)], others[-len(peers) :]
     size, flops = layer_bytes * touched, 6 * case.tokens * TOP_K * HIDDEN * INTERMEDIATE * case.passes
     least_us = min(limit_us) * (size if bound_by_memory else flops) / limit.work
     return {
@@ -198,7 +220,7 @@ def _row(case: Case, layers: list[list[Any]], layer_bytes: int, loop_layers: lis
         "limit": limit.name,
         "limit_us": least_us,
         "share_of_limit": least_us / us,
-        "peers": {"Paddle loop, float32": loop_us},
+        "peers": dict(zip(peers, peers_us, strict=True)),
         "error": error,
         "gb_per_s": size / us / 1e3,
         "tflops": flops / us / 1e6,
@@ -214,7 +236,10 @@ def run(cases: Sequence[Case] = CASES) -> Iterator[dict[str, Any]]:
     ]
     for weights, group in itertools.groupby(cases, lambda case: case.weights):
         layers, layer_bytes = _layers(weights)
+        ggml = None
+        if (folder := os.environ.get("LLAMA_CPP_BIN")) and weights in GGML_TYPES:
+            ggml = GgmlLayers(Path(folder), GGML_TYPES[weights], GRANITE, pmo.cpu_threads(), ROTATED_BYTES)
         for matrix in itertools.chain(*loop_layers):  # the loop gives the same gradients as we do
             matrix.stop_gradient = weights not in TOLERANCE
         for case in group:
-            yield _row(case, layers, layer_bytes, loop_layers)
+            yield _row(case, layers, layer_bytes, loop_layers, ggml)

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.ggml_types import GgmlType
 from benchmarks.granite import MODEL, TEXTS
-from benchmarks.granite.ggml_experts import TYPES, GgmlType
+from benchmarks.granite.ggml_experts import TYPES
 from benchmarks.granite.report import ORIGINAL, OURS, RESULTS, Row, read_results, table
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer

@@ -4,12 +4,10 @@ The copy keeps the checkpoint's float type, so our own code can score it.
 """
 
 import argparse
-import ctypes
 import os
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (it lets safetensors read bfloat16)
@@ -17,41 +15,10 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tqdm import tqdm
 
-TYPES = {"IQ2_XS": 17, "Q2_K": 10, "IQ3_XXS": 18, "Q4_K": 12}  # ggml.h's enum, which GGUF files store
+from benchmarks.ggml_types import GgmlType
+
+TYPES = ("IQ2_XS", "Q2_K", "IQ3_XXS", "Q4_K")
 RoundTrip = Callable[[np.ndarray, np.ndarray], np.ndarray]  # a matrix [N, K] and its importance [K] to a matrix
-
-
-class _Traits(ctypes.Structure):
-    """The start of ggml_type_traits."""
-
-    _fields_ = (
-        ("name", c_char_p),
-        ("block_weights", c_int64),
-        ("interleave", c_int64),
-        ("block_bytes", c_size_t),
-        ("is_quantized", c_bool),
-        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
-    )
-
-
-class GgmlType:
-    def __init__(self, library: Path, name: str) -> None:
-        ggml, self._id = ctypes.CDLL(str(library)), TYPES[name]
-        ggml.ggml_get_type_traits.restype = ctypes.POINTER(_Traits)
-        self._traits, self._quantize = ggml.ggml_get_type_traits(self._id).contents, ggml.ggml_quantize_chunk
-        self._quantize.argtypes = c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
-        if self._traits.name.decode().upper() != name:
-            raise ValueError(f"{library}: its type {self._id} is {self._traits.name.decode()} but must be {name}")
-        self.bits = 8 * self._traits.block_bytes / self._traits.block_weights
-
-    def round_trip(self, matrix: np.ndarray, importance: np.ndarray) -> np.ndarray:
-        if matrix.shape[1] % self._traits.block_weights:
-            raise ValueError(f"K is {matrix.shape[1]} but must be a multiple of {self._traits.block_weights}")
-        values, importance = (np.array(each, np.float32, order="C") for each in (matrix, importance))
-        blocks = np.empty(int(values.size * self.bits / 8), np.uint8)
-        self._quantize(self._id, values.ctypes.data, blocks.ctypes.data, 0, *values.shape, importance.ctypes.data)
-        self._traits.to_float(blocks.ctypes.data, values.ctypes.data, values.size)
-        return values
 
 
 def write_copy(source: Path, target: Path, importance: Mapping[str, np.ndarray], round_trip: RoundTrip) -> None:

@@ -6,7 +6,7 @@ A weight-only one gives the following. `column_set` and `four` are a thread's co
     HEADROOM                                   see windows.py
     CODE_KINDS                                 how many the header may name; each gets a loop of its own
     row_in_slot(slot, weights, FORMAT)         the row of its group that a slot of `unpack` holds
-    own_tails(tails, column_set, four, FORMAT) a thread's place in a record's tail
+    own_tails(tails, column_set, four, FORMAT) a thread's places in a record's tail, as a tuple; `tail` has their values
     load_constants(weights, parameters, thread, four, strips, FORMAT)      what `unpack` needs, whatever the step
     group_scaling(words, tail, constants, groups_left, FORMAT, PTX)        what it needs for a whole group
     unpack(words, tail, constants, scaling, FORMAT, CODES, PTX)            a group as 32 registers of two float16
@@ -40,8 +40,8 @@ WEIGHT_ONLY = [id for id, row in ROWS.items() if not row.operand]
 EIGHT_BITS: list[Variant] = [
     dict(FORMAT=id, OPERAND=row.operand, min_arch=row.min_arch) for id, row in ROWS.items() if row.operand
 ]
-# Formats that differ only in their scales unpack in one order.
-_ORDER_OF = {id: (ROWS[id].decoder, ROWS[id].words) for id in WEIGHT_ONLY}
+# Formats that share a `row_in_slot` and a size unpack in one order.
+_ORDER_OF = {id: (find_decoder(ROWS[id]).row_in_slot.__module__, ROWS[id].words) for id in WEIGHT_ONLY}
 _ORDERS = [[id for id in WEIGHT_ONLY if _ORDER_OF[id] == order] for order in dict.fromkeys(_ORDER_OF.values())]
 _LAST_ORDER = tl.constexpr(len(_ORDERS) - 1)
 

@@ -44,7 +44,8 @@ struct QuantizedHeader {
   int32_t permuted;          // wint2's k_order; the same for all experts
   CodeKind code_kind;        // wint2 only
   int32_t super_scale_type;  // the DType that to_packed gives back
-  int32_t group_size;        // of the scales of wint4 and wint8: 64, 128, or 0 for one per column
+  int32_t group_size;        // the rows that share a public scale, or 0 for a whole column
+  int32_t zero_points;       // 1 if to_packed gives back those in the tails
 };
 
 struct QuantizedLayout {

@@ -8,10 +8,10 @@
 
 namespace pmo::PMO_ISA {
 
-// Whether a weight is an integer times a scale that its whole group shares, which is all that Windows can decode.
-constexpr bool HasIntegerLevels(FormatRow row) {
-  return row.scale_rows == kGroupRows && !row.zero_point_bits && !row.level_count && !row.rotation && !row.window_bits;
-}
+// Whether a weight is a field of bits times a scale of its own column.
+constexpr bool HasPlainFields(FormatRow row) { return !row.record_scale_bits && !row.rotation && !row.window_bits; }
+// And of those, whether Windows can decode it.
+constexpr bool HasWindows(FormatRow row) { return HasPlainFields(row) && !row.zero_point_bits; }
 
 // A window is kBits of a code, at one of kShifts.
 // Decoder::TwoCodes(group, index) gives two codes that lie 16 bits apart, in the halves of a word.
@@ -46,8 +46,27 @@ class Windows {
     }
   }
 
-  // Windows are masked but left where they lie in their code: callers fold Unshift(position) into a multiplication
-  // that they do anyway.
+  // Callers fold Unshift(position) into a multiplication that they do anyway.
+  template <typename Body>
+  PMO_INLINE void ForEachLevel(int64_t group, Body&& body) const {
+    ForEachWindow(group, [&](int position, Floats window) __attribute__((always_inline)) {
+      // Not once from the sum: beside an outlier, that would cancel the other terms' digits.
+      body(position, window - kMiddle / Unshift(position));
+    });
+  }
+
+  static constexpr float Unshift(int position) { return 1.f / (1 << kShift[position % kPerCode]); }
+
+  template <typename Body>
+  PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
+    const Floats step = static_cast<const Decoder*>(this)->Step(group, 0);
+    ForEachWindow(group, [&](int position, Floats window) __attribute__((always_inline)) {
+      body(position, (window * Unshift(position) - float{kMiddle}) * step);
+    });
+  }
+
+ private:
+  // Masked, but left where they lie in their code.
   template <typename Body>
   PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
     constexpr int kPairs = Pairs();
@@ -63,19 +82,6 @@ class Windows {
     }
   }
 
-  static constexpr float Unshift(int position) { return 1.f / (1 << kShift[position % kPerCode]); }
-
-  template <typename Body>
-  PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
-    const Floats step = static_cast<const Decoder*>(this)->Step(group);
-    ForEachWindow(group, [&](int position, Floats window) __attribute__((always_inline)) {
-      body(position, (window * Unshift(position) - float{kMiddle}) * step);
-    });
-  }
-
-  static PMO_INLINE void Rotate(LeftGroup&) {}
-
- private:
   static constexpr int kPerCode = sizeof...(kShifts), kShift[] = {kShifts...};
   static constexpr uint16_t kMask = (1 << kBits) - 1;
 };

@@ -12,19 +12,18 @@ import triton
 import triton.language as tl
 
 from kernels.formats.half_pairs import multiply_add, twice
-from kernels.formats.layout import GROUP, WORD_STRIDE, words_per_group
+from kernels.formats.layout import WORD_STRIDE, words_per_group
 
 BOTH = tl.constexpr(0x10001)
 
 
-def has_integer_levels(row: Any) -> bool:
-    """Whether a weight is an integer times a scale that its whole group shares, which is all that this file does."""
-    return row.scale_rows == GROUP.value and not (row.zero_point_bits or row.levels or row.rotation)
+def has_plain_fields(row: Any) -> bool:
+    """Whether a weight is a field of bits times a scale of its own column."""
+    return not (row.record_scale_bits or row.rotation or row.window_bits)
 
 
-@triton.jit
-def half_word_tails(tails, column_set, four, FORMAT: tl.constexpr):
-    return tails.to(tl.pointer_type(tl.uint16)) + (column_set * 4 + four)
+def has_windows(row: Any) -> bool:
+    return has_plain_fields(row) and not row.zero_point_bits
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
 
 Shapes = dict[str, tuple[int, ...]]
 # The fields of a row that only some formats read.
-FEATURES = ("scale_rows", "zero_point_bits", "levels", "rotation", "window_bits", "multiplier")
+FEATURES = ("zero_point_bits", "record_scale_bits", "rotation", "window_bits", "multiplier")
 
 
 class Format:
@@ -22,6 +22,7 @@ class Format:
     qweight_type: str
     column_names: tuple[str, ...]  # the packed arrays that the row's column floats hold, the scale first
     group_sizes: tuple[int | None, ...]  # what quantize takes
+    optional_names: tuple[str, ...] = ()  # packed arrays that a weight may have too
     qweight_column_axis = -1
     k_orders: tuple[str, ...] = ("natural",)
     shrinks = True  # its nearest codes are too small on average, which the scale of a whole column can make up for
@@ -80,10 +81,15 @@ class Format:
 
     def typed(self, name: str, array: np.ndarray) -> np.ndarray:
         """One of the arrays, viewed as its documented type. Packed bits may come with either sign."""
-        if name == self.column_names[0]:
+        if name in self.column_names[:1]:
             return as_floats(array, name)
+        if name in self.column_names:
+            return self._viewed(name, array, "float32")
         size = 8 * np.dtype(self.qweight_type).itemsize
-        allowed = ["float32"] if name in self.column_names else [self.qweight_type, f"int{size}", f"uint{size}"]
+        return self._viewed(name, array, self.qweight_type, f"int{size}", f"uint{size}")
+
+    def _viewed(self, name: str, array: np.ndarray, *allowed: str) -> np.ndarray:
+        """As the first of the types that it may have."""
         if array.dtype.name not in allowed or not array.dtype.isnative:
             raise TypeError(
                 f"{name} is {array.dtype} but must be {' or '.join(dict.fromkeys(allowed))} for {self.name}"
@@ -96,7 +102,10 @@ class Format:
         if len(found) != 3 or min(found) < 1 or found[1] % self.qweight_rows:
             wanted = f"[E, {self.qweight_rows} * K/{GROUP_ROWS}, N]"
             raise ValueError(f"qweight has shape {list(found)} but must be {wanted} for {self.name}, none of them 0")
-        shape = (found[0], found[1] // self.qweight_rows * GROUP_ROWS, found[2])
+        return self._agreed((found[0], found[1] // self.qweight_rows * GROUP_ROWS, found[2]), arrays)
+
+    def _agreed(self, shape: tuple[int, int, int], arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
+        """`shape` is qweight's."""
         for name, expected in self.packed_shapes(shape).items():
             if arrays[name].shape != expected:
                 raise ValueError(
@@ -108,9 +117,10 @@ class Format:
     def check_packed(self, arrays: Packed) -> tuple[tuple[int, int, int], Packed]:
         """`weight_shape` for what a user gives."""
         names = list(self.packed_shapes((0, 0, 0)))
-        if set(arrays) != set(names):
-            raise TypeError(f"{self.name} is made of {', '.join(names)}, but got {', '.join(arrays) or 'no tensor'}")
-        return self.weight_shape({name: self.typed(name, arrays[name]) for name in names})
+        if set(arrays) - set(self.optional_names) != set(names):
+            wanted = ", ".join([*names, *(f"perhaps {name}" for name in self.optional_names)])
+            raise TypeError(f"{self.name} is made of {wanted}, but got {', '.join(arrays) or 'no tensor'}")
+        return self.weight_shape({name: self.typed(name, array) for name, array in arrays.items()})
 
     # The stored bytes
 
@@ -146,18 +156,26 @@ class Format:
         return {name: side_by_side(array, columns) for name, array in {**packed, "qweight": kept}.items()}
 
     def join_columns(self, pieces: Sequence[Packed]) -> dict[str, np.ndarray]:
-        axes = dict.fromkeys(pieces[0], -1) | {"qweight": self.qweight_column_axis}
-        return {name: np.concatenate([piece[name] for piece in pieces], axis) for name, axis in axes.items()}
+        return {name: self._stack_columns(name, pieces) for name in self._common_names(pieces)}
 
     def join_rows(self, pieces: Sequence[Packed]) -> dict[str, np.ndarray]:
         joined = {}
-        for name, first in pieces[0].items():
+        for name in self._common_names(pieces):
+            first = pieces[0][name]
             if first.ndim == 1 and any(piece[name].tobytes() != first.tobytes() for piece in pieces):
                 raise ValueError(
                     f"pieces of a {self.name} weight differ in {name}, so they were not cut from one weight"
                 )
             joined[name] = first if first.ndim == 1 else self._stack_rows(name, pieces)
         return joined
+
+    def _common_names(self, pieces: Sequence[Packed]) -> list[str]:
+        if odd := {name for piece in pieces for name in piece.keys() ^ pieces[0].keys()}:
+            raise ValueError(f"some pieces of a {self.name} weight have a {min(odd)} and some have none")
+        return list(pieces[0])
+
+    def _stack_columns(self, name: str, pieces: Sequence[Packed]) -> np.ndarray:
+        return np.concatenate([piece[name] for piece in pieces], self.qweight_column_axis if name == "qweight" else -1)
 
     def _stack_rows(self, name: str, pieces: Sequence[Packed]) -> np.ndarray:
         return np.concatenate([piece[name] for piece in pieces])

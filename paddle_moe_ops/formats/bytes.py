@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paddle_moe_ops.formats import e4m3
 from paddle_moe_ops.formats.arrays import Packed, require_finite
 from paddle_moe_ops.formats.layout import HEADER_BYTES, Layout
 from paddle_moe_ops.formats.scaled import ScaledFormat
 from paddle_moe_ops.formats.table import StoredFormat
 
-_LEVELS = {"i8": ("int8", 127), "fp8e4nv": ("float8_e4m3fn", 448)}  # for each operand, their type and the largest
+_LEVELS = {"i8": ("int8", 127), "fp8e4nv": (e4m3.TYPE, e4m3.LARGEST)}  # for each operand, their type and the largest
 _TRANSPOSED_AT_ONCE = 64  # rows, so that a transposition stays in the cache
 
 
@@ -29,13 +30,12 @@ class EightBitFormat(ScaledFormat):
         return (np.rint(ratios) if self._integral else ratios).astype(self.qweight_type)
 
     def write(self, layout: Layout, stored: np.ndarray, packed: Packed, k_order: str, expert: int) -> None:
-        bits = packed["qweight"].view(np.uint8)
-        if not self._integral and (bits & 0x7F).max() == 0x7F:  # the bits of NaN: NumPy is slow on 8-bit floats
-            require_finite(packed["qweight"], "qweight", expert)
+        if not self._integral:
+            e4m3.require_numbers(packed["qweight"], "qweight", expert)
         require_finite(packed["scale"], "scale", expert)
         layout.write_header(stored, np.dtype(np.float32))
         layout.column_floats(stored)[0] = packed["scale"]
-        _transpose(bits, _columns(layout, stored))
+        _transpose(packed["qweight"].view(np.uint8), _columns(layout, stored))
 
     def read(self, layout: Layout, stored: np.ndarray) -> Packed:
         layout.read_header(stored)

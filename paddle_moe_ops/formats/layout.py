@@ -1,5 +1,6 @@
 """Where the parts of one expert lie in its stored bytes, as kernels/formats/layout.h specifies."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Header(NamedTuple):
     code_kind: int
     super_scale_type: int
     group_size: int
+    zero_points: int = 0
 
     @property
     def k_order(self) -> str:
@@ -64,6 +66,7 @@ class Layout:
         expected = (LAYOUT_VERSION, self.form.id, self.rows, self.columns)
         known = 0 <= header.permuted < len(K_ORDERS) and 0 <= header.super_scale_type < len(FLOAT_TYPES)
         known = known and header.code_kind in list(CodeKind)
+        known = known and header.zero_points in (0, self.form.zero_point_bits > 0)
         if header[:4] != expected or not known or header.group_size not in self.form.group_sizes:
             raise ValueError(
                 f"data starts with {header} but must hold layout {LAYOUT_VERSION} of a {self.form.name} "
@@ -78,8 +81,9 @@ class Layout:
         k_order: str = "natural",
         code_kind: int = 0,
         group_size: int = 0,
+        zero_points: bool = False,
     ) -> None:
-        options = K_ORDERS.index(k_order), code_kind, FLOAT_TYPES.index(scale_type), group_size
+        options = K_ORDERS.index(k_order), code_kind, FLOAT_TYPES.index(scale_type), group_size, zero_points
         header = Header(LAYOUT_VERSION, self.form.id, self.rows, self.columns, *options)
         stored[: 4 * len(header)].view(np.int32)[:] = header
 
@@ -98,6 +102,23 @@ class Layout:
         size = self.strips * self.groups * self.form.tail_bytes
         return stored[self.tails_offset :][:size].view(dtype).reshape(self.strips, self.groups, 1, -1)
 
+    def read_planes(self, stored: np.ndarray) -> list[np.ndarray]:
+        """The tails, as unsigned integers [groups, N] for each of the row's planes."""
+        return [self.from_strips(plane) for plane in self._planes(stored)]
+
+    def write_planes(self, stored: np.ndarray, planes: Sequence[np.ndarray]) -> None:
+        """Each has elements of its plane's size, whatever their type."""
+        for plane, values in zip(self._planes(stored), planes, strict=True):
+            plane[:] = self.to_strips(values.view(plane.dtype))
+
+    def read_columns(self, stored: np.ndarray) -> np.ndarray:
+        """The words as uint8 [N, bytes]: each column's, in the order of its rows."""
+        words = self.read_words(stored).transpose(0, 3, 1, 2).copy()
+        return words.view(np.uint8).reshape(self.width, -1)[: self.columns]
+
+    def write_columns(self, stored: np.ndarray, columns: np.ndarray) -> None:
+        self.write_words(stored, self.to_strips(np.ascontiguousarray(columns).view(np.uint32).T))
+
     def column_floats(self, stored: np.ndarray) -> np.ndarray:
         """A view [floats a column, N]."""
         return stored[self.columns_offset :].view(np.float32).reshape(-1, self.width)[:, : self.columns]
@@ -110,6 +131,11 @@ class Layout:
 
     def from_strips(self, strips: np.ndarray) -> np.ndarray:
         return strips.transpose(1, 2, 0, 3).reshape(-1, self.width)[:, : self.columns]
+
+    def _planes(self, stored: np.ndarray) -> list[np.ndarray]:
+        ends = np.cumsum(self.form.planes) * STRIP_COLUMNS // 8
+        parts = np.split(self.tails(stored, np.uint8), ends[:-1], axis=-1)
+        return [part.view(f"uint{bits}") for part, bits in zip(parts, self.form.planes, strict=True)]
 
     def _bundled(self, stored: np.ndarray) -> np.ndarray:
         """The words as a view [bundles, records a bundle, quads a record]."""

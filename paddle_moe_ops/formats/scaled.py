@@ -7,30 +7,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from paddle_moe_ops.formats.arrays import Packed
-from paddle_moe_ops.formats.base import Format, Shapes
+from paddle_moe_ops.formats.base import Shapes
+from paddle_moe_ops.formats.rounded import RoundedFormat, reduce_groups, regrouped
 from paddle_moe_ops.formats.table import GROUP_ROWS, StoredFormat
 
 
-class ScaledFormat(Format):
+class ScaledFormat(RoundedFormat):
     largest_level: int
     scale_type: str | None = None  # what the encoder rounds scales to before it divides by them; None for w's dtype
-    encoder, shrinks = "rounding", False
     column_names = ("scale",)
 
     def __init__(self, forms: Sequence[StoredFormat]) -> None:
         super().__init__(forms)
-        self.group_sizes = tuple(dict.fromkeys(size or None for form in forms for size in form.group_sizes))
+        self.group_sizes = tuple(size or None for size in sorted({size for form in forms for size in form.group_sizes}))
 
     @abstractmethod
     def qweight_shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
         """Those that one expert's qweight may have; the first is the one that we give."""
 
-    @abstractmethod
-    def nearest_levels(self, ratios: np.ndarray) -> np.ndarray:
-        """In qweight's type, for float32 weights over their scales."""
+    def fit_scales(self, matrix: np.ndarray, group_size: int | None) -> Packed:
+        largest = reduce_groups(np.maximum, np.abs(matrix.astype(np.float32)), group_size or len(matrix))
+        scale = (largest / np.float32(self.largest_level)).astype(self.scale_type or matrix.dtype)
+        return {"scale": scale if group_size else scale[0]}
+
+    def steps(self, packed: Packed, rows: int, columns: int) -> np.ndarray:
+        return regrouped(packed["scale"], rows, GROUP_ROWS // 2).astype(np.float32)
 
     def pack_levels(self, levels: np.ndarray) -> np.ndarray:
-        """qweight, from [K, N]."""
         return levels
 
     def packed_shapes(self, shape: Sequence[int], group_size: int | None = None) -> Shapes:
@@ -65,5 +68,9 @@ class ScaledFormat(Format):
                 f"scale has shape {list(scale.shape)} but must be {' or '.join(str(list(s)) for s in shapes)}, "
                 f"as qweight holds a {self.name} weight of shape {[experts, rows, columns]}"
             )
-        scale = scale if scale.shape in shapes else scale[:, 0]
-        return (experts, rows, columns), {"qweight": qweight.reshape(allowed[0]), "scale": scale}
+        found = {"qweight": qweight.reshape(allowed[0])}
+        for name in (name for name in arrays if name != "qweight"):
+            if arrays[name].shape != scale.shape:
+                raise ValueError(f"{name} has shape {list(arrays[name].shape)} but must be scale's {list(scale.shape)}")
+            found[name] = arrays[name] if scale.shape in shapes else arrays[name][:, 0]
+        return (experts, rows, columns), found

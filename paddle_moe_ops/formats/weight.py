@@ -89,9 +89,12 @@ class QuantizedWeight:
                 header = self._layout.read_header(host.expert_array(self.data, expert))
             except ValueError as error:
                 raise ValueError(f"expert {expert} of {name} is damaged: its {error}") from None
-            kinds.add((header.k_order, header.group_size))
+            kinds.add((header.k_order, header.group_size, header.zero_points))
             if len(kinds) > 1:
-                raise ValueError(f"expert {expert} of {name} must have the k_order and group_size of expert 0")
+                raise ValueError(
+                    f"expert {expert} of {name} must have the k_order and group_size of expert 0, and zero points "
+                    "only if that has them"
+                )
 
     def to(self, device: host.Place) -> "QuantizedWeight":
         """The same weight on `device`: a place, or a name such as "cpu" or "gpu:1"."""
@@ -159,5 +162,12 @@ def assemble(
     layout = Layout(format.form_for(first), shape[1], shape[2])
     data, stored = host.zeros([shape[0], layout.expert_bytes], np.dtype(np.uint8))
     for expert in range(shape[0]):
-        format.write(layout, stored[expert], packed_expert(expert) if expert else first, k_order, expert)
+        packed = packed_expert(expert) if expert else first
+        if _kinds(packed) != _kinds(first):
+            raise ValueError(f"expert {expert} is made of {_kinds(packed)} but expert 0 of {_kinds(first)}")
+        format.write(layout, stored[expert], packed, k_order, expert)
     return QuantizedWeight(format.name, shape, host.moved(data, place))
+
+
+def _kinds(packed: Packed) -> str:
+    return ", ".join(f"{name} {array.dtype} {list(array.shape)}" for name, array in sorted(packed.items()))

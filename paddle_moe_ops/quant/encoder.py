@@ -12,13 +12,14 @@ from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats.arrays import Packed, as_floats
 from paddle_moe_ops.formats.base import Format
 from paddle_moe_ops.formats.registry import find_format
-from paddle_moe_ops.formats.table import GROUP_ROWS
 from paddle_moe_ops.formats.weight import QuantizedWeight, assemble
+from paddle_moe_ops.ops.arguments import flag
 from paddle_moe_ops.quant.metric import Hessian, metric_of, row_order
 
 # Python sees Ctrl-C only between pieces, and each piece is copied.
 PIECE_WEIGHTS = 2**23
 GPU_PIECE_WEIGHTS = 2**27
+WIDEST_BLOCK = 128  # of the columns that share a scale
 SECONDS_BEFORE_PROGRESS_BAR = 2.0
 Metrics = Callable[[int], paddle.Tensor | None]  # that of each expert's error
 
@@ -30,14 +31,17 @@ def quantize(
     group_size: int | None = None,
     k_order: str = "natural",
     hessian: Hessian | None = None,
+    zero_point: bool = False,
 ) -> QuantizedWeight:
     """Encode the float32, float16 or bfloat16 weights `w`, of shape [E, K, N], with K a multiple of 64.
 
     `format` is "trellis2", "trellis2.5", "trellis3", "trellis4", "wint2", "wint2.5", "wint2.75", "wint4", "wint8",
-    "w8a8" or "fp8". wint4 and wint8 have a scale for each column, or for each `group_size` (64 or 128) of its rows.
-    `k_order="permuted"` gives the row order of FastDeploy's CUTLASS kernel for wint2. The result is on the device of
-    `w`, or the current one for an array. The trellis formats are searched there too, and so is wint2.x unless there is
-    a `hessian`; all other work is done on the CPU.
+    "mxfp4", "nvfp4", "fp8_block", "w8a8" or "fp8". wint4 and wint8 have a scale for each column, or for each
+    `group_size` (32, 64 or 128) of its rows, and with `zero_point` a zero point beside each. `k_order="permuted"` gives
+    the row order of FastDeploy's CUTLASS kernel for wint2.
+
+    The result is on the device of `w`, or the current one for an array. The trellis formats are searched there too, and
+    so is wint2.x unless there is a `hessian`; all other work is done on the CPU.
 
     `hessian` is the covariance `x.T @ x` of the inputs, at any scale: [K, K], or a function from an expert's number to
     that. With it the error of `x @ w` is kept small, not that of `w`. A matrix of zeros means plain encoding.
@@ -45,6 +49,8 @@ def quantize(
     found = find_format(format)
     k_order = found.check_k_order(k_order)
     found.check_group_size(group_size)
+    if flag("zero_point", zero_point) and "zero_point" not in found.optional_names:
+        raise ValueError(f"zero_point is True but {format} has none; wint4 and wint8 do")
     host.require_array(w, "w")
     found.check_shape(w.shape, "w")
     place = host.place_of(w)
@@ -52,11 +58,12 @@ def quantize(
     if host.is_gpu(place) and (found.encoder == "trellis" or (found.encodes_on_gpu and hessian is None)):
         return QuantizedWeight(format, w.shape, _encode_on_gpu(w, found, k_order, place, metric, callable(hessian)))
     require_finite(w, "w")
+    options = {"zero_point": True} if zero_point else {}
     with _progress_bar(found, w.shape) as bar:
 
         def encode(expert: int) -> Packed:
             matrix = as_floats(host.expert_array(w, expert), "w")
-            return _encode(matrix, metric(expert), found, k_order, group_size, bar.update)
+            return _encode(matrix, metric(expert), found, k_order, group_size, bar.update, **options)
 
         return assemble(found, w.shape, k_order, place, encode)
 
@@ -130,14 +137,15 @@ def _encode(
     k_order: str,
     group_size: int | None,
     report: Callable[[int], object],
+    **options: bool,
 ) -> Packed:
     """One expert's public arrays. An encoder takes [K, n] weights, with the `metric` of kernels/quantize/quantize.h."""
     encode = importlib.import_module(f"{__package__}.{format.encoder}").encode
     rows, columns = matrix.shape
-    width = max(PIECE_WEIGHTS // rows // GROUP_ROWS, 1) * GROUP_ROWS
+    width = max(PIECE_WEIGHTS // rows // WIDEST_BLOCK, 1) * WIDEST_BLOCK
     pieces = []
     for first in range(0, columns, width):
         piece = matrix[slice(None) if k_order == "natural" else row_order(rows, k_order), first : first + width]
-        pieces.append(encode(piece, format, group_size, metric))
+        pieces.append(encode(piece, format, group_size, metric, **options))
         report(piece.size)
     return format.join_columns(pieces)

@@ -26,13 +26,14 @@ def levels(format: str, qweight: np.ndarray) -> np.ndarray:
     return (tiles - np.uint8(8 if format == "wint4" else 128)).view(np.int8).transpose(1, 3, 0, 2).reshape(rows, -1)
 
 
-def decode(format: str, *, qweight: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def decode(format: str, *, qweight: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | None = None) -> np.ndarray:
     """One expert's [K, N]. The formats define their values in float32, so this result is exact."""
     values = levels(format, qweight)[:, : scale.shape[-1]].astype(np.float32)
-    groups, steps = values.reshape(len(values) // 64, 64, -1), scale.astype(np.float32)
-    if steps.ndim == 2:
-        steps = (steps if len(steps) == len(groups) else steps.repeat(2, axis=0)[: len(groups)])[:, None]
-    return (groups * steps).reshape(values.shape)
+    rows, groups = len(values), len(np.atleast_2d(scale))
+    group_of_row = np.arange(rows) // next(size for size in (32, 64, 128, rows) if -(-rows // size) == groups)
+    if zero_point is not None:
+        values -= np.atleast_2d(zero_point)[group_of_row]
+    return values * np.atleast_2d(scale).astype(np.float32)[group_of_row]
 
 
 def quantize_rows(values: np.ndarray, format: str) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,10 @@ QUANTIZED = {
     "wint4-64": ("wint4", {"group_size": 64}),
     "wint4-128": ("wint4", {"group_size": 128}),
     "wint8-128": ("wint8", {"group_size": 128}),
+    "wint4-32": ("wint4", {"group_size": 32}),
+    "wint4-128-zeros": ("wint4", {"group_size": 128, "zero_point": True}),
+    "wint8-zeros": ("wint8", {"zero_point": True}),
+    **{format: (format, {}) for format in ("mxfp4", "nvfp4", "fp8_block")},
 }
 
 

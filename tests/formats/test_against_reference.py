@@ -10,30 +10,33 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.quant.encoder import row_order
 from paddle_moe_ops.quant.rounding import rounded_rows
-from paddle_moe_ops.reference import scaled, trellis, wintx
+from paddle_moe_ops.reference import minifloats, scaled, trellis, wintx
 from tests.support.tensors import assert_same_bits
 from tests.support.weights import TRELLISES
 
 VARIANTS = [
-    (name, k_order, group_size)
+    (name, k_order, group_size, zero_point)
     for name, format in FORMATS.items()
     for k_order in format.k_orders
     for group_size in format.group_sizes
+    for zero_point in {False, "zero_point" in format.optional_names}
 ]
-variants = pytest.mark.parametrize(("format", "k_order", "group_size"), VARIANTS)
+variants = pytest.mark.parametrize(("format", "k_order", "group_size", "zero_point"), VARIANTS)
 
 
-def quantized(format, k_order, group_size, columns):
+def quantized(format, k_order, group_size, zero_point, columns):
     w = np.random.default_rng(0).standard_normal((2, 320, columns)).astype(np.float16)
-    return pmo.quantize(w, format, k_order=k_order, group_size=group_size)
+    return pmo.quantize(w, format, k_order=k_order, group_size=group_size, zero_point=zero_point)
 
 
 @variants
 @pytest.mark.parametrize("columns", [1, 37, 64])
-def test_dequantised_values(format, k_order, group_size, columns):
-    weight = quantized(format, k_order, group_size, columns)
+def test_dequantised_values(format, k_order, group_size, zero_point, columns):
+    weight = quantized(format, k_order, group_size, zero_point, columns)
     packed = weight.packed_expert(1)
-    if "scale" in packed:
+    if format in minifloats.FORMATS:
+        expected = minifloats.decode(format, **packed)
+    elif "scale" in packed:
         expected = (trellis if format in TRELLISES else scaled).decode(format, **packed)
     else:
         expected = wintx.decode(format, k_order=k_order, **packed)
@@ -42,8 +45,8 @@ def test_dequantised_values(format, k_order, group_size, columns):
 
 @variants
 @pytest.mark.parametrize("middle", [64, 128])
-def test_cut_and_joined_arrays_keep_their_values(format, k_order, group_size, middle):
-    weight, found = quantized(format, k_order, group_size, 40), FORMATS[format]
+def test_cut_and_joined_arrays_keep_their_values(format, k_order, group_size, zero_point, middle):
+    weight, found = quantized(format, k_order, group_size, zero_point, 40), FORMATS[format]
     packed, expected = weight.packed_expert(0), weight.dequantize_expert(0)
 
     def values(arrays):

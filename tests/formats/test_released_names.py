@@ -44,11 +44,11 @@ def test_old_paths_lead_to_the_same_objects():
 @pytest.mark.parametrize("format", formats.FORMATS)
 def test_the_joining_functions_follow_the_format(format):
     packed, found = (
-        pmo.quantize(np.eye(128, 8, dtype=np.float32)[None], format).packed_expert(0),
+        pmo.quantize(np.eye(256, 256, dtype=np.float32)[None], format).packed_expert(0),
         formats.FORMATS[format],
     )
-    halves = [found.cut(packed, range(first, first + 64), [range(8)]) for first in (0, 64)]
-    sides = [found.cut(packed, range(128), [range(first, first + 4)]) for first in (0, 4)]
+    halves = [found.cut(packed, range(first, first + 128), [range(256)]) for first in (0, 128)]
+    sides = [found.cut(packed, range(256), [range(first, first + 128)]) for first in (0, 128)]
     for joined in (pmo.quant.joining.join_rows(found, halves), pmo.quant.joining.join_columns(found, sides)):
         for name, array in packed.items():
             assert_same_bits(joined[name], array)

@@ -18,7 +18,9 @@ from tests.support.tensors import FLOATS, assert_same_bits, relative_error, roun
 from tests.support.weights import random_packed
 
 WEIGHT_ONLY = [(format, size) for format in ("wint4", "wint8") for size in (None, 64, 128)]
-variants = pytest.mark.parametrize(("format", "group_size"), [*WEIGHT_ONLY, ("w8a8", None), ("fp8", None)])
+variants = pytest.mark.parametrize(
+    ("format", "group_size"), [*WEIGHT_ONLY, ("wint4", 32), ("wint8", 32), ("w8a8", None), ("fp8", None)]
+)
 
 
 def values(weight):
@@ -151,7 +153,11 @@ def test_pieces_do_not_change_the_result(monkeypatch, format, group_size):
 @pytest.mark.parametrize(
     ("format", "change", "error", "message"),
     [
-        ("wint4", {"zero_point": np.zeros(1)}, TypeError, "wint4 is made of qweight, scale, but got"),
+        ("wint4", {"g_idx": np.zeros(1)}, TypeError, "wint4 is made of qweight, scale, perhaps zero_point, but got"),
+        ("wint4", {"zero_point": np.zeros((2, 8), np.uint8)}, TypeError, "zero_point is uint8 but must be int8"),
+        ("wint4", {"zero_point": np.zeros((2, 4, 8), np.int8)}, ValueError, "[2, 4, 8] but must be scale's [2, 8]"),
+        ("wint4", {"zero_point": np.full((2, 8), 8, np.int8)}, ValueError, "zero_point[0, 0] is 8 but must be a level"),
+        ("w8a8", {"zero_point": np.zeros((2, 8), np.int8)}, TypeError, "w8a8 is made of qweight, scale, but got"),
         ("wint4", {"k_order": "permuted"}, ValueError, "must be 'natural' for wint4"),
         (
             "wint4",
@@ -167,7 +173,12 @@ def test_pieces_do_not_change_the_result(monkeypatch, format, group_size):
         ),
         ("wint8", {"qweight": np.zeros((2, 8, 64), np.int32)}, TypeError, "qweight is int32 but must be int8 or uint8"),
         ("wint8", {"scale": np.ones(8, np.float32)}, ValueError, "scale has shape [8] but must be [E, N] or"),
-        ("wint8", {"scale": np.ones((2, 8, 8), np.float32)}, ValueError, "must be [2, 8] or [2, 4, 8] or [2, 2, 8]"),
+        (
+            "wint8",
+            {"scale": np.ones((2, 16, 8), np.float32)},
+            ValueError,
+            "be [2, 8] or [2, 8, 8] or [2, 4, 8] or [2, 2, 8]",
+        ),
         ("wint8", {"scale": np.ones((2, 8))}, TypeError, "scale is float64"),
         ("wint4", {"scale": np.full((2, 4, 8), np.inf, np.float16)}, ValueError, "scale[0, 0, 0] is inf"),
         (
@@ -187,7 +198,9 @@ def test_bad_arrays_are_named(format, change, error, message):
         QuantizedWeight.from_packed(format, **random_packed(format, (2, 256, 8)) | change)
 
 
-@pytest.mark.parametrize(("format", "group_size", "wanted"), [("wint4", 32, "128 or 64 or None"), ("fp8", 64, "None")])
+@pytest.mark.parametrize(
+    ("format", "group_size", "wanted"), [("wint4", 16, "128 or 64 or 32 or None"), ("fp8", 64, "None")]
+)
 def test_a_bad_group_size_is_named(format, group_size, wanted):
     with pytest.raises(ValueError, match=f"group_size is {group_size} but must be {wanted} for {format}"):
         quantize(normal(1, 128, 8), format, group_size=group_size)

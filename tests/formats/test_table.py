@@ -22,16 +22,16 @@ MADE_UP = StoredFormat(99, "MadeUp", "made-up", "made_up", words=8)
 @pytest.mark.parametrize(
     ("fields", "tail_bytes"),
     [
-        ({"scale_bits": 8, "scale_rows": 32}, 64),
-        ({"scale_bits": 8, "scale_rows": 16}, 128),
+        ({"scale_bits": 16}, 64),
         ({"scale_bits": 16, "zero_point_bits": 4}, 80),
-        ({"scale_bits": 16, "zero_point_bits": 4, "scale_rows": 32}, 160),
+        ({"scale_bits": 32, "zero_point_bits": 8}, 160),
+        ({"record_scale_bits": 32}, 4),
         ({"scale_bits": 4, "zero_point_bits": 1, "spare_bits": 8}, 52),
     ],
 )
 def test_a_row_gives_the_sizes(fields, tail_bytes):
     layout = Layout(replace(MADE_UP, column_floats=2, **fields), 192, 40)  # 2 strips of 3 groups, in 8 records
-    tails_end = 8320 + {64: 512, 128: 1024, 80: 640, 160: 1280, 52: 512}[tail_bytes]
+    tails_end = 8320 + {64: 512, 4: 128, 80: 640, 160: 1280, 52: 512}[tail_bytes]
     assert (layout.tails_offset, layout.columns_offset, layout.expert_bytes) == (8320, tails_end, tails_end + 512)
     stored = np.zeros(layout.expert_bytes, np.uint8)
     assert layout.read_words(stored).shape == (2, 3, 8, 32)
@@ -53,9 +53,8 @@ def test_a_row_without_a_module_is_an_error():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"scale_bits": 8, "scale_rows": 32}, "sets scale_rows, which the module integers would ignore"),
-        ({"zero_point_bits": 4}, "sets zero_point_bits"),
-        ({"levels": (0.0, 0.5)}, "sets levels"),
+        ({"record_scale_bits": 32}, "sets record_scale_bits, which the module integers would ignore"),
+        ({"zero_point_bits": 4, "decoder": "trellis"}, "sets zero_point_bits"),
         ({"rotation": 64}, "sets rotation"),
         ({"window_bits": 12}, "sets window_bits"),
         ({"multiplier": 3}, "sets multiplier"),
@@ -65,7 +64,7 @@ def test_a_row_without_a_module_is_an_error():
 )
 def test_a_row_that_would_be_misread_is_an_error(fields, message):
     with pytest.raises(ValueError, match=message):
-        formats_of([replace(MADE_UP, decoder="integers", **fields), *STORED_FORMATS][::-1])
+        formats_of([replace(MADE_UP, **{"decoder": "integers"} | fields), *STORED_FORMATS][::-1])
 
 
 def test_a_row_and_a_module_make_a_format(monkeypatch):

@@ -27,6 +27,12 @@ SEVERAL_BLOCKS = 70, 547, 141, 3, 2
 SEVERAL_WAVES = 1200, 37, 35, 2, 2
 MANY_EXPERTS = 400, 300, 141, 23, 3  # threads take whole ones, and help each other with the last of each wave
 LARGE_GRADIENTS = 21, 1100, 520, 4, 2  # in huge pages; only the rows of w1 start at cache lines, and are streamed
+PUBLISHED = [
+    ("mxfp4", "nvfp4"),
+    ("fp8_block", "fp8_block-columns"),
+    ("wint4-32-bfloat16", "wint8-32-float16"),
+    ("wint4-128-float16-zeros", "wint8-32-float32-zeros"),
+]
 
 
 def cases():
@@ -50,6 +56,8 @@ def cases():
         yield Case.random(tokens, 128, 64, 3, 2, dtype, kind="trellis3-bytes", w2_kind="trellis4-bytes", biases=True)
         yield Case.random(tokens, 77, 64, 3, 2, dtype, w2_kind="wint2-any", biases=True)
         yield Case.random(*shape, kind="wint4-64-float16", w2_kind="wint8-128-bfloat16", biases=True)
+        for kinds in PUBLISHED:
+            yield Case.random(tokens, 192, 64, 3, 2, dtype, kind=kinds[0], w2_kind=kinds[1])
         yield Case.random(tokens, 1088, 64, 3, 2, dtype, kind="w8a8", w2_kind="fp8", biases=True)
         yield Case.random(tokens, 576, 37, 3, 2, dtype, kind="fp8", w2_kind="plain", biases=True)
         yield Case.random(tokens, 77, 64, 3, 2, dtype, w2_kind="w8a8", biases=True)

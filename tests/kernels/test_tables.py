@@ -11,7 +11,7 @@ from builder.toolchain import find_cxx
 from kernels.codegen import tables
 
 WINT4 = next(row for row in tables.formats.STORED_FORMATS if row.key == "Wint4Scales16")
-UNHANDLED = [dict(scale_rows=32), dict(zero_point_bits=4), dict(levels=(0, 0.5, 1.5)), dict(rotation=64)]
+UNHANDLED = [dict(scale_bits=64), dict(zero_point_bits=4), dict(record_scale_bits=32), dict(rotation=64)]
 
 
 def compile_with(monkeypatch, folder, source, **changes):
@@ -25,13 +25,13 @@ def compile_with(monkeypatch, folder, source, **changes):
     ).stderr
 
 
-def test_a_row_states_its_sizes_and_levels(monkeypatch, tmp_path):
+def test_a_row_states_its_sizes(monkeypatch, tmp_path):
     source = """#include "kernels/formats/layout.h"
         using namespace pmo;
         static_assert(RowOf(Format::kNew).tail_bytes == 4 * 20 * 32 / 8 && RowOf(Format::kNew).rotation == 64);
         static_assert(QuantizedLayout(Format::kNew, 256, 32).expert_bytes == 128 + 4 * (1024 + 320) + 128);
-        static_assert(Levels<Format::kNew>::kValues[2] == 1.5f && !RowOf(Format(31)).name);"""
-    changes = dict(scale_rows=16, zero_point_bits=4, levels=(0, 0.5, 1.5), rotation=64)
+        static_assert(!RowOf(Format(31)).name);"""
+    changes = dict(scale_bits=64, zero_point_bits=16, rotation=64)
     assert compile_with(monkeypatch, tmp_path, source, **changes) == ""
 
 

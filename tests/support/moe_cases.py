@@ -1,7 +1,6 @@
 """Seeded inputs for fused_moe, and the comparison of its result and gradients with the reference."""
 
 import dataclasses
-import itertools
 import types
 
 import numpy as np
@@ -9,7 +8,6 @@ import paddle
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import formats, reference
-from paddle_moe_ops.formats.table import STORED_FORMATS
 from paddle_moe_ops.formats.windows import WindowsFormat
 from paddle_moe_ops.ops.activations import KINDS
 from paddle_moe_ops.reference import scaled
@@ -30,9 +28,12 @@ EIGHT_BIT = tuple(name for name in FORMATS if formats.FORMATS[name].quantizes_ac
 WEIGHT_ONLY = tuple(name for name in FORMATS if name not in EIGHT_BIT)
 WINT2_FAMILY = tuple(name for name in FORMATS if isinstance(formats.FORMATS[name], WindowsFormat))
 # The kinds of weight that random_quantized makes.
-_GROUPS = dict.fromkeys((row.name, size) for row in STORED_FORMATS for size in row.group_sizes if size)
-_SCALE_TYPES = itertools.cycle(["float16", "float32", "float32", "bfloat16"])
-GROUPED = tuple(f"{name}-{size}-{next(_SCALE_TYPES)}" for name, size in _GROUPS)
+GROUPED = (
+    *("wint4-64-float16", "wint4-128-float32", "wint8-64-float32", "wint8-128-bfloat16"),
+    *("wint4-32-bfloat16", "wint8-32-float16"),
+    *("wint4-128-float16-zeros", "wint4-64-float32-zeros", "wint4-32-float32-zeros"),
+    *("wint8-32-bfloat16-zeros", "wint8-32-float32-zeros", "fp8_block-columns"),
+)
 REORDERED = tuple(f"{name}-{order}" for name in FORMATS for order in formats.FORMATS[name].k_orders[1:])
 RANDOM_BITS = (*(f"{name}-bytes" for name in WINT2_FAMILY), "wint2-float", "wint2-float-permuted", "wint2-any")
 QUANTIZED = (*FORMATS, *GROUPED, *REORDERED, *RANDOM_BITS)

@@ -10,6 +10,7 @@ from paddle_moe_ops.formats import FORMATS
 from tests.support.tensors import rounded, to_numpy
 
 TRELLISES = [name for name, format in FORMATS.items() if format.encoder == "trellis"]
+_SCALE_BYTES = {"mxfp4": (110, 120), "nvfp4": (0, 127)}
 _VALUES = weakref.WeakKeyDictionary()
 
 
@@ -25,16 +26,18 @@ def _code_map(rng, shape, codes):
 def random_packed(format, shape, group_size=None, dtype="float32", codes="float"):
     """A format's public arrays, with random bits in qweight and scales of both signs."""
     rng, found = np.random.default_rng(shape), FORMATS[format]
-    shapes, scale = found.packed_shapes(shape, group_size), found.column_names[0]
+    shapes, scale = found.packed_shapes(shape, group_size), (*found.column_names, "scale")[0]
     bits = rng.integers(0, 2**16, shapes["qweight"], np.uint16)
     if found.qweight_type == "int32":
         bits = rng.integers(0, 2**32, bits.shape, np.uint32)
-    if format == "fp8":
+    if is_fp8 := found.qweight_type == "float8_e4m3fn":
         bits[bits & 127 == 127] = 0  # NaN
     packed = {
-        "qweight": bits.astype(np.int8 if format == "fp8" else found.qweight_type),
+        "qweight": bits.astype(np.int8 if is_fp8 else found.qweight_type),
         scale: rounded(rng.normal(0, 1e-3, shapes[scale]), dtype),
     }
+    if format in _SCALE_BYTES:
+        packed["scale"] = rng.integers(*_SCALE_BYTES[format], shapes["scale"], np.uint8)
     if format == "wint2":
         packed["local_scale"] = rng.integers(0, 256, shapes["local_scale"], np.uint8)
         if shape[1] % 128:
@@ -61,6 +64,8 @@ def random_quantized(shape, kind):
     permuted             the other order of rows
     bytes, float, any    random bits in place of the encoder's; the last two with wint2's other code maps
     64-float16           a scale of this type for each group of so many rows
+    zeros                and a zero point
+    columns              fp8_block's scales are for single columns
 
     The trellis formats, whose encoder is slow, always have random bits. Only with `bytes` do they have large gains.
     """
@@ -72,10 +77,17 @@ def random_quantized(shape, kind):
     if format in TRELLISES:
         return _of_random_bits(rng, format, shape, k_order, None).to("cpu")
     values, group_size = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5, None
+    if "columns" in variant:
+        scale = rng.uniform(0.5, 1.5, (shape[0], shape[2], shape[1] // 64)) / shape[1] ** 0.5 / 100
+        qweight = random_packed(format, shape)["qweight"]
+        return pmo.QuantizedWeight.from_packed(format, qweight=qweight, scale=np.float32(scale)).to("cpu")
     if variant and variant[0].isdigit():
-        sizes = rng.uniform(0.5, 1.5, (shape[0], shape[1] // 64, shape[2])).repeat(64, axis=1)
-        values, group_size = rounded(values * sizes, variant[1]), int(variant[0])
-    return pmo.quantize(values, format, k_order=k_order, group_size=group_size).to("cpu")
+        group_size = int(variant[0])
+        run = min(group_size, 64)
+        sizes = rng.uniform(0.5, 1.5, (shape[0], shape[1] // run, shape[2])).repeat(run, axis=1)
+        values = rounded(values * sizes, variant[1])
+    weight = pmo.quantize(values, format, k_order=k_order, group_size=group_size, zero_point="zeros" in variant)
+    return weight.to("cpu")
 
 
 def dequantized(weight):

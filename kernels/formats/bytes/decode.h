@@ -70,9 +70,7 @@ struct ByteMatrix {
 
 namespace bytes {
 
-constexpr bool Decodes(FormatRow row) {
-  return row.words == 16 && !row.tail_bytes && !row.level_count && !row.rotation;
-}
+constexpr bool Decodes(FormatRow row) { return row.words == 16 && !row.tail_bytes && !row.rotation; }
 
 template <Format kFormat, typename Body>
 PMO_INLINE void Visit(Body&& body) {

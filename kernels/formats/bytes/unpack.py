@@ -9,7 +9,7 @@ from kernels.formats.layout import GROUP, HEADER_WORDS, ROWS, STRIP
 
 
 def decodes(row: Any) -> bool:
-    return row.words == 16 and not (row.tail_bytes or row.levels or row.rotation)
+    return row.words == 16 and not (row.tail_bytes or row.rotation)
 
 
 @triton.constexpr_function

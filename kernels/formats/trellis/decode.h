@@ -2,13 +2,14 @@
 
 #include <utility>
 
+#include "kernels/formats/signed_pairs.h"
 #include "kernels/formats/trellis/levels.h"
 
 namespace pmo::PMO_ISA::trellis {
 
 constexpr bool Decodes(FormatRow row) {
   return (row.words == 4 || row.words == 5 || row.words == 6 || row.words == 8) && !row.tail_bytes &&
-         !row.level_count && row.rotation == kGroupRows && row.window_bits > 0 && row.window_bits <= 16;
+         row.rotation == kGroupRows && row.window_bits > 0 && row.window_bits <= 16;
 }
 
 constexpr int kPairs = kGroupRows / 2;
@@ -36,13 +37,8 @@ PMO_INLINE Floats TransformLanes(Floats values, std::index_sequence<kLane...> la
 }
 
 // One class serves every width, since each makes the unrolled products longer to compile.
-class Decoder : public Records<kAnyWords> {
+class Decoder : public SignedPairs<Decoder, 1>, public Records<kAnyWords> {
  public:
-  static constexpr int kMiddle = 0;
-  static constexpr int Position(int pair, int half) { return 2 * pair + half; }
-  static constexpr int Pairs() { return kPairs; }
-  static constexpr float Unshift(int) { return 1; }
-
   PMO_INLINE Decoder(Format format, const void* expert, int64_t rows, int64_t columns, int64_t column)
       : Records(expert, {format, rows, columns}, column),
         window_bits_(RowOf(format).window_bits),
@@ -59,7 +55,7 @@ class Decoder : public Records<kAnyWords> {
     TransformVectors<kGroupVectors>(left);
   }
 
-  PMO_INLINE Floats Step(int64_t group) const { return ToFloats(Gain(group)) * scale_; }
+  PMO_INLINE Floats Step(int64_t group, int) const { return ToFloats(Gain(group)) * scale_; }
 
   template <typename Body>
   PMO_INLINE void ForEachPair(int64_t group, Body&& body) const {
@@ -67,14 +63,6 @@ class Decoder : public Records<kAnyWords> {
     Unpack(group, levels);
 #pragma GCC unroll 32
     for (int pair = 0; pair < kPairs; ++pair) body(pair, BitCast<Halves>(levels[pair]));
-  }
-
-  template <typename Body>
-  PMO_INLINE void ForEachWindow(int64_t group, Body&& body) const {
-    ForEachPair(group, [&](int pair, Halves levels) __attribute__((always_inline)) {
-      body(2 * pair, ToFloats(BitCast<Ints>(BitCast<Words>(levels) << 16) >> 16));
-      body(2 * pair + 1, ToFloats(BitCast<Ints>(levels) >> 16));
-    });
   }
 
   // Sums of levels fit 16 bits. The transform's last stage is within a pair, and takes in the gain and the signs.

@@ -10,12 +10,13 @@ from kernels.codegen.tables import formats
 from kernels.formats import rotation, windows
 from kernels.formats.half_pairs import funnel, halves, leading_zeros, lifted, multiply_add
 from kernels.formats.layout import GROUP, ROWS, STRIP, WORD_STRIDE, first_word, words_per_group
+from kernels.formats.tails import own_planes
 from kernels.formats.windows import BOTH
 
 _LEVEL_UNIT = tl.constexpr(2.0**20)  # a masked half times this is its level
 _GAIN_UNIT = tl.constexpr(2.0**10)  # gains are times this, the most that keeps them within float16
 HEADROOM, CODE_KINDS = tl.constexpr(2.0**24 * _GAIN_UNIT.value / _LEVEL_UNIT.value), tl.constexpr(1)
-own_tails, load_constants = windows.half_word_tails, windows.no_constants
+own_tails, load_constants = own_planes, windows.no_constants
 
 _LEVEL_BITS = tl.constexpr(formats.TRELLIS_LEVEL_MASK * BOTH.value)
 _LAST_GAIN_BIT = tl.constexpr(1 << 32 - len(formats.TRELLIS_GAINS))  # once set, it limits the leading zeros

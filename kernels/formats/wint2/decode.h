@@ -4,7 +4,7 @@
 
 namespace pmo::PMO_ISA::wint2 {
 
-constexpr bool Decodes(FormatRow row) { return HasIntegerLevels(row) && row.words == 4 && row.scale_bits == 4; }
+constexpr bool Decodes(FormatRow row) { return HasWindows(row) && row.words == 4 && row.scale_bits == 4; }
 
 template <bool kIntegerCodes>
 class Decoder : public Windows<Decoder<kIntegerCodes>, 6, 8, 9, 6, 3, 0>, public Records<4> {
@@ -19,10 +19,10 @@ class Decoder : public Windows<Decoder<kIntegerCodes>, 6, 8, 9, 6, 3, 0>, public
     if constexpr (kIntegerCodes) integer_scale_ = InBothHalves(code_scale_), integer_zp_ = InBothHalves(code_zp_);
   }
 
-  PMO_INLINE Floats Step(int64_t group) const {
-    __builtin_prefetch(tails_ + (group + kTailsAhead) * kTailBytes);
-    Words nibbles = Words{} + LoadAs<uint32_t>(tails_ + group * kTailBytes);
-    if constexpr (kLanes > 8) nibbles = LaneNumbers() < 8 ? nibbles : LoadAs<uint32_t>(tails_ + group * kTailBytes + 4);
+  PMO_INLINE Floats Step(int64_t group, int) const {
+    __builtin_prefetch(Tail(group + kTailsAhead, 4));
+    Words nibbles = Words{} + LoadAs<uint32_t>(Tail(group, 4));
+    if constexpr (kLanes > 8) nibbles = LaneNumbers() < 8 ? nibbles : LoadAs<uint32_t>(Tail(group, 4) + 4);
     return ToFloats(BitCast<Ints>(nibbles >> (LaneNumbers() % 8 * 4) & 15)) * super_scale_;
   }
 
@@ -36,8 +36,6 @@ class Decoder : public Windows<Decoder<kIntegerCodes>, 6, 8, 9, 6, 3, 0>, public
   }
 
  private:
-  static constexpr int kTailBytes = RowOf(Format::kWint2).tail_bytes, kTailsAhead = 32;
-
   static PMO_INLINE Halves InBothHalves(Floats integers) {
     const Words words = BitCast<Words>(Truncate(integers));
     return BitCast<Halves>(words << 16 | (words & 0xffff));

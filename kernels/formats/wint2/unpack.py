@@ -7,14 +7,14 @@ import triton.language as tl
 
 from kernels.formats.half_pairs import pick_bytes
 from kernels.formats.layout import GROUP, PERMUTED_FIELD, STRIP
-from kernels.formats.windows import BOTH, has_integer_levels, level, load_words, next_word, scales, shifted, windows
+from kernels.formats.windows import BOTH, has_windows, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4096.0), tl.constexpr(3)
 INTEGER_CODES, FLOAT_CODES = map(tl.constexpr, range(2))  # as CodeKind in layout.h
 
 
 def decodes(row: Any) -> bool:
-    return has_integer_levels(row) and (row.words, row.scale_bits) == (4, 4)
+    return has_windows(row) and (row.words, row.scale_bits) == (4, 4)
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def row_in_slot(slot, weights, FORMAT: tl.constexpr):
 
 @triton.jit
 def own_tails(tails, column_set, four, FORMAT: tl.constexpr):
-    return tails + (column_set >> 1)
+    return (tails + (column_set >> 1),)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def load_constants(weights, parameters, thread, four, strips, FORMAT: tl.constex
 @triton.jit
 def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX: tl.constexpr):
     _, _, nibble = constants
-    return scales((tail >> nibble) & 15, 6, HEADROOM, PTX)
+    return scales((tail[0] >> nibble) & 15, 6, HEADROOM, PTX)
 
 
 @triton.jit

@@ -7,14 +7,15 @@ import triton.language as tl
 
 from kernels.formats import windows as shared
 from kernels.formats.half_pairs import pick_bytes
-from kernels.formats.windows import has_integer_levels, level, load_words, next_word, scales, shifted, windows
+from kernels.formats.tails import own_planes
+from kernels.formats.windows import has_windows, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4.0), tl.constexpr(1)
-own_tails, load_constants = shared.half_word_tails, shared.no_constants
+own_tails, load_constants = own_planes, shared.no_constants
 
 
 def decodes(row: Any) -> bool:
-    return has_integer_levels(row) and (row.words, row.tail_bytes) == (5, 0)
+    return has_windows(row) and (row.words, row.tail_bytes) == (5, 0)
 
 
 @triton.jit

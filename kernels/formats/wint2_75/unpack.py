@@ -8,14 +8,15 @@ import triton.language as tl
 from kernels.formats import windows as shared
 from kernels.formats.half_pairs import pick_bytes
 from kernels.formats.layout import STRIP
-from kernels.formats.windows import has_integer_levels, level, load_words, next_word, scales, shifted, windows
+from kernels.formats.tails import own_planes
+from kernels.formats.windows import has_windows, level, load_words, next_word, scales, shifted, windows
 
 HEADROOM, CODE_KINDS = tl.constexpr(4096.0), tl.constexpr(1)
-own_tails, load_constants = shared.half_word_tails, shared.no_constants
+own_tails, load_constants = own_planes, shared.no_constants
 
 
 def decodes(row: Any) -> bool:
-    return has_integer_levels(row) and (row.words, row.spare_bits) == (5, 16)
+    return has_windows(row) and (row.words, row.spare_bits) == (5, 16)
 
 
 @triton.jit
@@ -27,12 +28,12 @@ def row_in_slot(slot, weights, FORMAT: tl.constexpr):
 
 @triton.jit
 def group_scaling(words, tail, constants, groups_left, FORMAT: tl.constexpr, PTX: tl.constexpr):
-    return scales((tail.to(tl.int32) >> 8) & 15, 4, HEADROOM, PTX)
+    return scales((tail[0].to(tl.int32) >> 8) & 15, 4, HEADROOM, PTX)
 
 
 @triton.jit
 def unpack(words, tail, constants, scaling, FORMAT: tl.constexpr, CODES: tl.constexpr, PTX: tl.constexpr):
-    tail = tail.to(tl.int32)
+    tail = tail[0].to(tl.int32)
     scale, offset = scaling
     registers = ()
     for i in tl.static_range(10):

@@ -54,10 +54,8 @@ def code_kind(weights, FORMAT: tl.constexpr):
 
 @triton.jit
 def load_tail(tails, step, FORMAT: tl.constexpr):
-    if tail_words(FORMAT):
-        return tl.load(tails + step * (128 * tail_words(FORMAT) // tails.dtype.element_ty.primitive_bitwidth))
-    else:
-        return 0
+    STEP_BITS: tl.constexpr = 4 * 32 * tail_words(FORMAT)
+    return [tl.load(place + step * (STEP_BITS // place.dtype.element_ty.primitive_bitwidth)) for place in tails]
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 // Products with so few rows that reading the weights is most of the work. Each weight is read once, in place.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/formats/decoders.h"
 #include "kernels/fused_moe/cpu/gemm/left_rows.h"
@@ -56,7 +57,7 @@ void AddPlain(const Product& product) {
   for (int64_t k = kParts * part; k < product.right.depth; ++k) AddPlainRows<kRows, 1, T>(product, k, 0);
 }
 
-// A group of one row of the left operand, made to fit the windows as the decoder gives them.
+// A group of one row of the left operand, made to fit the levels as the decoder gives them.
 using Factors = float[kGroupRows];
 
 // Not inlined: a copy for each row would take long to compile.
@@ -73,6 +74,7 @@ __attribute__((noinline)) void FitToWindows(cpu::Rows row, int64_t group, bool p
 template <int kRows, typename Decoder>
 void AddQuantized(const Product& product, bool permuted) {
   constexpr int kChains = CeilDiv(4, kRows);  // independent sums, to cover a multiply-add's latency
+  constexpr int kSpanRows = kGroupRows / Decoder::kSpans;
   constexpr int64_t kGroupsAtOnce = cpu::kProductWorkspaceBytes / sizeof(Factors[kRows]);
   auto* const left = static_cast<Factors(*)[kRows]>(product.workspace);
   const cpu::Matrix& right = product.right;
@@ -91,19 +93,22 @@ void AddQuantized(const Product& product, bool permuted) {
       for (int64_t i = 0; i < count; ++i) {
         decoder.Prefetch(first + i + groups);
         Floats sums[kRows][kChains] = {};
-        decoder.ForEachWindow(first + i, [&](int position, Floats window) __attribute__((always_inline)) {
-          // Not once from the sum: beside an outlier, that would cancel the other terms' digits.
-          const Floats level = window - Decoder::kMiddle / Decoder::Unshift(position);
+        const auto finish = [&](int span) __attribute__((always_inline)) {
+          const Floats step = decoder.Step(first + i, span);
+          for (int row = 0; row < kRows; ++row) {
+            Floats sum = std::exchange(sums[row][0], Floats{});
+            for (int chain = 1; chain < kChains; ++chain) sum += std::exchange(sums[row][chain], Floats{});
+            totals[row] = MultiplyAdd(sum, step, totals[row]);
+          }
+        };
+        decoder.ForEachLevel(first + i, [&](int position, Floats level) __attribute__((always_inline)) {
           for (int row = 0; row < kRows; ++row) {
             Floats& sum = sums[row][position % kChains];
             sum = MultiplyAdd(Broadcast(left[i][row][position]), level, sum);
           }
+          if (Decoder::kSpans > 1 && (position + 1) % kSpanRows == 0) finish(position / kSpanRows);
         });
-        const Floats step = decoder.Step(first + i);
-        for (int row = 0; row < kRows; ++row) {
-          for (int chain = 1; chain < kChains; ++chain) sums[row][0] += sums[row][chain];
-          totals[row] = MultiplyAdd(sums[row][0], step, totals[row]);
-        }
+        if (Decoder::kSpans == 1) finish(0);  // its last position may come before others
       }
       for (int row = 0; row < kRows; ++row) Store(product.sums.Row<float>(row) + column, totals[row]);
     }

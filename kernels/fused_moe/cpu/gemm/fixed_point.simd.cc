@@ -3,6 +3,7 @@
 // too coarse for the values beside it, what the rounding left over is multiplied too.
 #include <algorithm>
 #include <cfloat>
+#include <utility>
 
 #include "kernels/formats/decoders.h"
 #include "kernels/fused_moe/cpu/gemm/left_rows.h"
@@ -72,6 +73,8 @@ void FitToPairs(LeftGroup& group, bool permuted, FixedGroup<Decoder>& to) {
 // Adds the products of `count` groups, from the one numbered `first`, to kRows rows of `to`.
 template <typename Decoder, int kRows>
 void AddGroups(const Product& product, int64_t first, int64_t count, const FixedGroup<Decoder>* groups, cpu::Rows to) {
+  static_assert(Decoder::kSpans == 1 || !Decoder::kMiddle, "the offset is the whole group's");
+  constexpr int kSpanPairs = Decoder::Pairs() / Decoder::kSpans;
   const cpu::Matrix& right = product.right;
   for (int64_t column = 0; column < product.width; column += kLanes) {
     const Decoder decoder(right.format, right.stored.data, right.depth, right.columns, product.first_column + column);
@@ -88,11 +91,13 @@ void AddGroups(const Product& product, int64_t first, int64_t count, const Fixed
           const Words factors = Words{} + LoadAs<uint32_t>(left[row].factors[pair]);
           sums[row] = Unfused(sums[row] + MultiplyHalves(windows, factors));  // regrouped, they would spill
         }
+        if ((pair + 1) % kSpanPairs) return;
+        const Floats step = decoder.Step(first + i, pair / kSpanPairs);
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) {
+          totals[row] = MultiplyAdd(ToFloats(std::exchange(sums[row], Ints{})) * left[row].unit, step, totals[row]);
+        }
       });
-      const Floats step = decoder.Step(first + i);
-      for (int row = 0; row < kRows; ++row) {
-        totals[row] = MultiplyAdd(ToFloats(sums[row]) * left[row].unit, step, totals[row]);
-      }
     }
     for (int row = 0; row < kRows; ++row) Store(to.Row<float>(row) + column, totals[row]);
   }
@@ -100,6 +105,9 @@ void AddGroups(const Product& product, int64_t first, int64_t count, const Fixed
 
 template <typename Decoder>
 void MultiplyRows(const Product& product, bool permuted) {
+  for (int row = 0; row < product.rows; ++row) {
+    std::memset(product.sums.Row<float>(row), 0, RoundUp(product.width, kLanes) * sizeof(float));
+  }
   auto* const left = static_cast<FixedGroup<Decoder>(*)[kRowsAtOnce]>(product.workspace);
   constexpr int64_t kGroupsAtOnce = cpu::kProductWorkspaceBytes / sizeof(*left);
   const int64_t groups = product.right.depth / kGroupRows;
@@ -130,11 +138,14 @@ void MultiplyRows(const Product& product, bool permuted) {
 }  // namespace
 
 void MultiplyFixedPoint(const Product& product) {
-  for (int row = 0; row < product.rows; ++row) {
-    std::memset(product.sums.Row<float>(row), 0, RoundUp(product.width, kLanes) * sizeof(float));
-  }
-  VisitDecoder(product.right.format, product.right.stored.data,
-               [&](auto tag, bool permuted) { MultiplyRows<typename decltype(tag)::Type>(product, permuted); });
+  VisitDecoder(product.right.format, product.right.stored.data, [&](auto tag, bool permuted) {
+    using Decoder = typename decltype(tag)::Type;
+    if constexpr (Decoder::Pairs() > 0) {
+      MultiplyRows<Decoder>(product, permuted);
+    } else {
+      product.rows <= cpu::kFewRows ? MultiplyFewRows(product) : Multiply(product);
+    }
+  });
 }
 
 }  // namespace pmo::PMO_ISA

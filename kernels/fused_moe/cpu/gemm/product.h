@@ -59,7 +59,7 @@ PMO_DECLARE_FOR_EACH_ISA(
   void Multiply(const cpu::Product& product);
   // At most kFewRows or kFewPlainRows rows; does not transpose, accumulate or take a `result`.
   void MultiplyFewRows(const cpu::Product& product);
-  // Likewise for any number of rows, weight-only weights and a 16-bit layer.
+  // Likewise for any number of rows, weight-only weights and a 16-bit layer. Levels with no pairs go to the above.
   void MultiplyFixedPoint(const cpu::Product& product);
   // to[:columns, :rows] = from[:rows, :columns]^T, as a left operand. Pads both axes of `to` with zeros to a vector.
   void TransposeOperand(cpu::Rows from, int64_t rows, int64_t columns, cpu::Rows to);
