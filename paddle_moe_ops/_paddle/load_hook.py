@@ -1,7 +1,7 @@
 """Guards paddle.distributed.load_state_dict, which fills tensors in place and so passes by a layer's checks.
 
 It skips what the model lacks. Weights of another format then fail at their first use, but nothing would tell that a w2
-has lost its smooth_scale. This wraps the public name: the steps inside differ in every version of Paddle.
+has lost its smooth_scale, or a w1 its row_order. This wraps the public name: the steps inside differ in every version.
 """
 
 import functools
@@ -12,9 +12,15 @@ from typing import Any
 
 import paddle
 
+# The weight that needs each, and how a layer gets one.
+_COMPANIONS = {
+    "smooth_scale": ("w2", "quantize(format, calibration) on any tokens"),
+    "row_order": ("w1", "from_pretrained on the checkpoint that it came from"),
+}
+
 
 @functools.cache
-def guard_smooth_scale() -> None:
+def guard_companions() -> None:
     load = paddle.distributed.load_state_dict
 
     @functools.wraps(load)
@@ -22,11 +28,12 @@ def guard_smooth_scale() -> None:
         given = inspect.signature(load).bind(*arguments, **keywords).arguments
         wanted = set(_flat_keys(given["state_dict"]))
         for key in _saved_keys(given["path"], given.get("unique_id")):
-            if key.endswith("smooth_scale") and key not in wanted and key.removesuffix("smooth_scale") + "w2" in wanted:
-                raise ValueError(
-                    f"the checkpoint holds {key}, which its w2 needs, but the layer has none and load_state_dict would "
-                    "skip it; first give the layer one, with quantize(format, calibration) on any tokens"
-                )
+            for name, (weight, remedy) in _COMPANIONS.items():
+                if key.endswith(name) and key not in wanted and key.removesuffix(name) + weight in wanted:
+                    raise ValueError(
+                        f"the checkpoint holds {key}, which its {weight} needs, but the layer has none and "
+                        f"load_state_dict would skip it; first give the layer one, with {remedy}"
+                    )
         return load(*arguments, **keywords)
 
     paddle.distributed.load_state_dict = check_and_load

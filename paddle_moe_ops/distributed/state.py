@@ -135,4 +135,4 @@ def _stack(key: str, value: Any, shape: list[int]) -> Stack:
     host.require_array(value, key)
     if dtype_name(value) == "uint8":
         return stored_weight(key, value, shape)
-    return as_floats(value, key) if isinstance(value, np.ndarray) else value
+    return as_floats(value, key) if isinstance(value, np.ndarray) and dtype_name(value) != "int32" else value

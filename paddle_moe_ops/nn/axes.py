@@ -15,8 +15,10 @@ AXES = {
     "b1": Axes(("expert", "channel"), halves=True),
     "b2": Axes(("expert", "hidden")),
     "smooth_scale": Axes(("expert", "channel")),
+    "row_order": Axes(("expert", "hidden")),
 }
 QUANTIZABLE = tuple(name for name, axes in AXES.items() if axes.quantizable)
+COMPANIONS = {"w1": "row_order", "w2": "smooth_scale"}  # what a quantised weight may need, and is wrong without
 
 
 class Share(NamedTuple):

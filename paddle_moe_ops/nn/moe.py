@@ -13,11 +13,12 @@ from paddle_moe_ops._paddle.layer import Unallocated
 from paddle_moe_ops._paddle.recompute import HiddenRouting, prepare_recompute
 from paddle_moe_ops._paddle.state import ChecksLoads, Load, StandIn
 from paddle_moe_ops._paddle.tracing import eager_under_sot
-from paddle_moe_ops.nn.axes import AXES
-from paddle_moe_ops.nn.experts import Experts, Sharding, Weight
+from paddle_moe_ops.nn.axes import AXES, COMPANIONS
+from paddle_moe_ops.nn.experts import Experts, Sharding
+from paddle_moe_ops.nn.matrices import Weight
 from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
 from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
-from paddle_moe_ops.nn.state import KEYS, stand_ins
+from paddle_moe_ops.nn.state import KEYS, SHARED_MATRICES, stand_ins
 from paddle_moe_ops.nn.stored import require_like
 from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.arguments import choice, constant, finite, flag, float_name, integer
@@ -123,19 +124,22 @@ class MoE(ChecksLoads, Experts):
         """Build a layer round the memory of these tensors. No experts are allocated, initialised or copied.
 
         Args:
-            weights: every tensor of the layer, by its key in the state_dict. w1 and w2 may be QuantizedWeights.
+            weights: every tensor of the layer, by its key in the state_dict. Each w1 and w2 may be a QuantizedWeight.
             sizes, options: the constructor's arguments, without `weight_attr`.
             sharding: how the layer is spread over a group, if the experts' tensors are one rank's share.
         """
         layer = cls(*sizes, **options, weight_attr=Unallocated())  # type: ignore[misc]
         own = {key: tensor for key, tensor in layer.state_dict().items() if key in KEYS}  # a subclass may have more
-        if weights.keys() - {"smooth_scale"} != own.keys():
+        optional = {*COMPANIONS.values(), *(["shared.row_order"] if layer.shared is not None else [])}
+        if weights.keys() - optional != own.keys():
             raise ValueError(
                 f"weights holds {sorted(weights)} but must hold {sorted(own)}, for a layer of these options"
             )
-        for key in own.keys() - AXES:
+        for key in own.keys() - {*AXES, *SHARED_MATRICES}:
             require_like(key, weights[key], own[key].shape, dtype_name(own[key]), quantizable=False)
             host.share_memory(own[key], weights[key])
+        if layer.shared is not None:
+            layer.shared.adopt(weights)
         layer.adopt_experts({name: weights[name] for name in AXES if name in weights}, sharding)
         return layer
 

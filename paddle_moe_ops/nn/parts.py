@@ -1,7 +1,7 @@
 """The router and the shared expert of an MoE layer."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import paddle
 
@@ -10,7 +10,12 @@ from paddle_moe_ops._paddle.calls import too_empty
 from paddle_moe_ops._paddle.dtypes import FLOATS, dtype_name, widened
 from paddle_moe_ops._paddle.layer import ExactBufferLayer
 from paddle_moe_ops._paddle.tracing import full_like, traced_whole
-from paddle_moe_ops.ops.activations import Activation, name_and_bits
+from paddle_moe_ops.formats import QuantizedWeight
+from paddle_moe_ops.nn.axes import QUANTIZABLE
+from paddle_moe_ops.nn.matrices import ExpertMatrices, Weight
+from paddle_moe_ops.nn.row_order import checked_order, pairs_in_order, sum_pairs
+from paddle_moe_ops.nn.stored import require_like
+from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.arguments import require_tensors
 from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
 from paddle_moe_ops.ops.route import route
@@ -41,7 +46,7 @@ class Router(ExactBufferLayer):
         return router_logits(x, self.weight, self.bias)
 
 
-class SharedExpert(paddle.nn.Layer):
+class SharedExpert(ExpertMatrices):
     """An expert that every token visits, weighted by sigmoid(x @ gate) if it has a gate."""
 
     def __init__(
@@ -53,16 +58,27 @@ class SharedExpert(paddle.nn.Layer):
         attr: paddle.ParamAttr,
         dtype: str,
     ) -> None:
-        super().__init__(dtype=dtype)
-        self.activation = activation
+        super().__init__(activation, dtype)
+        self._shapes = {"w1": w1_shape, "w2": w2_shape, "row_order": [1, w1_shape[0]]}
         self.w1 = create_matrix(self, "shared.w1", w1_shape, attr, dtype)
         self.w2 = create_matrix(self, "shared.w2", w2_shape, attr, dtype)
         self.gate = create_matrix(self, "shared.gate", [w1_shape[0], 1], attr, dtype) if has_gate else None
 
     def forward(self, x: paddle.Tensor, routed: paddle.Tensor) -> paddle.Tensor:
         """Return `routed` plus this expert's result."""
-        name, bits = name_and_bits(self.activation)
-        return _add_shared(routed, x, self.w1, self.w2, self.gate, Options(name, bits, [], []))
+        self._note_tracing()
+        return _add_shared(routed, x, self.w1, self.w2, self.gate, self.row_order, self._options())
+
+    def adopt(self, weights: Mapping[str, Weight]) -> None:
+        """Take over the memory of "shared.w1" and "shared.w2", and copy any "shared.row_order"."""
+        for name in QUANTIZABLE:
+            weight = weights[f"shared.{name}"]
+            shape = self._stack_shape(name) if isinstance(weight, QuantizedWeight) else self._shapes[name]
+            require_like(f"shared.{name}", weight, shape, self.dtype)
+            self._adopt(name, weight)
+        if (order := weights.get("shared.row_order")) is not None:
+            order = checked_order("shared.row_order", order, self._formats["w1"], self._shapes["row_order"])
+        self._set_companion("row_order", order)
 
 
 @traced_whole
@@ -87,6 +103,7 @@ def _add_shared(
     w1: paddle.Tensor,
     w2: paddle.Tensor,
     gate: paddle.Tensor | None,
+    order: paddle.Tensor | None,
     options: Options,
 ) -> paddle.Tensor:
     if too_empty(x):
@@ -97,7 +114,11 @@ def _add_shared(
             weights = full_like(ids, 1, paddle.float32)
         else:
             weights, ids = route(router_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
-        w1, w2 = w1.reshape([1, *w1.shape]), w2.reshape([1, *w2.shape])
-    shared = run_fused_moe(Tensors(x, w1, w2, weights, ids), options)
+        w1, w2 = (w if dtype_name(w) == "uint8" else w.reshape([1, *w.shape]) for w in (w1, w2))
+    tensors = Tensors(x, w1, w2, weights, ids)
+    if order is None:
+        shared = run_fused_moe(tensors, options)
+    else:
+        shared = sum_pairs(run_fused_moe(pairs_in_order(tensors, order), options))
     with no_auto_cast():
         return paddle.add_n([routed, shared])  # unlike add, it takes 16 bits on the CPU

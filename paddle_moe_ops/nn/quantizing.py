@@ -104,10 +104,13 @@ def route_sample(layer: Experts, calibration: host.Array) -> Sample:
 
 
 def expert_matrix(layer: Experts, name: str, expert: int) -> np.ndarray:
+    """With its rows in the order of a token's channels."""
     weight = layer.expert_tensors()[name]
-    return (
-        weight.dequantize_expert(expert) if isinstance(weight, QuantizedWeight) else host.expert_array(weight, expert)
-    )
+    if not isinstance(weight, QuantizedWeight):
+        return host.expert_array(weight, expert)
+    if name == "w1" and layer.row_order is not None:
+        return weight.dequantize_expert(expert)[np.argsort(host.expert_array(layer.row_order, expert))]
+    return weight.dequantize_expert(expert)
 
 
 def preactivations(layer: Experts, expert: int, tokens: np.ndarray, w1: np.ndarray) -> np.ndarray:

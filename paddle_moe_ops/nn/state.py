@@ -10,15 +10,17 @@ import paddle
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.state import ChecksLoads, Load, StandIn
-from paddle_moe_ops.nn.axes import AXES, QUANTIZABLE
+from paddle_moe_ops.nn.axes import AXES, COMPANIONS, QUANTIZABLE
 from paddle_moe_ops.nn.experts import Experts
-from paddle_moe_ops.nn.stored import require_fit, stored_weight
+from paddle_moe_ops.nn.matrices import ExpertMatrices, Loaders
+from paddle_moe_ops.nn.stored import require_fit
 
+SHARED_MATRICES = ("shared.w1", "shared.w2", "shared.row_order")
 # What a state_dict may hold for a layer, and the option that a layer needs to take it.
 KEYS = {
     **dict.fromkeys(("shard_bounds", *AXES, "router.weight"), ""),
     **dict.fromkeys(("b1", "b2"), "expert_bias=True"),
-    **dict.fromkeys(("shared.w1", "shared.w2"), "shared_intermediate_size"),
+    **dict.fromkeys(SHARED_MATRICES, "shared_intermediate_size"),
     "shared.gate": "shared_gate=True",
     "router.bias": "router_bias=True",
     "selection_bias": "selection_bias=True",
@@ -35,21 +37,27 @@ def stand_ins(layer: Experts, load: Load, prefix: str, tensors: Mapping[str, Any
     if load.skips_other_shapes:
         given = {name: value for name, value in given.items() if _has_room_for(layer, name, value, own[name])}
     _require_same_share(layer, given)
-    loaders = layer.expert_loaders(given, prefix)
+    loaders: Loaders = {}
+    dropped: dict[str, None] = {}  # a companion follows its weight
+    for start, holder in _holders(layer).items():
+        part = {name.removeprefix(start): value for name, value in given.items() if name.startswith(start)}
+        loaders |= {start + name: loader for name, loader in holder.expert_loaders(part, prefix + start).items()}
+        dropped |= dict.fromkeys(prefix + start + COMPANIONS[name] for name in COMPANIONS if name in part)
     loaders |= {name: _filler(layer, name, prefix, given[name], own[name]) for name in given if name not in loaders}
     _check_other_layers(layer, load)
-    dropped = {prefix + "smooth_scale": None} if "w2" in given else {}  # it follows its w2
     return dropped | {prefix + name: StandIn(keys[name], list(given[name].shape), loaders[name]) for name in given}
 
 
+def _holders(layer: Experts) -> dict[str, ExpertMatrices]:
+    """The parts whose tensors may change their form, by the start of their keys."""
+    return {"": layer} if layer.shared is None else {"": layer, "shared.": layer.shared}
+
+
 def _has_room_for(layer: Experts, name: str, value: host.Array, own: paddle.Tensor | None) -> bool:
-    if name in QUANTIZABLE and dtype_name(value) == "uint8":
-        try:
-            return bool(stored_weight(name, value, layer.expert_shape(name)))
-        except ValueError:
-            return False
-    changes_form = name in (*QUANTIZABLE, "smooth_scale")
-    return list(value.shape) == (layer.expert_shape(name) if changes_form else getattr(own, "shape", None))
+    for start, holder in _holders(layer).items():
+        if name.removeprefix(start) in (*COMPANIONS, *COMPANIONS.values()):
+            return holder.has_room_for(name.removeprefix(start), value)
+    return list(value.shape) == getattr(own, "shape", None)
 
 
 def _filler(layer: Experts, name: str, prefix: str, value: host.Array, own: paddle.Tensor | None) -> Callable[[], None]:

@@ -17,7 +17,6 @@ from paddle_moe_ops.model.parts import frozen, probabilities
 from paddle_moe_ops.model.stored_model import StoredModel
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn.axes import QUANTIZABLE
-from paddle_moe_ops.ops.activations import name_and_bits
 from paddle_moe_ops.ops.fused_moe import Options
 from paddle_moe_ops.ops.scale_gradients import fused_moe_with_scales
 from paddle_moe_ops.ops.signature import Tensors
@@ -50,15 +49,11 @@ class _Block(MoE):
         quantized = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedWeight)}
         return {name: _Scales(weight) for name, weight in quantized.items() if FORMATS[weight.format].shrinks}
 
-    def run_experts(
-        self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor, adds_b2: bool = True
-    ) -> paddle.Tensor:
+    def run_op(self, tensors: Tensors, options: Options) -> paddle.Tensor:
         if not self.scales:
-            return super().run_experts(x, weights, ids, adds_b2)
-        w1_format, w2_format = (getattr(weight, "op_attribute", []) for weight in self.expert_weights())
-        options = Options(*name_and_bits(self.activation), w1_format, w2_format)
+            return super().run_op(tensors, options)
         log1, log2 = (self.scales[name].steps if name in self.scales else paddle.zeros([1]) for name in QUANTIZABLE)
-        return fused_moe_with_scales(Tensors(x, self.w1, self.w2, weights, ids, self.b1, self.b2), options, log1, log2)
+        return fused_moe_with_scales(tensors, options, log1, log2)
 
 
 def require_training_memory(model: StoredModel, expert_bytes: int) -> None:
