@@ -6,12 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from paddle_moe_ops.checkpoint.packing import stored_form
 from paddle_moe_ops.checkpoint.plan import Plan, Rule, plan_formats
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS, Formats
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.formats.layout import HEADER_BYTES
+from paddle_moe_ops.formats.table import GROUP_ROWS, STRIP_COLUMNS
 
 # The formats to choose from, smallest first, with the relative squared error of each once its scales are unbiased.
 ERRORS = {"trellis2": 0.085, "trellis2.5": 0.043, "trellis3": 0.022, "trellis4": 0.0065, "wint8": 0.0001}
@@ -69,9 +71,9 @@ def _bytes(checkpoint: Checkpoint, key: Projection, name: str | None, group_size
     if name is None:
         return sum(entry.nbytes for entry in StoredLayer(checkpoint, key[0]).projections[key[1]].entries)
     format, (experts, rows, columns) = FORMATS[name], checkpoint.expert_shapes[key[1]]
-    # Of several layouts, the last has scales for groups, in the widest type.
-    layout = format.layouts(rows, columns)[-1 if group_size and group_size in format.group_sizes else 0]
-    form = layout.form
-    bits = layout.groups * (32 * form.words + form.spare_bits + form.scale_bits) + 32 * form.column_floats
+    group_size = group_size if group_size in format.group_sizes else None
+    scale_type = StoredLayer(checkpoint, key[0]).dtype if group_size else "float32"  # groups get the weights' own
+    form = stored_form(format, format.packed_shapes((experts, rows, columns), group_size), np.dtype(scale_type))
+    bits = rows // GROUP_ROWS * (32 * form.words + 8 * form.tail_bytes // STRIP_COLUMNS) + 32 * form.column_floats
     smooth_scale = 4 * rows if format.quantizes_activations and key[1] == "w2" else 0
     return experts * (-(-bits * columns // 8) + smooth_scale)

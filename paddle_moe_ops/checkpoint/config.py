@@ -88,6 +88,11 @@ class Config:
             raise self.fault(key, "an object")
         return Config(self.path, value, f"{self._parent}{key}.", self.top)
 
+    def refuse(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key):
+                raise self.fault(key, "absent, since it is not supported")
+
     def fault(self, key: str, wanted: str) -> CheckpointError:
         found = json.dumps(self.values.get(key))[:100]
         return CheckpointError(self.path, f"{self._parent}{key} is {found} but must be {wanted}")

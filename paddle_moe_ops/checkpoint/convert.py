@@ -73,7 +73,7 @@ class Conversion:
         self._destination = Destination(folder, checkpoint.source.folder, overwrite)  # before a download, not after
         plan.check(checkpoint)
         self.calibration = prepare_calibration()
-        self._layers = {layer: StoredLayer(checkpoint, layer) for layer in checkpoint.moe_layers}
+        self._layers = {layer: StoredLayer(checkpoint, layer, keep_quantized=False) for layer in checkpoint.moe_layers}
         self._shards = _group_by_layer(checkpoint)
         self._companions = checkpoint.source.companions()
         self._names = {layer: shard_name(i, len(self._shards)) for i, layer in enumerate(self._shards, start=1)}
@@ -118,7 +118,7 @@ class Conversion:
         formats, calibration = self._plan.layer_formats(layer), self.calibration
         states = calibration.digest(layer, earlier) if calibration and layer is not None and formats else None
         options = [formats, self._plan.k_order, states, paddle.get_device().partition(":")[0]]
-        options += self._plan.group_sizes(layer).items()
+        options += [*self._plan.group_sizes(layer).items(), *self._checkpoint.quantization.source.items()]
         digest = hashlib.sha256(json.dumps([FORMAT_VERSION, config, tensors, options]).encode())
         for entry in entries:
             digest.update(entry.array().reshape(-1).view(np.uint8).data)
@@ -160,7 +160,7 @@ class Conversion:
         staged = copy.copy(self._checkpoint)
         staged.shards = Shards(staged.source, self._destination.staging / self._draft(layer))
         staged.quantization = self._quantization()
-        return load_layer(kind, StoredLayer(staged, layer))
+        return load_layer(kind, StoredLayer(staged, layer, keep_quantized=True))
 
     def _quantization(self) -> Quantization:
         return replace(

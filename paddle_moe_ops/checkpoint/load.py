@@ -1,5 +1,6 @@
 """Makes a layer from a checkpoint's tensors."""
 
+import warnings
 from typing import Any, TypeVar
 
 from paddle_moe_ops.checkpoint.stored_layer import WHOLE, Share, StoredLayer
@@ -28,7 +29,11 @@ def load_layer(
     sharding = Sharding.of(whole, group, mode, tokens)
     share = Share(*sharding.share) if sharding else WHOLE
     if sharding:
-        sharding.check_formats(whole, stored.encodings)
-    weights = stored.read_rest(dtype, share)
+        sharding.check_formats(whole, stored.routed.formats.values())
+    for kind_of_expert, pair in (("routed", stored.routed), ("shared", stored.shared)):
+        for reason in set(pair.obstacles.values()) if pair else ():
+            expanded = f"some quantised weights of the {kind_of_expert} experts are expanded to {dtype}"
+            warnings.warn(f"{stored.checkpoint.source.folder}: {expanded}, since {reason}", stacklevel=1)
+    weights = stored.read_rest(dtype, share) | stored.read_shared(dtype)
     weights |= {name: stored.read_experts(name, dtype, k_order, share) for name in stored.projections}
     return kind.from_weights(weights, **settings, dtype=dtype, sharding=sharding)

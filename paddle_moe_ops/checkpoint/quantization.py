@@ -1,4 +1,4 @@
-"""config.json's quantization_config, as the converter, FastDeploy and transformers write it."""
+"""config.json's quantization_config, as the converter, FastDeploy and the published schemes write it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,9 @@ from typing import Any
 from paddle_moe_ops._paddle.dtypes import FLOATS
 from paddle_moe_ops.checkpoint.config import Config
 from paddle_moe_ops.checkpoint.namings import NAMINGS
+from paddle_moe_ops.checkpoint.schemes import Setting, read_settings
+from paddle_moe_ops.checkpoint.shards import Shards
+from paddle_moe_ops.checkpoint.side_files import with_side_file
 from paddle_moe_ops.formats import K_ORDERS
 
 KEY = "quantization_config"
@@ -19,7 +22,9 @@ Formats = Mapping[tuple[int, str], str]  # by layer and "w1" or "w2"; one that i
 @dataclass(frozen=True)
 class Quantization:
     formats: Formats = field(default_factory=dict)
-    fp8_block: tuple[int, ...] = ()
+    # The published scheme of any other quantised tensors: its section of the config, and what that states.
+    source: Mapping[str, Any] = field(default_factory=dict)
+    settings: tuple[Setting, ...] = ()
     # Only a converted checkpoint states these.
     k_order: str | None = None
     naming: str | None = None
@@ -32,12 +37,12 @@ def _section(config: Config) -> Config:
     return config.top.section(KEY) if config.top.get(KEY) else config.section(KEY)
 
 
-def read_quantization(config: Config, layers: int) -> Quantization:
+def read_quantization(config: Config, layers: int, shards: Shards) -> Quantization:
     section = _section(config)
     if "moe_quant_config" in section.values:
         return Quantization(_fastdeploy_formats(section.section("moe_quant_config"), layers))
     if section.values.get("quant_method") != METHOD:
-        return _expanded_at_load(section)
+        return _published(with_side_file(section, shards.names), config)
     if section.integer("format_version") != FORMAT_VERSION:
         raise section.fault("format_version", f"{FORMAT_VERSION}; a newer paddle_moe_ops may read it")
     listed = section.section("formats")
@@ -47,7 +52,7 @@ def read_quantization(config: Config, layers: int) -> Quantization:
         for weight, name in PROJECTIONS.items()
     }
     return replace(
-        _expanded_at_load(section.section("source")),
+        _published(section.section("source"), config),
         formats={key: format for key, format in formats.items() if format},
         k_order=section.text("k_order", among=K_ORDERS),
         naming=section.text("naming", among=NAMINGS),
@@ -68,18 +73,13 @@ def converted_config(source: Config, quantization: Quantization) -> dict[str, An
         "dtype": quantization.dtype,
         "calibrated": quantization.calibrated,
         "formats": formats,
-        "source": _section(source).values,  # which still describes the tensors that were copied
+        "source": quantization.source,  # which still describes the tensors that were copied
     }
     return source.top.values | {"is_quantized": True, KEY: section}
 
 
-def _expanded_at_load(section: Config) -> Quantization:
-    if section.values:
-        section.text("quant_method", among=("fp8", "mxfp4", METHOD))
-    block = section.integers("weight_block_size")
-    if block and (len(block) != 2 or min(block) < 1):
-        raise section.fault("weight_block_size", "two positive numbers")
-    return Quantization(fp8_block=tuple(block))
+def _published(section: Config, model: Config) -> Quantization:
+    return Quantization(source=section.values, settings=read_settings(section, model))
 
 
 def _fastdeploy_formats(ranges: Config, layers: int) -> Formats:

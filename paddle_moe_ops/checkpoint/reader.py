@@ -11,10 +11,12 @@ from paddle_moe_ops.checkpoint.families import FAMILIES, find_language_model
 from paddle_moe_ops.checkpoint.limits import refuse_overrides
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.quantization import read_quantization
+from paddle_moe_ops.checkpoint.schemes import Linear, Matrices, find_matrices
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.source import Source
+from paddle_moe_ops.formats import FORMATS, K_ORDERS
 from paddle_moe_ops.nn.moe import checked_choice
-from paddle_moe_ops.ops.arguments import integer
+from paddle_moe_ops.ops.arguments import choice, integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS
 
 _MOST_LAYERS = 2**12
@@ -36,7 +38,7 @@ class Checkpoint:
         self.num_layers = self.family.num_layers(self.config)
         if self.num_layers > _MOST_LAYERS:
             raise self.config.fault("num_hidden_layers", f"at most {_MOST_LAYERS}")
-        self.quantization = read_quantization(self.config, self.num_layers)
+        self.quantization = read_quantization(self.config, self.num_layers, self.shards)
         self.moe_layers = [layer for layer in range(self.num_layers) if self.family.has_experts(self.config, layer)]
         if not self.moe_layers:
             raise CheckpointError(self.config.path, "describes no layer with experts")
@@ -79,6 +81,10 @@ class Checkpoint:
         """Of the routed experts."""
         return sum(map(math.prod, self.expert_shapes.values()))
 
+    def find_matrices(self, name: str, shape: Sequence[int], out_first: bool) -> Matrices:
+        """Check the tensors that stand for the weight `name`, of shape [..., K, N], without reading them."""
+        return find_matrices(Linear.of(self.shards, name, shape, out_first), self.quantization.settings)
+
     def require_moe_layer(self, number: int) -> int:
         if integer("layer", number, 0) not in self.moe_layers:
             kind = "is dense" if number < self.num_layers else "does not exist"
@@ -86,6 +92,23 @@ class Checkpoint:
                 self.config.path, f"layer {number} {kind}; the MoE layers are {runs(self.moe_layers)}"
             )
         return int(number)
+
+    def k_order(self, encoding: str, asked: str | None) -> str | None:
+        """The row order of weights that are stored so, or None if they can have but one."""
+        if asked is not None:
+            choice("k_order", asked, K_ORDERS)
+        if encoding not in FORMATS or not FORMATS[encoding].needs_k_order:
+            return None
+        config, stated = self.config, self.quantization.k_order
+        if stated and asked not in (None, stated):
+            raise CheckpointError(config.path, f"states the row order {stated!r}, but k_order is {asked!r}")
+        if not (stated or asked):
+            raise CheckpointError(
+                config.path,
+                f"does not state the row order of its {encoding} weights, and the wrong one gives wrong "
+                "results; set k_order to 'permuted' if it runs on FastDeploy's CUTLASS kernel, or else to 'natural'",
+            )
+        return stated or asked
 
     def _check_routing(self) -> None:
         settings = self.settings

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from paddle_moe_ops.checkpoint.config import CONFIG
 from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.side_files import SIDE_FILES
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -34,7 +35,7 @@ class Source:
         if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
             raise CheckpointError(name, "no such folder")
         self._hub_name = name
-        self._fetch(CONFIG, INDEX)
+        self._fetch(CONFIG, INDEX, *SIDE_FILES)
         self._revision = self.folder.name  # so that later files come from the same commit
 
     def path(self, name: str) -> Path:
@@ -61,7 +62,8 @@ class Source:
         if self._hub_name:
             self._fetch(*COMPANIONS)
         paths = {path for pattern in COMPANIONS for path in self.folder.glob(pattern) if path.is_file()}
-        return sorted(path for path in paths if path.name != CONFIG and not path.name.endswith(".index.json"))
+        replaced = (CONFIG, *SIDE_FILES)  # by the config that a conversion writes
+        return sorted(path for path in paths if path.name not in replaced and not path.name.endswith(".index.json"))
 
     def _fetch(self, *patterns: str) -> None:
         from huggingface_hub import snapshot_download

@@ -1,5 +1,6 @@
 """The tensors of one MoE layer in a checkpoint. None is read until it is asked for."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,15 +11,15 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import FLOATS
 from paddle_moe_ops.checkpoint.config import CONFIG
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import Matrices, copy_floats, find_matrices, finite_array, float_type
+from paddle_moe_ops.checkpoint.matrices import copy_floats, finite_array, float_type
 from paddle_moe_ops.checkpoint.namings import NAMINGS
-from paddle_moe_ops.checkpoint.projections import FloatProjection, PackedProjection, Selection, packed_name
+from paddle_moe_ops.checkpoint.pair import StoredPair
+from paddle_moe_ops.checkpoint.projections import PackedProjection, Projection, Selection
 from paddle_moe_ops.checkpoint.quantization import PROJECTIONS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.tensor_file import Entry
-from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight, find_format
+from paddle_moe_ops.formats import FORMATS, QuantizedWeight, find_format
 from paddle_moe_ops.nn.axes import AXES
-from paddle_moe_ops.ops.arguments import choice
 
 
 class Share(NamedTuple):
@@ -35,7 +36,7 @@ _COUNTER = ".expert_usage"  # PaddleFormers' count of each expert's tokens, whic
 class StoredLayer:
     """Making one checks the name, type and shape of each of the layer's tensors, and that the block has no others."""
 
-    def __init__(self, checkpoint: Checkpoint, number: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, number: int, keep_quantized: bool | None = None) -> None:
         number = checkpoint.require_moe_layer(number)
         self.checkpoint, self.number = checkpoint, number
         self._naming = naming = NAMINGS[checkpoint.naming_of(number)]
@@ -47,12 +48,15 @@ class StoredLayer:
         # Each is under its key in the layer's state_dict.
         self._matrices = {"router.weight": self._dense([prefix + naming.router], hidden, experts)}
         self._vectors: dict[str, Entry] = {}
-        self.projections = {"w1": self._experts("w1", naming.w1), "w2": self._experts("w2", (naming.w2,))}
-        self._smooth_scales = self._find_smooth_scales(experts, width)
+        self.routed = StoredPair(self._experts("w1", naming.w1), self._experts("w2", (naming.w2,)), keep_quantized)
+        self.projections, self.shared = self.routed.projections, None
+        self._smooth_scales: list[Entry] = getattr(self.projections["w2"], "smooth_scales", [])
         if shared := settings.get("shared_intermediate_size"):
-            halves = [f"{self._shared}.{name}" for name in naming.shared_w1]
-            self._matrices["shared.w1"] = self._dense(halves, hidden, checkpoint.halves * shared)
-            self._matrices["shared.w2"] = self._dense([f"{self._shared}.{naming.shared_w2}"], shared, hidden)
+            w1 = self._dense(
+                [f"{self._shared}.{name}" for name in naming.shared_w1], hidden, checkpoint.halves * shared
+            )
+            w2 = self._dense([f"{self._shared}.{naming.shared_w2}"], shared, hidden)
+            self.shared = StoredPair(w1, w2, keep_quantized)
         if settings.get("shared_gate"):
             self._matrices["shared.gate"] = self._dense([f"{self._shared}_gate.weight"], hidden, 1)
         if settings.get("selection_bias"):
@@ -69,7 +73,7 @@ class StoredLayer:
 
     @property
     def encodings(self) -> tuple[str, ...]:
-        """How w1 and w2 are stored: a format, a float type, "fp8_block" or "mxfp4"."""
+        """How w1 and w2 are stored: a float type, or the format that has such codes."""
         return tuple(projection.encoding for projection in self.projections.values())
 
     @property
@@ -86,10 +90,16 @@ class StoredLayer:
 
     def router_dtype(self, dtype: str) -> str | None:
         """MoE's argument, for a layer of this dtype. Rounding the router would send tokens to other experts."""
-        stored = {self._matrices["router.weight"][0].encoding}
+        stored = {self._matrices["router.weight"].encoding}
         if bias := self._vectors.get("router.bias"):
             stored.add(float_type(bias).name)
         return None if stored == {self.dtype} and dtype in (self.dtype, "float32") else "float32"
+
+    def loaded_bytes(self, dtype: str) -> int:
+        """Of the whole layer's matrices."""
+        others = sum(math.prod(projection.shape) for projection in self._matrices.values())
+        pairs = sum(pair.loaded_bytes(dtype) for pair in (self.routed, self.shared) if pair)
+        return pairs + others * host.numpy_type(dtype).itemsize
 
     def packed_stem(self, weight: str) -> str:
         return f"{self._prefix}experts.{{e}}.{PROJECTIONS[weight]}"
@@ -98,20 +108,30 @@ class StoredLayer:
         self, weight: str, dtype: str, k_order: str | None = None, share: Share = WHOLE
     ) -> paddle.Tensor | QuantizedWeight:
         """The weight "w1" or "w2", on the current device."""
-        if k_order is not None:
-            choice("k_order", k_order, K_ORDERS)
-        projection, selection = self.projections[weight], self._select(weight, share)
-        if isinstance(projection, PackedProjection):
-            return projection.read(selection, self._k_order(projection, k_order))
-        return host.moved(projection.read(selection, dtype), paddle.get_device())
+        k_order = self.checkpoint.k_order(self.projections[weight].encoding, k_order)
+        return self.routed.read(weight, self._select(weight, share), dtype, k_order)
+
+    def read_shared(self, dtype: str) -> dict[str, paddle.Tensor | QuantizedWeight]:
+        """The shared expert's w1 and w2, and any row order, by their keys in the state_dict."""
+        if not self.shared:
+            return {}
+        order = self.shared.row_order()
+        weights = {} if order is None else {"shared.row_order": host.as_tensor(order, paddle.get_device())}
+        for name, projection in self.shared.projections.items():
+            weight = self.shared.read(name, Selection.whole(projection.shape), dtype)
+            weights[f"shared.{name}"] = (
+                weight if isinstance(weight, QuantizedWeight) else weight.reshape(weight.shape[1:])
+            )
+        return weights
 
     def read_rest(self, dtype: str, share: Share = WHOLE) -> dict[str, paddle.Tensor]:
         """Every other tensor, by its key in the state_dict, on the current device. `share` cuts the experts'."""
         arrays, router = {}, self.router_dtype(dtype) or dtype
         dtypes = {"router.weight": router, "router.bias": router, "selection_bias": "float32"}
-        for key, (projection, rows, columns) in self._matrices.items():
-            whole = Selection([0], range(rows), [range(columns)])
-            arrays[key] = host.as_array(projection.read(whole, dtypes.get(key, dtype)))[0]
+        for key, projection in self._matrices.items():
+            arrays[key] = host.as_array(
+                projection.read_floats(Selection.whole(projection.shape), dtypes.get(key, dtype))
+            )[0]
         for key, entry in self._vectors.items():
             values = entry.array().view(float_type(entry))
             if np.isnan(values).any():  # routing would only pass over its expert
@@ -125,11 +145,12 @@ class StoredLayer:
                 values = values.reshape(-1)
             arrays[key] = np.empty(values.shape, host.numpy_type(dtypes.get(key, dtype)))
             copy_floats(arrays[key], values, entry)
-        if self._smooth_scales:
-            chosen, channels, _ = self._select("w2", share)
-            entries = [self._smooth_scales[expert] for expert in chosen]
-            rows_of_experts = [finite_array(entry)[channels] for entry in entries]
+        chosen, channels, _ = self._select("w2", share)
+        if self._smooth_scales and "w2" in self.routed.formats:
+            rows_of_experts = [finite_array(self._smooth_scales[expert])[channels] for expert in chosen]
             arrays["smooth_scale"] = np.stack(rows_of_experts).astype(np.float32)
+        if (order := self.routed.row_order()) is not None:
+            arrays["row_order"] = order[list(chosen)]
         return {key: host.as_tensor(array, paddle.get_device()) for key, array in arrays.items()}
 
     def _select(self, weight: str, share: Share) -> Selection:
@@ -145,21 +166,7 @@ class StoredLayer:
         *rows, columns = (runs[axis] for axis in AXES[weight].names[1:])
         return Selection(chosen, rows[0][0] if rows else range(1), columns)
 
-    def _k_order(self, projection: PackedProjection, asked: str | None) -> str | None:
-        config, stated = self.checkpoint.config, self.checkpoint.quantization.k_order
-        if not FORMATS[projection.encoding].needs_k_order:
-            return None
-        if stated and asked not in (None, stated):
-            raise CheckpointError(config.path, f"states the row order {stated!r}, but k_order is {asked!r}")
-        if not (stated or asked):
-            raise CheckpointError(
-                config.path,
-                f"does not state the row order of its {projection.encoding} weights, and the wrong one gives wrong "
-                "results; set k_order to 'permuted' if it runs on FastDeploy's CUTLASS kernel, or else to 'natural'",
-            )
-        return stated or asked
-
-    def _experts(self, weight: str, names: Sequence[str]) -> FloatProjection | PackedProjection:
+    def _experts(self, weight: str, names: Sequence[str]) -> Projection | PackedProjection:
         checkpoint, shape = self.checkpoint, self.checkpoint.expert_shapes[weight]
         experts, rows, columns = shape
         if format := checkpoint.quantization.formats.get((self.number, weight)):
@@ -167,30 +174,20 @@ class StoredLayer:
                 find_format(format).check_shape(shape, weight)
             except ValueError as error:
                 raise CheckpointError(checkpoint.config.path, f"cannot read layer {self.number}: {error}") from error
-            return PackedProjection(checkpoint.shards, self.packed_stem(weight), FORMATS[format], shape)
+            return PackedProjection(checkpoint.shards, self.packed_stem(weight), FORMATS[format], shape, weight == "w2")
         out_first, part = self._naming.experts_out_first, (rows, columns // len(names))
-        names = [self._prefix + name for name in names]
+        names, find = [self._prefix + name for name in names], checkpoint.find_matrices
         if "{e}" in names[0]:
-            parts = [[(self._find(name.format(e=e), part, out_first), ()) for name in names] for e in range(experts)]
+            parts = [[(find(name.format(e=e), part, out_first), ()) for name in names] for e in range(experts)]
         else:
-            stacks = [self._find(name, (experts, *part), out_first) for name in names]
+            stacks = [find(name, (experts, *part), out_first) for name in names]
             parts = [[(stack, (expert,)) for stack in stacks] for expert in range(experts)]  # type: ignore[misc]
-        return FloatProjection(parts, self._naming.interleaved and weight == "w1")
+        return Projection(parts, shape, self._naming.interleaved and weight == "w1")
 
-    def _find_smooth_scales(self, experts: int, width: int) -> list[Entry]:
-        names = [packed_name(self.packed_stem("w2"), expert, "smooth_scale") for expert in range(experts)]
-        shards, format = self.checkpoint.shards, FORMATS.get(self.encodings[1])
-        if not (format and format.quantizes_activations and any(name in shards for name in names)):
-            return []
-        return [self._vector(name.removeprefix(self._prefix), (width,)) for name in names]
-
-    def _dense(self, names: Sequence[str], rows: int, columns: int) -> tuple[FloatProjection, int, int]:
-        parts = [(self._find(name, (rows, columns // len(names)), self._naming.dense_out_first), ()) for name in names]
-        return FloatProjection([parts], interleaved=False), rows, columns
-
-    def _find(self, name: str, shape: tuple[int, ...], out_first: bool) -> Matrices:
-        checkpoint = self.checkpoint
-        return find_matrices(checkpoint.shards, name, shape, out_first, checkpoint.quantization.fp8_block)
+    def _dense(self, names: Sequence[str], rows: int, columns: int) -> Projection:
+        part, out_first = (rows, columns // len(names)), self._naming.dense_out_first
+        parts = [(self.checkpoint.find_matrices(name, part, out_first), ()) for name in names]
+        return Projection([parts], (1, rows, columns))
 
     def _vector(self, name: str, *shapes: tuple[int, ...]) -> Entry:
         entry = self.checkpoint.shards.entry(self._prefix + name, *shapes)
@@ -200,7 +197,8 @@ class StoredLayer:
     def _refuse_unused(self) -> None:
         """Ignoring a scale, a bias or an expert would give wrong results without a word."""
         family = self.checkpoint.family
-        matrices = [*self.projections.values(), *(projection for projection, _, _ in self._matrices.values())]
+        shared = self.shared.projections.values() if self.shared else ()
+        matrices = [*self.projections.values(), *self._matrices.values(), *shared]
         used = {*self._vectors.values(), *self._smooth_scales, *(entry for part in matrices for entry in part.entries)}
         beside = self.checkpoint.shards.entries(self._shared) if self._naming.shared_beside_block else []
         for entry in (*self.checkpoint.shards.entries(self._prefix), *beside):
@@ -209,7 +207,7 @@ class StoredLayer:
                 continue
             if family.always_saves_selection_bias and name in family.selection_bias and not entry.array().any():
                 continue
-            if entry.name.startswith(self._shared) and "shared.w1" not in self._matrices:
+            if entry.name.startswith(self._shared) and not self.shared:
                 raise entry.fault(f"belongs to a shared expert, but {CONFIG} has none")
             raise entry.fault(
                 f"is no part of the {family.name} block that {CONFIG} describes, and could change its result"

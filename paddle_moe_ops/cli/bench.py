@@ -89,8 +89,8 @@ def _stored_experts(options: argparse.Namespace) -> Iterator[Experts]:
     from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
     checkpoint = Checkpoint(options.checkpoint, revision=options.revision)
-    stored = StoredLayer(checkpoint, checkpoint.moe_layers[0] if options.layer is None else options.layer)
-    layer = load_layer(MoE, stored, options.dtype, options.k_order)
+    number = checkpoint.moe_layers[0] if options.layer is None else options.layer
+    layer = load_layer(MoE, StoredLayer(checkpoint, number, keep_quantized=True), options.dtype, options.k_order)
     dtype = layer.dtype
     for format in options.format or [None]:
         w1, w2 = (_in_format(weight, format, dtype) for weight in layer.expert_weights())

@@ -84,7 +84,7 @@ def _checkpoint(name: str, revision: str | None) -> tuple[dict[str, str], list[l
 
     checkpoint = Checkpoint(name, download=False, revision=revision)
     settings, quantization = checkpoint.settings, checkpoint.quantization
-    layers = [StoredLayer(checkpoint, number) for number in checkpoint.moe_layers]
+    layers = [StoredLayer(checkpoint, number, keep_quantized=True) for number in checkpoint.moe_layers]
     total, routed = checkpoint.shards.nbytes, sum(layer.expert_bytes for layer in layers)
     shared = settings.get("shared_intermediate_size")
     facts = {
@@ -95,6 +95,13 @@ def _checkpoint(name: str, revision: str | None) -> tuple[dict[str, str], list[l
         + (f", and a shared one of width {shared}" if shared else ""),
         "size": f"{size(total)}, of which {size(routed)} is routed experts",
     }
+    if quantization.source:
+        loaded = sum(layer.routed.loaded_bytes(layer.dtype) for layer in layers)
+        facts["published as"] = (
+            f"{quantization.source.get('quant_method', 'modelopt')}; the routed experts load as {size(loaded)}"
+        )
+    if obstacles := {reason for layer in layers for reason in layer.routed.obstacles.values()}:
+        facts["expanded"] = f"some experts, since {'; '.join(sorted(obstacles))}"
     if quantization.formats:
         facts["row order"] = quantization.k_order or "not stated; wint2 layers need k_order"
     if quantization.k_order:

@@ -56,7 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"to train the scales on; fewer are quicker, and 0 leaves that out (default: {TRAINING_TOKENS})",
     )
     parser.add_argument(
-        "--group-size", type=int, choices=(64, 128), help="rows that share a scale in wint4 and wint8 (default: all)"
+        "--group-size",
+        type=int,
+        choices=(32, 64, 128),
+        help="rows that share a scale in wint4 and wint8 (default: all)",
     )
     parser.add_argument("--k-order", choices=K_ORDERS, default="natural", help="wint2's row order (default: natural)")
     parser.add_argument(

@@ -1,6 +1,5 @@
 """A whole model in a checkpoint. Its parts can be loaded one at a time, in the memory of each."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +12,7 @@ from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
-from paddle_moe_ops.formats import FORMATS, K_ORDERS
+from paddle_moe_ops.formats import K_ORDERS
 from paddle_moe_ops.model import assembly
 from paddle_moe_ops.model.architectures import LINEAR
 from paddle_moe_ops.model.decoder import Decoder
@@ -64,13 +63,14 @@ class StoredModel:
         for number in range(self.num_layers):
             weights = self._weights(number, survey=True)
             self._read_layer(weights, number, paddle.nn.Identity())
-            nbytes += weights.nbytes + (self._block_bytes(number) if number in self.checkpoint.moe_layers else 0)
-        return nbytes
+            nbytes += weights.nbytes
+        return nbytes + sum(
+            self._block(number).loaded_bytes(self._block_dtype) for number in self.checkpoint.moe_layers
+        )
 
     def routed_bytes(self) -> int:
-        """The part of `check`'s bytes that is routed experts, if they are all floats."""
-        checkpoint = self.checkpoint
-        return checkpoint.weights_per_layer * len(checkpoint.moe_layers) * host.numpy_type(self._block_dtype).itemsize
+        """The part of `check`'s bytes that is routed experts."""
+        return sum(self._block(number).routed.loaded_bytes(self._block_dtype) for number in self.checkpoint.moe_layers)
 
     def load_embedding(self) -> Embedding:
         return _evaluating(self._read_embedding(self._weights(None)))
@@ -79,7 +79,7 @@ class StoredModel:
         """`block`, if given, stands for the layer's MoE block, which is then not read."""
         number = integer("layer", number, 0, self.num_layers - 1)
         if block is None and number in self.checkpoint.moe_layers:
-            block = load_layer(MoE, StoredLayer(self.checkpoint, number), self._block_dtype, self._k_order)
+            block = load_layer(MoE, self._block(number), self._block_dtype, self._k_order)
         return _evaluating(self._read_layer(self._weights(number), number, block))
 
     def load_head(self, embedding: Embedding | None = None) -> Head:
@@ -88,7 +88,10 @@ class StoredModel:
 
     @cached_property
     def _block_dtype(self) -> str:
-        return self._dtype or StoredLayer(self.checkpoint, self.checkpoint.moe_layers[0]).dtype
+        return self._dtype or self._block(self.checkpoint.moe_layers[0]).dtype
+
+    def _block(self, number: int) -> StoredLayer:
+        return StoredLayer(self.checkpoint, number, keep_quantized=True)
 
     def _weights(self, layer: int | None, survey: bool = False) -> Weights:
         prefix = "" if layer is None else f"{self.checkpoint.root}layers.{layer}."
@@ -101,7 +104,7 @@ class StoredModel:
     def _read_head(self, weights: Weights, embedding: Embedding | None) -> Head:
         model, root = self._model, self.checkpoint.root
         name = "language_model.lm_head" if root == "language_model.model." else "lm_head"
-        if model.tied and f"{name}.weight" not in weights:
+        if model.tied and not weights.has_layer(name):
             table = (embedding or self._read_embedding(weights)).weight
         else:  # a tied head that is stored all the same has the embedding's layout
             table = weights.matrix({name: self.vocab_size}, self.hidden_size, weights.out_first or model.tied)
@@ -133,19 +136,8 @@ class StoredModel:
     def _fewest_bytes(self) -> int:
         """What the config alone shows that the experts take."""
         checkpoint = self.checkpoint
-        bits = 2 if any(part.get("quantization_config") for part in (checkpoint.config, checkpoint.config.top)) else 16
+        bits = 2 if checkpoint.quantization.formats else 4 if checkpoint.quantization.source else 16
         return checkpoint.weights_per_layer * len(checkpoint.moe_layers) * bits // 8
-
-    def _block_bytes(self, number: int) -> int:
-        stored, settings = StoredLayer(self.checkpoint, number), self.checkpoint.settings
-        floats = self.hidden_size * (settings["num_experts"] + 3 * settings.get("shared_intermediate_size", 0))
-        packed = 0
-        for name, projection in stored.projections.items():
-            if projection.encoding in FORMATS:
-                packed += sum(entry.nbytes for entry in projection.entries)
-            else:
-                floats += math.prod(self.checkpoint.expert_shapes[name])
-        return packed + floats * host.numpy_type(self._block_dtype).itemsize
 
 
 def _evaluating(layer: Any) -> Any:

@@ -9,18 +9,20 @@ import paddle
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops.checkpoint.config import CONFIG
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import copy_floats, find_matrices, finite_array, float_type
+from paddle_moe_ops.checkpoint.matrices import Floats, copy_floats, finite_array, float_type
 from paddle_moe_ops.checkpoint.namings import NAMINGS
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.model.parts import Dense
 
 _IMPLIED = "rotary_emb.inv_freq"  # older transformers saved it, and none reads it
+# These serve engines that quantise attention's queries and cache. Ours stay floats.
+_FOR_THE_CACHE = tuple(f".{name}_{part}" for name in ("q", "k", "v", "kv") for part in ("scale", "zero_point"))
 
 
 class Weights:
     """Checks the tensors that it is asked for, and counts their bytes. With `survey` it reads no matrix.
 
-    `dtype` is that of the matrices. With None each keeps its own, and one in fp8 becomes `expanded`.
+    `dtype` is that of the matrices. With None each keeps its own, and a quantised one becomes `expanded`.
     """
 
     def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: str | None, expanded: str, survey: bool) -> None:
@@ -32,6 +34,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._checkpoint.shards
+
+    def has_layer(self, name: str) -> bool:
+        """Whether it is stored in floats or in any scheme."""
+        return any(f"{name}.{tensor}" in self for tensor in ("weight", "qweight", "weight_packed"))
 
     def fault(self, name: str, cause: str) -> CheckpointError:
         return self._checkpoint.shards.entry(self._prefix + name).fault(cause)
@@ -45,13 +51,12 @@ class Weights:
 
     def matrix(self, parts: Mapping[str, int], inputs: int, out_first: bool) -> paddle.Tensor:
         """[outputs, inputs] on the CPU. `parts` names the layers that lie one above another, with their outputs."""
-        shards, block = self._checkpoint.shards, self._checkpoint.quantization.fp8_block
         found = [
-            find_matrices(shards, f"{self._prefix}{name}.weight", (inputs, outputs), out_first, block)
+            self._checkpoint.find_matrices(f"{self._prefix}{name}.weight", (inputs, outputs), out_first)
             for name, outputs in parts.items()
         ]
         self._used.update(entry.name for stored in found for entry in stored.entries)
-        dtypes = {self._expanded if len(stored.entries) > 1 else stored.encoding for stored in found}
+        dtypes = {stored.encoding if isinstance(stored, Floats) else self._expanded for stored in found}
         dtype = host.numpy_type(self._dtype or (dtypes.pop() if len(dtypes) == 1 else "float32"))
         shape = sum(parts.values()), inputs
         self.nbytes += math.prod(shape) * dtype.itemsize
@@ -89,9 +94,10 @@ class Weights:
     def refuse_unused(self, *elsewhere: str) -> None:
         """Ignoring a bias, a scale or a norm would give wrong results without a word."""
         shards, skipped = self._checkpoint.shards, tuple(self._prefix + name for name in elsewhere)
+        harmless = (_IMPLIED, *(_FOR_THE_CACHE if self._checkpoint.quantization.source else ()))
         for name in shards.names:
             if name.startswith(self._prefix) and not (
-                name in self._used or name.startswith(skipped) or name.endswith(_IMPLIED)
+                name in self._used or name.startswith(skipped) or name.endswith(harmless)
             ):
                 family = self._checkpoint.family.name
                 raise shards.entry(name).fault(

@@ -152,6 +152,7 @@ class MoE(ChecksLoads, Experts):
         dtype: Any = None,
         revision: str | None = None,
         k_order: str | None = None,
+        keep_quantized: bool | None = None,
         group: Any = None,
         mode: str = "expert",
         tokens: str = "split",
@@ -164,6 +165,8 @@ class MoE(ChecksLoads, Experts):
             dtype: float32, float16 or bfloat16. The checkpoint's own by default.
             revision: a commit, branch or tag of a checkpoint on the hub. The latest commit by default.
             k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.
+            keep_quantized: whether quantised experts stay packed, or are expanded to parameters. By default block fp8
+                and gpt-oss's MXFP4 are expanded, and all else stays packed.
             group, mode, tokens: as in `distributed.shard`. With a group, only this rank's share is read.
         """
         # Imported here because they build on this module, and need optional packages.
@@ -171,7 +174,8 @@ class MoE(ChecksLoads, Experts):
         from paddle_moe_ops.checkpoint.reader import Checkpoint
         from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
-        stored = StoredLayer(Checkpoint(checkpoint, revision=revision), layer)
+        keep = None if keep_quantized is None else flag("keep_quantized", keep_quantized)
+        stored = StoredLayer(Checkpoint(checkpoint, revision=revision), layer, keep)
         return load_layer(cls, stored, dtype, k_order, group, mode, tokens)
 
     def forward(

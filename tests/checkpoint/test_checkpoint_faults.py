@@ -119,7 +119,7 @@ FAULTS = {
     "absurd depth": (config(num_hidden_layers=10**12), "config.json", "num_hidden_layers is 1000000000000"),
     "unsupported option": (config(use_bias=True), "config.json", "use_bias is true but must be false"),
     "unknown activation": (config(hidden_act="mish"), "config.json", 'hidden_act is "mish"'),
-    "other quantisation": (config(quantization_config={"quant_method": "gptq"}), "config.json", '"gptq" but must be'),
+    "other quantisation": (config(quantization_config={"quant_method": "hqq"}), "config.json", '"hqq" but must be'),
     "newer version": (config(quantization_config=FUTURE), "config.json", "format_version is 2 but must be 1"),
     "cut config": (rewrite("config.json", lambda data: data[:-5]), "config.json", "is not valid JSON"),
     "config is a list": (rewrite("config.json", lambda data: b"[]"), "config.json", "must hold a JSON object"),

@@ -178,3 +178,24 @@ def test_bad_options(source, out, capsys, option, message):
 def test_a_converted_checkpoint_is_not_converted_again(source, out, tmp_path, capsys):
     assert command("quantize", source, out, "--format=wint2") == 0
     assert "is already quantised" in failure(capsys, "quantize", out, tmp_path / "again", "--format=wint2")
+
+
+@pytest.mark.parametrize("format, group_size", [("mxfp4", None), ("nvfp4", None), ("fp8_block", None), ("wint4", 32)])
+def test_the_published_formats_are_written_too(source, out, format, group_size):
+    options = [f"--group-size={group_size}"] * bool(group_size)
+    assert command("quantize", source, out, "--format", format, *options) == 0
+    expected = pmo.nn.MoE.from_pretrained(source, 2).quantize(format, group_size=group_size).expert_weights()
+    found = pmo.nn.MoE.from_pretrained(out, 2).expert_weights()
+    assert [*map(weight_bytes, found)] == [*map(weight_bytes, expected)]
+
+
+@pytest.mark.parametrize("format", ["wint2", "w8a8"])
+def test_a_converted_checkpoint_expands_when_asked(source, out, tmp_path, format):
+    checkpoints.safetensors.save_file(calibration_states(), tmp_path / "states")
+    assert command("quantize", source, out, "--format", format, "--calibration", tmp_path / "states") == 0
+    packed, plain = (pmo.nn.MoE.from_pretrained(out, 2, dtype="float32", keep_quantized=keep) for keep in (True, False))
+    w1, w2 = (to_numpy(weight.dequantize()) for weight in packed.expert_weights())
+    np.testing.assert_array_equal(to_numpy(plain.w1), w1)
+    factors = to_numpy(packed.smooth_scale)[..., None] if format == "w8a8" else 1
+    np.testing.assert_array_equal(to_numpy(plain.w2), w2 * factors)
+    assert plain.smooth_scale is None

@@ -44,7 +44,8 @@ def stored_formats(folder):
 
 
 def stored_bits(folder):
-    return 8 * sum(array.nbytes for name, array in checkpoints.load(folder).items() if ".experts." in name) / WEIGHTS
+    files = (checkpoints.safetensors.deserialize(path.read_bytes()) for path in folder.glob("*.safetensors"))
+    return 8 * sum(len(tensor["data"]) for file in files for name, tensor in file if ".experts." in name) / WEIGHTS
 
 
 def divergence(capsys, folder, source, text):
@@ -93,15 +94,18 @@ def test_no_choice_within_the_budget_is_better(tmp_path, bits):
     assert best < np.inf
 
 
-@pytest.mark.parametrize("format", ["trellis2.5", "wint2", "wint2.75", "wint4", "w8a8"])
+@pytest.mark.parametrize(
+    "format", ["trellis2.5", "wint2", "wint2.75", "wint4", "wint8", "w8a8", "mxfp4", "nvfp4", "fp8_block"]
+)
 def test_a_budget_never_counts_too_few_bytes(source, out, text, format):
     from paddle_moe_ops.checkpoint.budget import expert_bytes
     from paddle_moe_ops.checkpoint.plan import Plan, plan_formats
     from paddle_moe_ops.checkpoint.reader import Checkpoint
 
-    group = ["--group-size=64"] * (format == "wint4")
+    size = {"wint4": 64, "wint8": 32}.get(format)
+    group = [f"--group-size={size}"] * bool(size)
     assert command("quantize", source, out, "--format", format, "--text", text, "--training-tokens=0", *group) == 0
-    counted = expert_bytes(Checkpoint(source), Plan(plan_formats(range(LAYERS), format, []), group_size=64))
+    counted = expert_bytes(Checkpoint(source), Plan(plan_formats(range(LAYERS), format, []), group_size=size))
     assert 1 <= 8 * counted / WEIGHTS / stored_bits(out) < 1.2
 
 

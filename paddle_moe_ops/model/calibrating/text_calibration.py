@@ -33,7 +33,9 @@ class TextCalibration:
     def __init__(self, model: StoredModel, windows: Windows, held_out: Windows = (), training_tokens: int = 0) -> None:
         self.model, self.windows, self.tokens = model, windows, sum(map(len, windows))
         self.held_out, self.training_tokens = held_out, training_tokens
-        check_run(model, windows, self.tokens * model.hidden_size * _BYTES_A_CHANNEL)
+        # The converter expands the layer that it works on, which a quantised source runs packed.
+        expanded = 2 * model.checkpoint.weights_per_layer if model.checkpoint.quantization.source else 0
+        check_run(model, windows, self.tokens * model.hidden_size * _BYTES_A_CHANNEL + expanded)
         self._digest = hashlib.sha256(json.dumps(windows).encode()).hexdigest()
 
     @classmethod
