@@ -97,10 +97,10 @@ class Fp8Block(ByColumnFormat):
     # Shards
 
     def cut(self, packed: Packed, rows: range, columns: Sequence[range]) -> dict[str, np.ndarray]:
-        column_edges = [*(run.start for run in columns), *map(len, columns[:-1])]
-        block = _largest_block([self._block(packed)], [rows.start], column_edges)
         finest = _in_blocks(packed["scale"], *self.shape_of(packed), BLOCKS[-1])
         piece = super().cut({**packed, "scale": finest}, rows, columns)
+        column_edges = [*(run.start for run in columns), *map(len, columns[:-1])]
+        block = _largest_block([self._block(packed)], [rows.start], column_edges)
         return piece | {"scale": piece["scale"][:: block.columns, :: block.rows // GROUP_ROWS]}
 
     def _stack_columns(self, name: str, pieces: Sequence[Packed]) -> np.ndarray:
