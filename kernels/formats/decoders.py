@@ -41,7 +41,7 @@ EIGHT_BITS: list[Variant] = [
     dict(FORMAT=id, OPERAND=row.operand, min_arch=row.min_arch) for id, row in ROWS.items() if row.operand
 ]
 # Formats that share a `row_in_slot` and a size unpack in one order.
-_ORDER_OF = {id: (find_decoder(ROWS[id]).row_in_slot.__module__, ROWS[id].words) for id in WEIGHT_ONLY}
+_ORDER_OF = {id: (find_decoder(ROWS[id]).row_in_slot.fn.__module__, ROWS[id].words) for id in WEIGHT_ONLY}
 _ORDERS = [[id for id in WEIGHT_ONLY if _ORDER_OF[id] == order] for order in dict.fromkeys(_ORDER_OF.values())]
 _LAST_ORDER = tl.constexpr(len(_ORDERS) - 1)
 

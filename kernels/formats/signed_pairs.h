@@ -26,7 +26,8 @@ class SignedPairs {
   PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
     Floats steps[Decoder::kSpans];
 #pragma GCC unroll 4
-    for (int span = 0; span < Decoder::kSpans; ++span) steps[span] = static_cast<const Decoder*>(this)->Step(group, span);
+    for (int span = 0; span < Decoder::kSpans; ++span)
+      steps[span] = static_cast<const Decoder*>(this)->Step(group, span);
     ForEachLevel(group, [&](int position, Floats level) __attribute__((always_inline)) {
       body(position, level * steps[position * Decoder::kSpans / kGroupRows]);
     });

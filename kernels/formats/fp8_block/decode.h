@@ -35,7 +35,8 @@ class Decoder : public Records<16> {
   template <typename Body>
   PMO_INLINE void ForEachWeight(int64_t group, Body&& body) const {
     const Floats step = Step(group, 0);
-    ForEachLevel(group, [&](int position, Floats level) __attribute__((always_inline)) { body(position, level * step); });
+    ForEachLevel(group,
+                 [&](int position, Floats level) __attribute__((always_inline)) { body(position, level * step); });
   }
 
  private:

@@ -80,7 +80,8 @@ class HalvesDecoder : public SignedPairs<HalvesDecoder<kBits>, 16 / kBits>, publ
 #pragma GCC unroll 16
     for (int word = 0; word < 2 * kBits; ++word) {
       const Words zero_point = zero_points >> word / kBits * kBits & kMask;
-      const Halves codes = BitCast<Halves>(this->Word(group, word)), twice = BitCast<Halves>(zero_point | zero_point << 16);
+      const Halves codes = BitCast<Halves>(this->Word(group, word)),
+                   twice = BitCast<Halves>(zero_point | zero_point << 16);
 #pragma GCC unroll 4
       for (int i = 0; i < kPerHalfWord; ++i) body(word * kPerHalfWord + i, (codes >> i * kBits & kMask) - twice);
     }
