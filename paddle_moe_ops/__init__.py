@@ -8,7 +8,7 @@ from paddle_moe_ops.model import load
 from paddle_moe_ops.ops.activations import Activation
 from paddle_moe_ops.ops.combine import moe_combine
 from paddle_moe_ops.ops.dot_interaction import dot_interaction
-from paddle_moe_ops.ops.fused_moe import fused_moe
+from paddle_moe_ops.ops.fused_moe import LoRA, fused_moe
 from paddle_moe_ops.ops.gate_dispatch import moe_gate_dispatch
 from paddle_moe_ops.ops.index_fill import index_fill, index_fill_
 from paddle_moe_ops.ops.losses import load_balancing_loss, router_z_loss
@@ -18,6 +18,7 @@ from paddle_moe_ops.quant import quantize
 
 __all__ = [
     "Activation",
+    "LoRA",
     "QuantizedWeight",
     "compat",
     "cpu_threads",

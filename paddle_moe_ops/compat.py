@@ -10,7 +10,7 @@ from paddle_moe_ops._paddle.tracing import traced_whole
 from paddle_moe_ops.formats import FORMATS, GROUP_ROWS
 from paddle_moe_ops.nn.parts import router_logits
 from paddle_moe_ops.ops.arguments import choice, flag, integer, require_tensors
-from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
+from paddle_moe_ops.ops.fused_call import Options, run_fused_moe
 from paddle_moe_ops.ops.route import MAX_TOP_K, route
 from paddle_moe_ops.ops.shuffle import shuffled
 from paddle_moe_ops.ops.signature import Tensors

@@ -28,6 +28,13 @@ struct ExpertWeights {
   QuantizedLayout layout() const { return {format, rows, columns}; }
 };
 
+// Low-rank factors that stand for w + adapter_scale * a @ b. They meet a product's input before it is smoothed or
+// quantised.
+struct Adapter {
+  const float *a, *b;  // [experts, w.rows, rank], [experts, rank, w.columns]
+  int rank;
+};
+
 // All sizes are positive: the op answers empty calls itself.
 struct MoeInputs {
   DType dtype;                // of x, y, the biases and plain weights
@@ -42,12 +49,22 @@ struct MoeInputs {
   int64_t tokens;
   int experts, top_k;
   Activation activation;
-  int all_experts;  // over which the router spread the pairs, for choosing tiles: topk_ids is already local
+  int all_experts;      // over which the router spread the pairs, for choosing tiles: topk_ids is already local
+  Adapter adapters[2];  // of w1 and of w2: both or neither, and neither with x_scale
+  float adapter_scale;
 
   int64_t hidden() const { return w1.rows; }
   int64_t intermediate() const { return w2.rows; }
   int64_t pairs() const { return tokens * top_k; }
   bool gated() const { return w1.columns != w2.rows; }
+  const ExpertWeights& WeightsOf(int product) const { return product ? w2 : w1; }
+  bool adapted() const { return adapters[0].rank > 0; }
+  int64_t low_rank_floats() const { return pairs() * (adapters[0].rank + adapters[1].rank); }
+  // One product's part of MoeOutputs::lows, or null.
+  template <typename Float>
+  Float* LowsOf(int product, Float* lows) const {
+    return lows ? lows + product * pairs() * adapters[0].rank : nullptr;
+  }
 };
 
 struct MoeOutputs {
@@ -55,9 +72,13 @@ struct MoeOutputs {
   // [pairs, w1.columns], b1 included, kept for the gradient; or null. A GPU keeps the rows sorted by expert. Pairs with
   // no expert leave rows unwritten.
   void* preactivation;
+  // With adapters, kept beside it and in its order: adapter_scale * input @ a, as [pairs, rank] for each product in
+  // turn.
+  float* lows = nullptr;
+  bool adds_to_y = false;
 };
 
-// Only x, the pre-activation and the routing are kept from the forward pass: with u = y_grad[token] @ w2[e]^T, a
+// Only x, the routing and what MoeOutputs names are kept from the forward pass: with u = y_grad[token] @ w2[e]^T, a
 // routing weight's gradient is <u, activation> + <y_grad[token], b2[e]>.
 //
 // Each gradient has the shape and dtype of its input. A null one is not wanted and costs nothing; those of quantised
@@ -71,15 +92,18 @@ struct MoeGradients {
   // [experts, columns], on the CPU only: the gradient of the logarithm of a factor on each column of w1 and of w2. Both
   // or neither are wanted, and only with x's.
   float *w1_columns = nullptr, *w2_columns = nullptr;
+  const float* lows = nullptr;  // as MoeOutputs has them
+  struct {
+    float *a, *b;
+  } adapters[2] = {};
+  bool adds_to_x = false;
+
+  bool of_adapters() const { return adapters[0].a || adapters[0].b || adapters[1].a || adapters[1].b; }
+  bool through_activation() const { return x || w1 || b1 || of_adapters(); }
 };
 
 using MoeForward = void(const MoeInputs& in, const MoeOutputs& out, const Device& device);
 using MoeBackward = void(const MoeInputs& in, const MoeGradients& gradients, const Device& device);
-
-struct MoeKernels {
-  MoeForward* forward;
-  MoeBackward* backward;
-};
 
 namespace cpu {
 MoeForward FusedMoe;

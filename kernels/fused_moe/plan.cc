@@ -9,7 +9,7 @@
 namespace pmo::gpu {
 namespace {
 
-constexpr int kMaxSplits = 4;  // MAX_SPLITS in activate_kernel.py
+constexpr int kMaxSplits = 4;  // MAX_SPLITS in epilogue.py
 constexpr int kColumns = 128;  // of one program with few rows
 // An expert's mean rows, beyond which one expansion through memory costs less than unpacking for each tile.
 constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
@@ -23,8 +23,9 @@ struct {
 } forced;
 
 bool IsAligned(const MoeInputs& in, const void* y_grad = nullptr) {
-  const void* smooth_scale = in.smooth_scale;
-  for (const void* pointer : {y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2, smooth_scale}) {
+  const auto& [first, second] = in.adapters;
+  for (const void* pointer : std::initializer_list<const void*>{
+           y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2, in.smooth_scale, first.a, first.b, second.a, second.b}) {
     if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
   }
   return in.hidden() % 8 == 0 && in.intermediate() % 8 == 0;
@@ -76,7 +77,8 @@ int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
   const int64_t decoded_bytes =
       (plan.hopper ? 2 : 4) * (in.w1.columns + in.hidden()) + 2 * (staged + in.intermediate());
   const int64_t plain_bytes = (SizeOf(in.dtype) + (in.w1.eight_bit() || in.w2.eight_bit())) * rows;
-  const int64_t pair_bytes = 32 + (plan.decode ? decoded_bytes : plain_bytes);
+  const int64_t adapter_bytes = in.adapted() * SizeOf(in.dtype) * in.w1.columns + 4 * in.low_rank_floats() / in.pairs();
+  const int64_t pair_bytes = 32 + adapter_bytes + (plan.decode ? decoded_bytes : plain_bytes);
   const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
   return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
 }
@@ -91,11 +93,11 @@ bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan)
 
 // The fewer the rows, the more threads share each.
 Staging StagingFor(const MoeInputs& in, int product, int64_t rows, const Plan& plan, const GpuProperties& gpu) {
-  const ExpertWeights& w = product ? in.w2 : in.w1;
+  const ExpertWeights& w = in.WeightsOf(product);
   if (!plan.Decodes(w) || !plan.hopper) return {false, 2};
   const double steps = static_cast<double>(w.rows) / kStepRows;
   if (rows <= gpu.multiprocessors) return {true, SmallestFit({8, 16, 32}, steps)};
-  const bool activates = product && plan.Decodes(in.w1);
+  const bool activates = product && plan.ActivateStages(in);
   return {true, activates && rows > steps * gpu.multiprocessors ? 2 : 4};
 }
 
@@ -122,7 +124,7 @@ void FillTheGpu(const MoeInputs& in, const GpuProperties& gpu, Plan& plan) {
   const int64_t pairs = plan.chunk_tokens * in.top_k;
   plan.few_rows = plan.tile_rows < 128 && pairs <= 8 * gpu.multiprocessors;
   for (const int product : {0, 1}) {
-    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const ExpertWeights& w = in.WeightsOf(product);
     const bool may_split = plan.Decodes(w) && plan.BlockM(in, w) <= 32;
     plan.splits[product] = may_split ? Splits(w, tiles, gpu, forced.splits[product]) : 1;
     plan.parts[product] = may_split && (plan.splits[product] > 1 || !plan.hopper) ? DType::kFloat32 : in.dtype;
@@ -147,7 +149,7 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties&
   // The gradient sorts all tokens at once, and must find the pre-activation in that order.
   plan.chunk_tokens = out.preactivation ? in.tokens : ChunkTokens(in, plan);
   plan.tile_rows = TileRows(in, plan);
-  const bool stages_hidden = plan.Decodes(in.w2) && !plan.Decodes(in.w1);  // only the sort says which rows exist
+  const bool stages_hidden = plan.Decodes(in.w2) && !plan.ActivateStages(in);  // only the sort says which rows exist
   plan.sorted = plan.chunk_tokens > 1 || stages_hidden || out.preactivation || plan.Expands(in.w1) ||
                 plan.Expands(in.w2) || forced.tile_rows > 16;
   // fp8's product is slow enough to gather for nothing.
@@ -161,8 +163,8 @@ Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, cons
   Plan plan{
       .chunk_tokens = in.tokens, .hopper = gpu.arch == 90, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
   plan.tile_rows = TileRows(in, plan);
-  plan.fuse_gradient = plan.hopper && plan.tile_rows == 128 && (gradients.x || gradients.w1 || gradients.b1) &&
-                       !in.b2 && !in.smooth_scale;
+  plan.fuse_gradient = plan.hopper && plan.tile_rows == 128 && gradients.through_activation() && !in.b2 &&
+                       !in.smooth_scale && !in.adapted();
   // With few rows that costs next to nothing, and the routing gradient has too few terms for roundings to even out.
   plan.exact_gradient = plan.tile_rows < 128 && in.dtype != DType::kFloat32;
   return plan;

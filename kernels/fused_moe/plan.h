@@ -40,6 +40,8 @@ struct Plan {
   bool Decodes(const ExpertWeights& w) const { return w.quantized() && !w.eight_bit() && decode; }
   bool Quantizes(const ExpertWeights& w) const { return w.eight_bit() && quantize; }
   bool Expands(const ExpertWeights& w) const { return w.quantized() && !Decodes(w) && !Quantizes(w); }
+  // Whether activate_kernel.py stages the second product's input, which then is never in memory in any other form.
+  bool ActivateStages(const MoeInputs& in) const { return Decodes(in.w1) && Decodes(in.w2) && !in.adapted(); }
   // The variant of a product with w that holds tile_rows.
   int BlockM(const MoeInputs& in, const ExpertWeights& w) const;
 };

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "kernels/common/cpu/threads.h"
-#include "kernels/route/route.h"
+#include "kernels/route/counts.h"
 #include "kernels/route/route_grad.h"
 
 namespace pmo::cpu {
@@ -95,8 +95,10 @@ void RouteToken(const RouteArgs& args, const T* logits, int32_t* ids, float* wei
 }
 
 template <typename T>
-void RouteTokenGrad(const RouteArgs& args, const T* logits, const int32_t* ids, const float* weights_grad, T* result) {
-  float scores[kMaxExperts];
+void RouteTokenGrad(const RouteArgs& args, const RouteGradients& gradients, const T* logits, int64_t token) {
+  const int32_t* const ids = args.ids + token * args.top_k;
+  float scores[kMaxExperts], weights_grad[kMaxTopK];
+  for (int slot = 0; slot < args.top_k; ++slot) weights_grad[slot] = gradients.OfWeight(token * args.top_k + slot);
   Score(args, logits, scores);
   const Divisor divisor(args, scores, ids);
   double mean = 0;
@@ -112,7 +114,9 @@ void RouteTokenGrad(const RouteArgs& args, const T* logits, const int32_t* ids, 
   // Renormalising cancels the softmax's own divisor, and with it the influence of the experts not chosen.
   const bool all_experts = args.scoring == Scoring::kSoftmax && !divisor.follows_scores;
   for (int expert = 0; expert < args.experts; ++expert) {
-    result[expert] = T(static_cast<float>((gradient[expert] - (all_experts ? mean * scores[expert] : 0)) * args.scale));
+    const int64_t index = token * args.experts + expert;
+    const double own = (gradient[expert] - (all_experts ? mean * scores[expert] : 0)) * args.scale;
+    static_cast<T*>(gradients.logits)[index] = T(static_cast<float>(own + gradients.MoreOfLogit(index)));
   }
 }
 
@@ -138,10 +142,19 @@ void Route(const RouteArgs& args, const Device&) {
 }
 
 void RouteGrad(const RouteArgs& args, const RouteGradients& gradients, const Device&) {
-  ForEachToken(args, [&](const auto* logits, int64_t token) {
-    auto* result = static_cast<std::decay_t<decltype(*logits)>*>(gradients.logits) + token * args.experts;
-    RouteTokenGrad(args, logits, args.ids + token * args.top_k, gradients.weights_grad + token * args.top_k, result);
-  });
+  ForEachToken(args, [&](const auto* logits, int64_t token) { RouteTokenGrad(args, gradients, logits, token); });
+}
+
+void RouteToOneExpert(const RouteArgs& args, const Device&) {
+  std::fill_n(args.weights, args.tokens, 1.f);
+  std::fill_n(args.ids, args.tokens, 0);
+}
+
+void CountPairs(const RouteArgs& args, const bool* token_mask, int32_t* counts, const Device&) {
+  std::fill_n(counts, args.experts, 0);
+  for (int64_t pair = 0; pair < args.tokens * args.top_k; ++pair) {
+    counts[args.ids[pair]] += !token_mask || token_mask[pair / args.top_k];
+  }
 }
 
 }  // namespace pmo::cpu

@@ -2,6 +2,7 @@
 #include "kernels/common/paddle/checks.h"
 #include "kernels/common/paddle/direct_call.h"
 #include "kernels/common/paddle/gradients.h"
+#include "kernels/route/op_checks.h"
 #include "kernels/route/route_grad.h"
 
 namespace pmo {
@@ -15,26 +16,6 @@ std::vector<std::string> Attributes() {
           "top_groups: int",
           "scale: float",
           "options: std::vector<int64_t>"};
-}
-
-void CheckChoice(int64_t experts, int top_k, int num_groups, int top_groups) {
-  Require(experts >= 1 && experts <= kMaxExperts, "logits has ", experts, " experts but must have 1 to ", kMaxExperts);
-  Require(top_k >= 1 && top_k <= kMaxTopK, "top_k is ", top_k, " but must be from 1 to ", kMaxTopK);
-  Require(top_k <= experts, "top_k is ", top_k, " but must be at most the ", experts, " experts of logits");
-  Require(num_groups >= 1 && experts % num_groups == 0, "num_groups is ", num_groups, " but must divide the ", experts,
-          " experts of logits");
-  Require(top_groups >= 1 && top_groups <= num_groups, "top_groups is ", top_groups, " but must be from 1 to ",
-          num_groups);
-  const int64_t eligible = experts / num_groups * top_groups;
-  Require(top_k <= eligible, "top_k is ", top_k, " but must be at most the ", eligible,
-          " experts in top_groups=", top_groups, " of num_groups=", num_groups);
-}
-
-// The options are [] or [group_score].
-GroupScore GroupScoreOf(const Options& options) {
-  const int64_t number = options.empty() ? 0 : options[0];
-  RequireUnused(options.size() > 1 || number < 0 || number > static_cast<int>(GroupScore::kMax), "options of route");
-  return static_cast<GroupScore>(number);
 }
 
 RouteArgs ArgsOf(const Tensor& logits, const Tensor& bias, int top_k, int scoring, bool renormalize, int num_groups,
@@ -58,18 +39,16 @@ RouteArgs ArgsOf(const Tensor& logits, const Tensor& bias, int top_k, int scorin
 std::vector<Tensor> Forward(const Tensor& logits, const OptionalTensor& optional_bias, int top_k, int scoring,
                             bool renormalize, int num_groups, int top_groups, float scale, const Options& options) {
   return Guarded([&]() -> std::vector<Tensor> {
-    const GroupScore group_score = GroupScoreOf(options);
-    RequireUnused(scoring < 0 || scoring > static_cast<int>(Scoring::kNone), "a scoring");
+    RequireUnused(options.size() > 1, "options of route");  // they are [] or [group_score]
+    const GroupScore group_score = CheckedGroupScore(options.empty() ? 0 : options[0]);
+    CheckedScoring(scoring);
     Float32Or16(logits, "logits");
     const Shape shape = logits.shape();
     Require(!shape.empty(), "logits has shape [] but must have shape [..., experts]");
     const int64_t experts = shape.back();
     CheckChoice(experts, top_k, num_groups, top_groups);
     const Tensor bias = OrAbsent(optional_bias);
-    if (Present(bias)) {
-      Require(bias.dtype() == paddle::DataType::FLOAT32, "bias is ", bias.dtype(), " but must be float32");
-      RequireShape(bias, "bias", {experts}, "one value for each expert");
-    }
+    CheckSelectionBias(bias, "bias", experts);
 
     const Tensor weights = NewOutput(WithLastAxis(shape, top_k), paddle::DataType::FLOAT32, logits.place());
     const Tensor ids = NewOutput(WithLastAxis(shape, top_k), paddle::DataType::INT32, logits.place());

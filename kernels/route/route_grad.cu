@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize)
   const bool used = lane < args.top_k;
   const int chosen = used ? args.ids[token * args.top_k + lane] : 0;
   const double score = used ? score_of(logit_of(chosen)) : 0;
-  const double upstream = used ? gradients.weights_grad[token * args.top_k + lane] : 0;
+  const double upstream = used ? gradients.OfWeight(token * args.top_k + lane) : 0;
   const double sum = WarpSum(score);
   const bool divisor_follows_scores = args.renormalize && !(softmax && sum < kSoftmaxSumFloor);
   const double divisor = !args.renormalize ? 1 : softmax ? fmax(sum, double{kSoftmaxSumFloor}) : sum + kSumEpsilon;
@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize)
   // Renormalising cancels the softmax's own divisor, and with it the influence of the experts not chosen.
   const auto store = [&](int expert, double gradient) {
     if (softmax && !divisor_follows_scores) gradient -= mean * score_of(logit_of(expert));
-    StoreLogit(gradients.logits, args.dtype, token * args.experts + expert, gradient * args.scale);
+    const int64_t index = token * args.experts + expert;
+    StoreLogit(gradients.logits, args.dtype, index, gradient * args.scale + gradients.MoreOfLogit(index));
   };
   for (int expert = lane; expert < args.experts; expert += kWarpSize) store(expert, 0);
   __syncwarp();

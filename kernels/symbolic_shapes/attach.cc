@@ -27,7 +27,14 @@ constexpr SameAxes kSameAxes[] = {
     {"fused_moe", 0, 0},
     {"fused_moe_grad", 0, 0},
     {"fused_moe_grad", 3, 3},
-    {"route", 0, 0},  // the last axis differs, but is never open
+    {"moe_block", 0, 0},
+    {"moe_block", 1, 0},  // as for route
+    {"moe_block", 2, 0},
+    {"moe_block", 3, 0},
+    {"moe_block_grad", 0, 0},
+    {"moe_block_grad", 3, 3},
+    {"moe_block_grad", 15, 22},  // router_x
+    {"route", 0, 0},             // the last axis differs, but is never open
     {"route", 1, 0},
     {"route_grad", 0, 0},
     {"moe_gate_dispatch", 1, 0, 1},

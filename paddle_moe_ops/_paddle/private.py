@@ -15,8 +15,7 @@ def as_parameter(stack: paddle.Tensor, like: paddle.Tensor) -> paddle.Tensor:
 
 
 def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
-    """On the layer or any part of it."""
-    return any(part._forward_pre_hooks or part._forward_post_hooks for part in layer.sublayers(include_self=True))
+    return len(layer._forward_pre_hooks) > 0 or len(layer._forward_post_hooks) > 0
 
 
 def approximates_by_tanh(gelu: paddle.nn.GELU) -> bool:

@@ -105,8 +105,9 @@ def _add_hook(parameter: paddle.Tensor, hook: Map) -> None:
 def _run(
     sharding: Sharding, layer: Experts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
 ) -> paddle.Tensor:
+    lora = None if layer.lora is None else layer.lora.factors()
     if not paddle.in_dynamic_mode() and (
-        sharding.tokens == "split" or wanted_gradients(x, weights, layer.w1, layer.w2)
+        sharding.tokens == "split" or wanted_gradients(x, weights, layer.w1, layer.w2, *(lora or ())[:4])
     ):
         raise ValueError(
             "a sharded layer enters a static graph only with tokens='replicated' and no gradients; "
@@ -116,8 +117,11 @@ def _run(
     experts = functools.partial(layer.run_experts, adds_b2=sharding.mode == "expert")
     if sharding.tokens == "replicated":
         total = functools.partial(all_reduce, group=sharding.group)
-        my_x, my_weights = apply_linear(_same, total, x, weights)
-        (y,) = apply_linear(total, _same, experts(my_x, my_weights, ids))
+        # Like the tokens, the factors that are whole on every rank get only a part of their gradient there.
+        whole = (lora.a1, lora.b2) if lora and sharding.mode == "tensor" else ()
+        my_x, my_weights, *factors = apply_linear(_same, total, x, weights, *whole)
+        lora = lora._replace(a1=factors[0], b2=factors[1]) if lora and factors else lora
+        (y,) = apply_linear(total, _same, experts(my_x, my_weights, ids, lora=lora))
     else:
         y = _run_split(sharding, layer.num_experts, experts, x, weights, ids)
     return y if sharding.mode == "expert" or layer.b2 is None else _add_bias(y, layer.b2, weights, ids)

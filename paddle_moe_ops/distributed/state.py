@@ -15,7 +15,7 @@ from paddle_moe_ops.distributed.sharding import Sharding
 from paddle_moe_ops.distributed.state_checks import Agreement, require_others_fit
 from paddle_moe_ops.formats import QuantizedWeight, as_floats
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.axes import AXES, Share
+from paddle_moe_ops.nn.axes import AXES, FACTORS, Share
 from paddle_moe_ops.nn.stored import stored_weight
 
 
@@ -78,6 +78,8 @@ def set_state_dicts(model: paddle.nn.Layer, state_dicts: Iterable[Mapping[str, A
         for prefix, layer in layers.items():
             held = _held_share(layer.whole, rest.pop(f"{prefix}shard_bounds", None))
             for name in (name for name in AXES if prefix + name in rest):
+                if name in FACTORS and layer.lora is None:
+                    raise ValueError(f"the state_dicts hold {prefix}{name} but the layer has none; call add_lora first")
                 if (prefix, name) not in collected:
                     wanted = shardings[prefix].share if prefix in shardings else layer.whole
                     collected[prefix, name] = Pieces(layer, name, wanted)

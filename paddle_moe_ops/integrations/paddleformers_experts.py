@@ -128,7 +128,8 @@ def _require_plain(experts: paddle.nn.Layer, keys: list[str]) -> None:
 
 
 def require_no_hooks(layer: paddle.nn.Layer, name: str) -> None:
-    require(not has_forward_hooks(layer), f"a forward hook on {name} would no longer run")
+    hooked = any(map(has_forward_hooks, layer.sublayers(include_self=True)))
+    require(not hooked, f"a forward hook on {name} would no longer run")
 
 
 def _activation(function: paddle.nn.Layer) -> str:

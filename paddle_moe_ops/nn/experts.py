@@ -9,13 +9,14 @@ import paddle
 
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
-from paddle_moe_ops.nn.axes import AXES, Share
+from paddle_moe_ops.nn.axes import AXES, FACTORS, Share
 from paddle_moe_ops.nn.matrices import ExpertMatrices, Loaders, Weight
 from paddle_moe_ops.nn.row_order import checked_order, pairs_in_order, sum_pairs
 from paddle_moe_ops.nn.stored import require_like
 from paddle_moe_ops.ops.activations import Activation, find_kind, name_and_bits
 from paddle_moe_ops.ops.arguments import flag, integer
-from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
+from paddle_moe_ops.ops.fused_call import Options, run_fused_moe
+from paddle_moe_ops.ops.fused_moe import LoRA
 from paddle_moe_ops.ops.signature import Tensors
 from paddle_moe_ops.quant.metric import finite_floats
 
@@ -56,6 +57,7 @@ class Experts(ExpertMatrices):
         self.whole = Share(range(num_experts), range(self.intermediate_size))
         self.sharding: Sharding | None = None
         self.smooth_scale = self.expert_mask = None
+        self.lora: Any = None  # see TunableExperts
         self._shapes = {name: self.expert_shape(name) for name in AXES}
 
     def expert_shape(self, name: str, share: Share | None = None) -> list[int]:
@@ -63,25 +65,39 @@ class Experts(ExpertMatrices):
         experts, channels = map(len, share or (self.sharding.share if self.sharding else self.whole))
         halves = 2 if self.gated and AXES[name].halves else 1
         sizes = {"expert": experts, "hidden": self.hidden_size, "channel": halves * channels}
-        return [sizes[axis] for axis in AXES[name].names]
+        sizes |= {} if self.lora is None else self.lora.ranks
+        return [sizes.get(axis, 0) for axis in AXES[name].names]
 
     def expert_tensors(self) -> dict[str, Weight]:
         """Those that the layer has, as `fused_moe` takes them. They share the layer's memory."""
-        return {name: self._weight(name) for name in AXES if getattr(self, name) is not None}
+        return {name: self._weight(name) for name in AXES if self._has(name)}
+
+    def op_arguments(
+        self, x: paddle.Tensor, weights: Any, ids: Any, adds_b2: bool = True, lora: LoRA | None = None
+    ) -> tuple[Tensors, Options]:
+        """Those of the layer's own share. `lora` stands in for its own adapters."""
+        (name, bits), (w1_format, w2_format) = name_and_bits(self.activation), self.op_formats()
+        b2 = self.b2 if adds_b2 else None
+        routed = x, self.w1, self.w2, weights, ids, self.b1, b2, self.expert_mask, None, None, self.smooth_scale
+        if self.lora is None:
+            return Tensors(*routed), Options(name, bits, w1_format, w2_format)
+        a1, b1, a2, b2, scale = self.lora.factors() if lora is None else lora
+        return Tensors(*routed, a1, b1, a2, b2), Options(name, bits, w1_format, w2_format, None, scale)
 
     def run_experts(
-        self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor, adds_b2: bool = True
+        self,
+        x: paddle.Tensor,
+        weights: paddle.Tensor,
+        ids: paddle.Tensor,
+        adds_b2: bool = True,
+        lora: LoRA | None = None,
     ) -> paddle.Tensor:
         """`fused_moe` on the layer's own share, with no communication."""
-        self._note_tracing()
-        b2 = self.b2 if adds_b2 else None
-        tensors = Tensors(
-            x, self.w1, self.w2, weights, ids, self.b1, b2, self.expert_mask, smooth_scale=self.smooth_scale
-        )
+        tensors, options = self.op_arguments(x, weights, ids, adds_b2, lora)
         if self.row_order is None:
-            return self.run_op(tensors, self._options())
+            return self.run_op(tensors, options)
         pairs = pairs_in_order(tensors, self.row_order, self.sharding.share.experts.start if self.sharding else 0)
-        return sum_pairs(self.run_op(pairs, self._options()))
+        return sum_pairs(self.run_op(pairs, options))
 
     def set_expert_weights(self, w1: Weight, w2: Weight, smooth_scale: paddle.Tensor | None = None) -> None:
         """Replace w1 and w2 by copies of these, quantised or not. Plain ones must have the layer's dtype.
@@ -114,9 +130,11 @@ class Experts(ExpertMatrices):
             w1_format = getattr(weights["w1"], "format", None) if "w1" in weights else self._formats["w1"]
             order = checked_order("row_order", order, w1_format, shapes["row_order"])
         for name, weight in weights.items():
-            if name not in AXES or getattr(self, name) is None:
+            if name not in AXES or not self._has(name):
                 raise ValueError(f"tensors holds {name} but the layer's experts have none")
-            require_like(name, weight, shapes[name], self.dtype, AXES[name].quantizable)
+            require_like(
+                name, weight, shapes[name], "float32" if name in FACTORS else self.dtype, AXES[name].quantizable
+            )
         self._drop_graphs()
         self._shapes, self.sharding = shapes, sharding or self.sharding
         for name, weight in weights.items():
@@ -144,13 +162,16 @@ class Experts(ExpertMatrices):
         """The step of `run_experts` that a subclass may replace. The tokens' channels are in w1's order by now."""
         return run_fused_moe(tensors, options)
 
+    def _has(self, name: str) -> bool:
+        return (self.lora if name in FACTORS else getattr(self, name)) is not None
+
     def _copy_in(self, name: str, weight: host.Array | QuantizedWeight) -> None:
         super()._copy_in(name, weight)
         self._mark_shards()
 
     def _mark_shards(self) -> None:
         if self.sharding:
-            named = self.named_parameters(include_sublayers=False)
+            named = self.named_parameters()
             self.sharding.mark([parameter for name, parameter in named if name in self.sharding.cut_names])
             self._rank_buffers = (*self.sharding.cut_names, "shard_bounds")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,8 +16,7 @@ from paddle_moe_ops.formats import QuantizedWeight
 from paddle_moe_ops.nn.axes import COMPANIONS, QUANTIZABLE
 from paddle_moe_ops.nn.row_order import checked_order
 from paddle_moe_ops.nn.stored import require_fit, stored_weight
-from paddle_moe_ops.ops.activations import Activation, name_and_bits
-from paddle_moe_ops.ops.fused_moe import Options
+from paddle_moe_ops.ops.activations import Activation
 
 Weight: TypeAlias = paddle.Tensor | QuantizedWeight
 Loaders = dict[str, Callable[[], None]]
@@ -41,6 +41,11 @@ class ExpertMatrices(ExactBufferLayer):
     def expert_weights(self) -> tuple[Weight, Weight]:
         """w1 and w2, as `fused_moe` takes them. They share the layer's memory."""
         return self._weight("w1"), self._weight("w2")
+
+    def op_formats(self) -> tuple[list[int], list[int]]:
+        """Those of w1 and w2, as the ops take them. Call it in each forward pass, so that a graph can be dropped."""
+        self._note_tracing()
+        return self._op_attributes["w1"], self._op_attributes["w2"]
 
     def expert_loaders(self, state: Mapping[str, Any], prefix: str) -> Loaders:
         """For each tensor in `state` that may change the layer's form, a function that loads it and cannot refuse."""
@@ -67,10 +72,6 @@ class ExpertMatrices(ExactBufferLayer):
         except ValueError:
             return False
 
-    def _options(self) -> Options:
-        name, bits = name_and_bits(self.activation)
-        return Options(name, bits, self._op_attributes["w1"], self._op_attributes["w2"])
-
     def _stack_shape(self, name: str) -> list[int]:
         """A quantised weight has an expert axis, even where the plain one has none."""
         return [1, *self._shapes[name]][-3:]
@@ -83,7 +84,7 @@ class ExpertMatrices(ExactBufferLayer):
         return stored_weight(name, state[name], self._stack_shape(name)).format if quantized else None
 
     def _weight(self, name: str) -> Weight:
-        format, tensor = self._formats.get(name), getattr(self, name)
+        format, tensor = self._formats.get(name), attrgetter(name)(self)
         return QuantizedWeight(format, self._stack_shape(name), tensor) if format else tensor
 
     def _adopt(self, name: str, weight: Weight) -> None:
@@ -111,7 +112,7 @@ class ExpertMatrices(ExactBufferLayer):
             zeros = paddle.nn.initializer.Constant(0)
             setattr(self, name, self.create_parameter(self._shapes[name], dtype=self.dtype, default_initializer=zeros))
             self._formats[name], self._op_attributes[name] = None, []
-        return getattr(self, name)
+        return attrgetter(name)(self)
 
     def _set_companion(self, name: str, values: np.ndarray | None) -> None:
         if values is not None or getattr(self, name, None) is not None:

@@ -14,7 +14,9 @@ from paddle_moe_ops._paddle.recompute import HiddenRouting, prepare_recompute
 from paddle_moe_ops._paddle.state import ChecksLoads, Load, StandIn
 from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.nn.axes import AXES, COMPANIONS
-from paddle_moe_ops.nn.experts import Experts, Sharding
+from paddle_moe_ops.nn.block import fits_one_op, is_still, run_as_one_op
+from paddle_moe_ops.nn.experts import Sharding
+from paddle_moe_ops.nn.lora import TunableExperts
 from paddle_moe_ops.nn.matrices import Weight
 from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
 from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
@@ -43,7 +45,7 @@ def _routing(*fields: paddle.Tensor) -> Routing:
     return cast(Routing, HiddenRouting(routing)) if prepare_recompute() else routing
 
 
-class MoE(ChecksLoads, Experts):
+class MoE(ChecksLoads, TunableExperts):
     """A router, its experts and optionally a shared expert: [..., hidden_size] to [..., hidden_size].
 
     Args:
@@ -182,6 +184,9 @@ class MoE(ChecksLoads, Experts):
         self, x: paddle.Tensor, return_routing: bool = False, token_mask: paddle.Tensor | None = None
     ) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
         """`token_mask` has the tokens' shape. Where it is zero or False, a token is left out of `routing.counts`."""
+        if fits_one_op(self) and is_still(self.choose_experts, _CHOOSE_EXPERTS):
+            results = run_as_one_op(self, x, return_routing, token_mask)
+            return (results[0], _routing(*results[1:])) if return_routing else results[0]
         logits = self.router(x)
         if token_mask is not None:
             check_logits(logits, token_mask)
@@ -231,6 +236,9 @@ class MoE(ChecksLoads, Experts):
         names = ("hidden_size", "intermediate_size", "num_experts", "top_k", "activation")
         settings = {name: getattr(self, name) for name in names} | self._formats
         return ", ".join(f"{name}={value}" for name, value in settings.items() if value)
+
+
+_CHOOSE_EXPERTS = MoE.choose_experts
 
 
 def checked_dtype(dtype: Any) -> str:

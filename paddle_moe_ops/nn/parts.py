@@ -15,9 +15,9 @@ from paddle_moe_ops.nn.axes import QUANTIZABLE
 from paddle_moe_ops.nn.matrices import ExpertMatrices, Weight
 from paddle_moe_ops.nn.row_order import checked_order, pairs_in_order, sum_pairs
 from paddle_moe_ops.nn.stored import require_like
-from paddle_moe_ops.ops.activations import Activation
+from paddle_moe_ops.ops.activations import Activation, name_and_bits
 from paddle_moe_ops.ops.arguments import require_tensors
-from paddle_moe_ops.ops.fused_moe import Options, run_fused_moe
+from paddle_moe_ops.ops.fused_call import Options, run_fused_moe
 from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.ops.signature import Tensors
 
@@ -66,8 +66,9 @@ class SharedExpert(ExpertMatrices):
 
     def forward(self, x: paddle.Tensor, routed: paddle.Tensor) -> paddle.Tensor:
         """Return `routed` plus this expert's result."""
-        self._note_tracing()
-        return _add_shared(routed, x, self.w1, self.w2, self.gate, self.row_order, self._options())
+        (name, bits), (w1_format, w2_format) = name_and_bits(self.activation), self.op_formats()
+        options = Options(name, bits, w1_format, w2_format)
+        return _add_shared(routed, x, self.w1, self.w2, self.gate, self.row_order, options)
 
     def adopt(self, weights: Mapping[str, Weight]) -> None:
         """Take over the memory of "shared.w1" and "shared.w2", and copy any "shared.row_order"."""
@@ -81,14 +82,18 @@ class SharedExpert(ExpertMatrices):
         self._set_companion("row_order", order)
 
 
-@traced_whole
-def router_logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
-    # Checked here because matmul's own errors would not name the argument.
+def check_tokens(x: paddle.Tensor, hidden_size: int) -> None:
+    """matmul's own errors would not name the argument, and an op's come only when a graph runs."""
     require_tensors(x=x)
     if dtype_name(x) not in FLOATS:
         raise ValueError(f"x is {dtype_name(x)} but must be float32, float16 or bfloat16")
-    if not x.shape or x.shape[-1] not in (weight.shape[0], -1):
-        raise ValueError(f"x has shape {list(x.shape)} but must have shape [..., {weight.shape[0]}]")
+    if not x.shape or x.shape[-1] not in (hidden_size, -1):
+        raise ValueError(f"x has shape {list(x.shape)} but must have shape [..., {hidden_size}]")
+
+
+@traced_whole
+def router_logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
+    check_tokens(x, weight.shape[0])
     if too_empty(x):
         return paddle.empty([*x.shape[:-1], weight.shape[1]], "float32")
     with no_auto_cast():

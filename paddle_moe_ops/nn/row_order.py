@@ -31,9 +31,15 @@ def checked_order(name: str, order: Any, w1_format: str | None, shape: list[int]
 
 def pairs_in_order(tensors: Tensors, order: paddle.Tensor, first_expert: int = 0) -> Tensors:
     """With an axis for a token's pairs. `order` is that of the experts from `first_expert` on."""
-    x, w1, w2, weights, ids, *others = tensors
-    rows, weights, ids = _pairs(x, weights, ids, order, first_expert)
-    return Tensors(rows, w1, w2, weights, ids, *others)
+    rows, weights, ids = _pairs(tensors.x, tensors.topk_weights, tensors.topk_ids, order, first_expert)
+    a1 = None if tensors.lora_a1 is None else _rows_in_order(tensors.lora_a1, order)
+    return Tensors(rows, *tensors[1:3], weights, ids, *tensors[5:11], a1, *tensors[12:])
+
+
+@traced_whole
+def _rows_in_order(matrices: paddle.Tensor, order: paddle.Tensor) -> paddle.Tensor:
+    with no_auto_cast():
+        return paddle.take_along_axis(matrices, order.unsqueeze(-1), 1)
 
 
 @traced_whole

@@ -10,7 +10,7 @@ import paddle
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.state import ChecksLoads, Load, StandIn
-from paddle_moe_ops.nn.axes import AXES, COMPANIONS, QUANTIZABLE
+from paddle_moe_ops.nn.axes import AXES, COMPANIONS, FACTORS, QUANTIZABLE
 from paddle_moe_ops.nn.experts import Experts
 from paddle_moe_ops.nn.matrices import ExpertMatrices, Loaders
 from paddle_moe_ops.nn.stored import require_fit
@@ -21,6 +21,7 @@ KEYS = {
     **dict.fromkeys(("shard_bounds", *AXES, "router.weight"), ""),
     **dict.fromkeys(("b1", "b2"), "expert_bias=True"),
     **dict.fromkeys(SHARED_MATRICES, "shared_intermediate_size"),
+    **dict.fromkeys(FACTORS, "add_lora"),
     "shared.gate": "shared_gate=True",
     "router.bias": "router_bias=True",
     "selection_bias": "selection_bias=True",
@@ -64,7 +65,7 @@ def _filler(layer: Experts, name: str, prefix: str, value: host.Array, own: padd
     if own is None:
         raise ValueError(f"the state_dict holds {prefix}{name} but the layer has none; build it with {KEYS[name]}")
     in_router = name.startswith("router.")
-    may_widen = name == "selection_bias" or (in_router and layer.router_dtype is not None)
+    may_widen = name in ("selection_bias", *FACTORS) or (in_router and layer.router_dtype is not None)
     hint = f"; to keep it, build the layer with router_dtype={dtype_name(value)!r}" if in_router else ""
     require_fit(f"{prefix}{name} in the state_dict", value, own.shape, dtype_name(own), may_widen, hint)
     return partial(host.fill, own, value)

@@ -1,33 +1,31 @@
 """The experts of a Mixture-of-Experts layer, as one operator."""
 
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_moe_ops._paddle.amp import auto_cast, auto_casting
-from paddle_moe_ops._paddle.calls import absent, call, call_directly, export_options, wanted_gradients
-from paddle_moe_ops._paddle.dtypes import FLOATS, widened
-from paddle_moe_ops._paddle.tracing import TENSOR_TYPES, traced_whole
+from paddle_moe_ops._paddle.tracing import TENSOR_TYPES
 from paddle_moe_ops.formats import QuantizedWeight
-from paddle_moe_ops.ops.activations import KINDS, Activation, find_kind, name_and_bits
-from paddle_moe_ops.ops.arguments import constant, float_name, integer, require_tensors
-from paddle_moe_ops.ops.signature import DIFFERENTIABLE, OPTIONAL, Attributes, Tensors
+from paddle_moe_ops.ops.activations import KINDS, Activation, name_and_bits
+from paddle_moe_ops.ops.arguments import finite, require_tensors
+from paddle_moe_ops.ops.fused_call import Options, run_fused_moe
+from paddle_moe_ops.ops.signature import Tensors
 
 ACTIVATIONS = tuple(KINDS)
-_IN_FLOAT32 = ("topk_weights", "x_scale", "smooth_scale")
-_IN_THE_LAYERS_DTYPE = ("x", "w1", "w2", "b1", "b2")
-_differentiable = itemgetter(*map(Tensors._fields.index, DIFFERENTIABLE))
+MAX_RANK = 256  # twice the usual most, since separate adapters for the gate and the up half join into one
 
 
-class Options(NamedTuple):
-    """What is not a tensor, in the plain values that a tracer can pass."""
+class LoRA(NamedTuple):
+    """Low-rank adapters: the experts act as if their weights were w1 + scale * a1 @ b1 and w2 + scale * a2 @ b2.
 
-    activation: str
-    parameter_bits: list[int]  # see `name_and_bits`
-    w1_format: list[int]  # a QuantizedWeight's `op_attribute`, or empty for a plain weight
-    w2_format: list[int]
-    out_dtype: Any = None
+    Each pair has its own rank. The factors are float32 whatever the tokens' dtype; 16-bit ones are widened each call.
+    """
+
+    a1: paddle.Tensor  # [E, H, r]
+    b1: paddle.Tensor  # [E, r, 2I or I]
+    a2: paddle.Tensor  # [E, I, r]
+    b2: paddle.Tensor  # [E, r, H]
+    scale: float = 1.0
 
 
 def fused_moe(
@@ -45,6 +43,7 @@ def fused_moe(
     x_scale: paddle.Tensor | None = None,
     smooth_scale: paddle.Tensor | None = None,
     out_dtype: Any = None,
+    lora: LoRA | None = None,
 ) -> paddle.Tensor:
     """Run each token through its experts and sum their weighted results. No token is dropped.
 
@@ -67,17 +66,27 @@ def fused_moe(
         smooth_scale: [E, I] or [E, 1, I] in float32. It multiplies the input of a w8a8 or fp8 w2 before that is
             quantised, so w2 must hold its inverse.
         out_dtype: with x_scale, the float dtype that stands for x's: that of the result, a plain w2 and the biases.
+        lora: adapters over weights of any format. They take a product's input before it is smoothed or quantised, so
+            they cannot go with x_scale.
 
     Returns:
         A tensor of x's shape and dtype. Under auto_cast, x, plain weights and biases are first cast as for matmul.
     """
     w1_data, w1_format = _unpack("w1", w1)
     w2_data, w2_format = _unpack("w2", w2)
-    tensors = Tensors(
-        x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, expert_mask, num_tokens, x_scale, smooth_scale
-    )
+    routed = x, w1_data, w2_data, topk_weights, topk_ids, b1, b2, expert_mask, num_tokens, x_scale, smooth_scale
     name, bits = name_and_bits(activation)
-    return run_fused_moe(tensors, Options(name, bits, w1_format, w2_format, out_dtype))
+    adapters = (None, None, None, None, 1.0) if lora is None else checked_lora(lora)
+    options = Options(name, bits, w1_format, w2_format, out_dtype, adapters[4])
+    return run_fused_moe(Tensors(*routed, *adapters[:4]), options)
+
+
+def checked_lora(lora: LoRA) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor, paddle.Tensor, float]:
+    if not isinstance(lora, LoRA):
+        raise TypeError(f"lora is a {type(lora).__name__} but must be a paddle_moe_ops.LoRA")
+    a1, b1, a2, b2, scale = lora
+    require_tensors(**{"lora.a1": a1, "lora.b1": b1, "lora.a2": a2, "lora.b2": b2})
+    return a1, b1, a2, b2, finite("lora.scale", scale)
 
 
 def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.Tensor, list[int]]:
@@ -86,53 +95,3 @@ def _unpack(name: str, weight: paddle.Tensor | QuantizedWeight) -> tuple[paddle.
     if not isinstance(weight, TENSOR_TYPES):
         raise TypeError(f"{name} is a {type(weight).__name__} but must be a paddle.Tensor or a QuantizedWeight")
     return weight, []
-
-
-@traced_whole
-def run_fused_moe(tensors: Tensors, options: Options) -> paddle.Tensor:
-    """`fused_moe`, with each weight as its tensor and its format."""
-    activation, bits, w1_format, w2_format, out_dtype = options
-    dtype_code = 0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype))
-    attributes = Attributes(find_kind(activation).id, w1_format, w2_format, dtype_code, 0, bits and [0, *bits])
-    # Decoding has no microseconds to spare, so its tensors go as they are. The op declines any that need preparing.
-    as_they_are = not (auto_casting() or wanted_gradients(*_differentiable(tensors)))
-    if as_they_are and (results := call_directly("pmo_fused_moe", *tensors, *attributes)):
-        return results[0]
-    inputs = _prepared(tensors, bool(w1_format), bool(w2_format))
-    gradients = wanted_gradients(*_differentiable([*inputs.values()]))
-    if not gradients and (results := call_directly("pmo_fused_moe", *inputs.values(), *attributes)):
-        return results[0]
-    # Paddle cannot make empty tensors of every 8-bit type.
-    like = inputs["x" if inputs["x_scale"] is None else "topk_weights"]
-    for name in OPTIONAL:
-        if inputs[name] is None and (name in DIFFERENTIABLE or paddle.in_dynamic_mode()):  # a graph omits the others
-            inputs[name] = absent(like)
-    width = export_options(inputs["x"])
-    attributes = attributes._replace(wanted_gradients=gradients, options=width + bits if width else attributes.options)
-    return call("pmo_fused_moe", *inputs.values(), *map(_untraced, attributes))[0]
-
-
-def _prepared(tensors: Tensors, w1_quantized: bool, w2_quantized: bool) -> dict[str, Any]:
-    """The op's inputs by name: checked, cast, and detached if they get no gradient."""
-    inputs = dict(zip(Tensors._fields, tensors, strict=True))
-    quantized = {"x": inputs["x_scale"] is not None, "w1": w1_quantized, "w2": w2_quantized}
-    casting = auto_casting() and not quantized["x"]
-    for name, tensor in inputs.items():
-        if tensor is None and name in OPTIONAL:
-            continue
-        require_tensors(**{name: tensor})
-        if name not in DIFFERENTIABLE or quantized.get(name):
-            inputs[name] = tensor = constant(tensor)
-            # The op would take an empty one for none.
-            if name in OPTIONAL and 0 in tensor.shape and not (name == "x_scale" and 0 in inputs["x"].shape):
-                raise ValueError(f"{name} has shape {list(tensor.shape)} but must not be empty")
-        if name in _IN_FLOAT32:
-            inputs[name] = widened(tensor)
-        elif name in _IN_THE_LAYERS_DTYPE and casting:
-            (inputs[name],) = auto_cast("fused_moe", tensor)
-    return inputs
-
-
-def _untraced(attribute: Any) -> Any:
-    """SOT passes a tensor for an int that it has seen vary. Paddle would abort; on an error, SOT passes the int."""
-    return [integer("an attribute", value, 0) for value in attribute] if isinstance(attribute, list) else attribute

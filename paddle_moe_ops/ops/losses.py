@@ -88,12 +88,15 @@ def check_logits(logits: paddle.Tensor, token_mask: paddle.Tensor | None) -> Non
         raise ValueError(f"logits is {dtype_name(logits)} but must be float32, float16 or bfloat16")
     if not logits.shape or logits.shape[-1] < 1:
         raise ValueError(f"logits has shape {list(logits.shape)} but must have shape [..., experts]")
-    if token_mask is None:
-        return
+    if token_mask is not None:
+        check_token_mask(token_mask, logits)
+
+
+def check_token_mask(token_mask: paddle.Tensor, rows: paddle.Tensor) -> None:
     require_tensors(token_mask=token_mask)
-    if not _same_axes(token_mask.shape, logits.shape[:-1]):
+    if not _same_axes(token_mask.shape, rows.shape[:-1]):
         raise ValueError(
-            f"token_mask has shape {list(token_mask.shape)} but must have shape {list(logits.shape)[:-1]}, "
+            f"token_mask has shape {list(token_mask.shape)} but must have shape {list(rows.shape)[:-1]}, "
             "one value for each token"
         )
 

@@ -48,25 +48,36 @@ def route(
     if bias is not None:
         require_tensors(bias=bias)
         bias = widened(constant(bias))
-    group_rule = choice("group_score", group_score, GROUP_SCORES)
+    top_k, (*options, group_rule), scale = checked_options(
+        top_k, scoring, renormalize, num_groups, top_groups, group_score, scale
+    )
     trains = wanted_gradients(logits)
-    weights, ids = (call if trains else call_for_results)(
-        "pmo_route",
-        logits,
-        bias,
-        integer("top_k", top_k, 1, MAX_TOP_K),
+    # Earlier releases run a graph only if its last attribute is empty.
+    arguments = logits, bias, top_k, *options, scale, [group_rule] if group_rule else []
+    weights, ids = (call if trains else call_for_results)("pmo_route", *arguments)
+    if trains and top_k == 1 and renormalize:
+        warn_of_constant_weights()
+    ids.stop_gradient = True
+    return weights, ids
+
+
+def checked_options(
+    top_k: int, scoring: str, renormalize: bool, num_groups: int, top_groups: int, group_score: str, scale: float
+) -> tuple[int, list[int], float]:
+    """top_k, the next five as the ops take them, and scale."""
+    options = [
         choice("scoring", scoring, SCORINGS),
         flag("renormalize", renormalize),
         integer("num_groups", num_groups, 1, MAX_EXPERTS),
         integer("top_groups", top_groups, 1, num_groups),
-        finite("scale", scale),
-        [group_rule] if group_rule else [],  # earlier releases run a graph only if it has no options
+        choice("group_score", group_score, GROUP_SCORES),
+    ]
+    return integer("top_k", top_k, 1, MAX_TOP_K), options, finite("scale", scale)
+
+
+def warn_of_constant_weights() -> None:
+    warnings.warn(
+        "with top_k=1, renormalize=True makes every routing weight the same, so the router gets no gradient "
+        "through them; pass renormalize=False",
+        stacklevel=3,
     )
-    if trains and top_k == 1 and renormalize:
-        warnings.warn(
-            "with top_k=1, renormalize=True makes every routing weight the same, so the router gets no gradient "
-            "through them; pass renormalize=False",
-            stacklevel=2,
-        )
-    ids.stop_gradient = True
-    return weights, ids

@@ -5,10 +5,9 @@ from typing import Any
 import paddle
 
 from paddle_moe_ops._paddle.calls import absent, call
-from paddle_moe_ops.ops.activations import find_kind
 from paddle_moe_ops.ops.arguments import constant
-from paddle_moe_ops.ops.fused_moe import Options
-from paddle_moe_ops.ops.signature import Attributes, Tensors
+from paddle_moe_ops.ops.fused_call import Options, attributes_of
+from paddle_moe_ops.ops.signature import FUSED_MOE, Tensors
 
 
 def fused_moe_with_scales(
@@ -18,15 +17,14 @@ def fused_moe_with_scales(
 
     Their values are not read: the scales are those in the weights. Of the tensors, x and topk_weights get gradients.
     """
-    bits = options.parameter_bits and [0, *options.parameter_bits]
-    attributes = Attributes(find_kind(options.activation).id, options.w1_format, options.w2_format, 0, 1, bits)
-    inputs = Tensors(*(absent(tensors.x) if tensor is None else constant(tensor) for tensor in tensors))
+    attributes = attributes_of(options)._replace(wanted_gradients=1)[: len(FUSED_MOE.attributes)]
+    inputs = [absent(tensors.x) if tensor is None else constant(tensor) for tensor in tensors[: len(FUSED_MOE.inputs)]]
     return _WithScales.apply((inputs, attributes), tensors.x, tensors.topk_weights, log1, log2)
 
 
 class _WithScales(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(context: Any, arguments: tuple[Tensors, Attributes], *differentiable: paddle.Tensor) -> paddle.Tensor:
+    def forward(context: Any, arguments: tuple[Any, Any], *differentiable: paddle.Tensor) -> paddle.Tensor:
         context.inputs, context.attributes = arguments
         context.wanted = [not tensor.stop_gradient for tensor in differentiable]
         y, context.preactivation = call("pmo_fused_moe", *context.inputs, *context.attributes)

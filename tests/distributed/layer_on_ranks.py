@@ -33,6 +33,10 @@ def compare(mode, tokens, make=Model, counts=(9, 1, 40, 5), dtype="float32", gro
     actual = run(sharded, mine)
     expected = run(make(dtype=dtype), mine)
     everyone = run(make(dtype=dtype), np.concatenate(data, 1)) if tokens == "split" else expected
+    if (mode, tokens) == ("tensor", "split") and sharded.moe.lora:  # data parallelism sums these, as it does the router
+        for name in ("moe.lora.a1", "moe.lora.b2"):
+            dist.all_gather_object(parts := [], actual[name], group)
+            actual[name], expected[name] = sum(parts), everyone[name]
     for name, weight in sharded.named_parameters():
         if getattr(weight, "no_sync", False) and name in everyone:
             expected[name] = part_of(name, everyone[name], mode, rank, ranks, sharded.moe.gated)
@@ -108,6 +112,29 @@ def quantised_experts(mode, tokens, format):
 @case(*itertools.product(("split", "replicated"), ("w8a8", "fp8")))
 def smoothed_eight_bit_experts(tokens, format):
     compare("expert", tokens, functools.partial(Model, 64, format))
+
+
+@case(*WAYS)
+def adapters(mode, tokens):
+    assert "moe.lora.a1" in compare(mode, tokens, functools.partial(Model, 256, "wint4", rank=5))
+
+
+@case(("expert",), ("tensor",))
+def adapters_added_to_shards_train_in_step(mode):
+    (batch,), model = batches([20]), Model()
+    pmo.distributed.shard(model.moe, None, mode, "replicated")
+    paddle.seed(world().rank)
+    optimizer, states = paddle.optimizer.SGD(0.01, model.moe.add_lora(4).lora.parameters()), []
+    for _ in range(2):
+        step(model, batch)
+        optimizer.step()
+        optimizer.clear_grad()
+    y = to_numpy(model(to_tensor(batch[0])))
+    dist.all_gather_object(states, arrays(model))
+    whole = Model(seed=1, rank=4)
+    pmo.distributed.set_state_dicts(whole, states)
+    assert to_numpy(whole.moe.lora.b2).any()
+    assert relative_error(y, to_numpy(whole(to_tensor(batch[0])))) <= 1e-5
 
 
 @case(*WAYS)

@@ -12,9 +12,11 @@ EXPERTS = 7  # which no degree under test divides
 
 
 class Model(paddle.nn.Layer):
-    def __init__(self, width=50, format=None, seed=0, top_k=3, experts=EXPERTS, quantize=None, **options):
+    def __init__(self, width=50, format=None, seed=0, top_k=3, experts=EXPERTS, quantize=None, rank=0, **options):
         super().__init__()
         self.moe = pmo.nn.MoE(HIDDEN, width, experts, top_k, **EVERYTHING | options)
+        if rank:
+            self.moe.add_lora(rank)
         generator = np.random.default_rng(seed)
         for tensor in self.state_dict().values():
             tensor.set_value(to_tensor(rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))))
@@ -33,10 +35,12 @@ class Model(paddle.nn.Layer):
 def part_of(name, whole, mode, rank, ranks, gated=True):
     """What a rank should hold of a whole array with this key."""
     name = name.removeprefix("moe.")
-    if name not in ("w1", "w2", "b1", "b2", "smooth_scale") or (name, mode) == ("b2", "tensor"):
+    axis = {"w1": -1, "b1": -1, "lora.b1": -1, "w2": 1, "lora.a2": 1, "smooth_scale": 1}.get(name)
+    if mode == "expert" and (axis or name in ("b2", "lora.a1", "lora.b2")):
+        axis = 0
+    if axis is None:
         return whole
-    axis = 0 if mode == "expert" else 1 if name == "w2" else -1
-    halves = np.split(whole, 2 if gated and mode == "tensor" and name in ("w1", "b1") else 1, axis)
+    halves = np.split(whole, 2 if gated and axis == -1 else 1, axis)
     size = halves[0].shape[axis]
     return np.concatenate(
         [half.take(range(rank * size // ranks, (rank + 1) * size // ranks), axis) for half in halves], axis

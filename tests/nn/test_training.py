@@ -9,6 +9,7 @@ from paddle.static import InputSpec
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._paddle.version import HAS_SOT, PADDLE_2
+from paddle_moe_ops.ops.signature import DIFFERENTIABLE, FUSED_MOE, MOE_BLOCK
 from tests.support.differentiate import fine_tuning
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, assert_all_close, gradients, tokens
 from tests.support.moe_cases import TOLERANCE, WEIGHT_ONLY
@@ -91,16 +92,19 @@ def test_no_tokens_give_every_parameter_a_zero_gradient(device, shared_gate):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """For each run of the op: the bits of the gradients that it will compute, and the elements that it keeps."""
+    """For each run of the op: the gradients that it will compute, and the elements that it keeps."""
     seen = []
 
     def spy(*arguments):
         outputs = pmo._paddle.calls.call(*arguments)
-        seen.append((arguments[-2], int(np.prod(outputs[1].shape))))
+        name, *values = arguments
+        op, kept = (MOE_BLOCK, outputs[5]) if name == MOE_BLOCK.name else (FUSED_MOE, outputs[1])
+        bits = values[len(op.inputs) + op.attributes.index("wanted_gradients")]
+        seen.append(([name for at, name in enumerate(DIFFERENTIABLE) if bits >> at & 1], int(np.prod(kept.shape))))
         return outputs
 
     for name in ("call", "call_directly"):
-        monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
+        monkeypatch.setattr(f"paddle_moe_ops.ops.fused_call.{name}", spy)
     return seen
 
 
@@ -108,7 +112,7 @@ def test_under_no_grad_nothing_is_kept(device, calls):
     with paddle.no_grad():
         y = Parent(**EVERYTHING)(to_tensor(tokens(9), stop_gradient=False))
     assert y.stop_gradient
-    assert calls == [(0, 0), (0, 0)]
+    assert calls == [([], 0)]
 
 
 def test_no_result_has_a_history_under_no_grad(device):
@@ -132,7 +136,7 @@ def test_frozen_weights_are_asked_for_no_gradient(device, calls):
     parent.moe.w1.stop_gradient = parent.moe.w2.stop_gradient = True
     del expected["moe.w1"], expected["moe.w2"]
     assert_all_close(gradients(parent, x), expected, 1e-6)
-    assert calls == [(0b1111, 9 * 2 * 128), (0b1001, 9 * 2 * 128)]
+    assert calls == [(["x", "w1", "w2", "router_weight"], 9 * 2 * 128), (["x", "router_weight"], 9 * 2 * 128)]
 
 
 def test_memory_kept_and_memory_for_frozen_weights(gpu):

@@ -7,7 +7,7 @@ from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
 from tests.support.compiler_passes import as_with_cinn, infer_symbolic_shapes
-from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, assert_all_close, gradients, tokens
+from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, assert_all_close, gradients, in_parts, tokens
 from tests.support.tensors import to_numpy, to_tensor
 
 pytestmark = pytest.mark.slow
@@ -129,11 +129,13 @@ def test_inference(programs, capfd):
     assert "custom_op" not in capfd.readouterr().err
 
 
-def test_the_layers_result_has_its_inputs_symbols(programs):
-    static = paddle.jit.to_static(Parent(), [InputSpec([None, None, HIDDEN])], full_graph=True)
+@pytest.mark.parametrize("parts", [False, True])
+def test_the_layers_result_has_its_inputs_symbols(programs, parts):
+    parent = in_parts(Parent()) if parts else Parent()
+    static = paddle.jit.to_static(parent, [InputSpec([None, None, HIDDEN])], full_graph=True)
     program = static.forward.concrete_program.main_program
     infer_symbolic_shapes(program)
     shapes = {op.name(): op.attrs().get("sym_shape_str", "") for op in program.global_block().ops}
     assert shapes["pd_op.data"].startswith(f"shape[S0, S1, {HIDDEN}]")
-    assert shapes["custom_op.pmo_route"].startswith("shape[S0, S1, 2]")
-    assert shapes["custom_op.pmo_fused_moe"] == shapes["pd_op.data"]
+    assert shapes["custom_op.pmo_fused_moe" if parts else "custom_op.pmo_moe_block"] == shapes["pd_op.data"]
+    assert not parts or shapes["custom_op.pmo_route"].startswith("shape[S0, S1, 2]")

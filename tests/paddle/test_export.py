@@ -25,6 +25,7 @@ MODELS = {
     "wint2.5-everything": {"dtype": "float32", "format": "wint2.5", **EVERYTHING},
     "trellis3": {"dtype": "bfloat16", "format": "trellis3"},
     "wint4": {"dtype": "float16", "format": "wint4"},
+    "adapted": {"dtype": "bfloat16", "format": "wint4", "rank": 4},
     "smoothed": {"dtype": "float32", "format": "w8a8", "calibrated": True},
 }
 SHAPES = [(1, 1), (2, 7), (3, 50), *([] if PADDLE_2 else [(0, 4)])]  # Paddle 2's matmul refuses an empty batch

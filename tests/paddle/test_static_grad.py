@@ -121,6 +121,6 @@ def test_an_export_keeps_no_preactivation(monkeypatch, tmp_path):
         rows.append(outputs[1].shape[0])
         return outputs
 
-    monkeypatch.setattr("paddle_moe_ops.ops.fused_moe.call", spy)
+    monkeypatch.setattr("paddle_moe_ops.ops.fused_call.call", spy)
     paddle.jit.save(Experts(make_case("float32")), str(tmp_path / "layer"), input_spec=specs("float32"))
     assert rows == [0]

@@ -7,7 +7,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops.reference.route import sigmoid
-from tests.support.moe_cases import TOLERANCE, assert_close, rounding_slack
+from tests.support.moe_cases import FACTORS, TOLERANCE, assert_close, rounding_slack
 from tests.support.tensors import relative_error, rounded, to_numpy, to_tensor
 
 HIDDEN = 64
@@ -21,9 +21,11 @@ EVERYTHING = {
 
 
 class Parent(paddle.nn.Layer):
-    def __init__(self, seed=0, format=None, calibrated=False, **options):
+    def __init__(self, seed=0, format=None, calibrated=False, rank=0, **options):
         super().__init__()
         self.moe = pmo.nn.MoE(HIDDEN, 64, 6, 2, **options)
+        if rank:
+            self.moe.add_lora(rank, rank / 2)
         generator = np.random.default_rng(seed)
         for tensor in self.state_dict().values():
             values = rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))
@@ -33,6 +35,19 @@ class Parent(paddle.nn.Layer):
 
     def forward(self, x):
         return self.moe(x)
+
+
+def in_parts(parent):
+    """A hook on the router makes the layer run it, the experts and the shared expert one by one."""
+    parent.moe.router.register_forward_pre_hook(lambda *_: None)
+    return parent
+
+
+def quantize_shared(parent, format):
+    if format:
+        weights = zip(("shared.w1", "shared.w2"), parent.moe.shared.expert_weights(), strict=True)
+        parent.moe.shared.adopt({name: pmo.quantize(weight[None], format) for name, weight in weights})
+    return parent
 
 
 def tokens(*leading, dtype="float32"):
@@ -54,6 +69,8 @@ def reference_arguments(moe, x):
     topk_weights, topk_ids = reference.route(logits, moe.top_k, bias=state.get("selection_bias"), **rule)
     inputs = {"x": x, "w1": w1, "w2": w2, "topk_weights": topk_weights, "topk_ids": topk_ids}
     options = {"activation": moe.activation, "formats": tuple(getattr(w, "format", None) for w in weights)}
+    if moe.lora is not None:
+        options["lora"] = (*(state[name] for name in FACTORS), moe.lora.scale)
     return inputs | options | {name: state.get(name) for name in ("b1", "b2", "smooth_scale")}
 
 
@@ -66,7 +83,7 @@ def expected(moe, x):
     state, x = {name: array.astype(np.float64) for name, array in arrays(moe).items()}, x.astype(np.float64)
     if "shared.w1" in state:
         weights = sigmoid(x @ state["shared.gate"]) if "shared.gate" in state else np.ones((*x.shape[:-1], 1))
-        shared = state["shared.w1"][None], state["shared.w2"][None]
+        shared = [to_numpy(w.dequantize() if hasattr(w, "format") else w[None]) for w in moe.shared.expert_weights()]
         y += reference.fused_moe(x, *shared, weights, np.zeros(weights.shape, int), activation=moe.activation)
     return y
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from operator import attrgetter
 
 import numpy as np
 import paddle
@@ -11,13 +12,14 @@ from paddle_moe_ops import formats, reference
 from paddle_moe_ops.formats.windows import WindowsFormat
 from paddle_moe_ops.ops.activations import KINDS
 from paddle_moe_ops.reference import scaled
-from paddle_moe_ops.reference.fused_moe import activate
+from paddle_moe_ops.reference.fused_moe import activate, adapter_updates
 from tests.support.tensors import relative_error, rounded, to_numpy, to_tensor
 from tests.support.weights import dequantized, random_quantized
 
 # Of the whole result's norm. Weights, the activation and the result may each be rounded once to a 16-bit dtype.
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 DIFFERENTIABLE = ("x", "w1", "w2", "topk_weights", "b1", "b2")
+FACTORS = ("lora.a1", "lora.b1", "lora.a2", "lora.b2")
 
 ACTIVATIONS = tuple(KINDS)
 UNGATED = tuple(name for name, kind in KINDS.items() if not kind.needs_gate)
@@ -56,6 +58,7 @@ class Case:
     x_scale: np.ndarray | None = None
     expert_mask: np.ndarray | None = None
     num_tokens: np.ndarray | None = None
+    lora: pmo.LoRA | None = None  # of arrays
 
     @classmethod
     def random(
@@ -103,6 +106,16 @@ class Case:
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
 
+    def with_lora(self, rank, second_rank=None, scale=0.7):
+        """Adapters that change the result by about a third."""
+        rng, factors = np.random.default_rng(rank), []
+        for (experts, rows, columns), r in ((self.w1.shape, rank), (self.w2.shape, second_rank or rank)):
+            factors += [
+                rng.normal(0, rows**-0.5, (experts, rows, r)),
+                rng.normal(0, r**-0.5 / 2, (experts, r, columns)),
+            ]
+        return self.but(lora=pmo.LoRA(*(factor.astype(np.float32) for factor in factors), scale))
+
     def with_leading_axes(self, *axes):
         names = {"x", "x_scale", "topk_weights", "topk_ids", "y_grad"}
         arrays = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -130,11 +143,12 @@ class Case:
     @property
     def inputs(self):
         """The arrays and weights that are present, by name."""
-        names = (name for name in self.__slots__ if name not in ("y_grad", "activation"))
+        names = (name for name in self.__slots__ if name not in ("y_grad", "activation", "lora"))
         return types.MappingProxyType({name: getattr(self, name) for name in names if getattr(self, name) is not None})
 
     def differentiable(self):
         names = [name for name in DIFFERENTIABLE if isinstance(getattr(self, name), np.ndarray)]
+        names += FACTORS if self.lora else ()
         return names if self.x_scale is None else names[1:]
 
     def tensors(self, wanted=(), device=None):
@@ -148,6 +162,10 @@ class Case:
     def arguments(self, device=None, wanted=()):
         """The keywords of fused_moe."""
         options = {"activation": self.activation} | ({} if self.x_scale is None else {"out_dtype": self.dtype})
+        if self.lora:
+            factors = zip(FACTORS, self.lora, strict=False)
+            tensors = (to_tensor(value, device or paddle.get_device(), name not in wanted) for name, value in factors)
+            options["lora"] = pmo.LoRA(*tensors, self.lora.scale)
         return self.tensors(wanted, device) | options
 
     def run(self, device=None):
@@ -161,7 +179,8 @@ class Case:
         wanted = self.differentiable() if wanted is None else wanted
         arguments = self.arguments(wanted=wanted) | tensors
         y = pmo.fused_moe(**arguments)
-        grads = paddle.grad(y, [arguments[name] for name in wanted], to_tensor(self.y_grad)) if wanted else []
+        leaves = arguments | dict(zip(FACTORS, arguments.get("lora", ()), strict=False))
+        grads = paddle.grad(y, [leaves[name] for name in wanted], to_tensor(self.y_grad)) if wanted else []
         return {"y": to_numpy(y), **dict(zip(wanted, map(to_numpy, grads), strict=True))}
 
     def reference_arguments(self):
@@ -171,7 +190,7 @@ class Case:
         if mask is not None or count is not None:
             arrays["topk_ids"] = reference.local_ids(self.topk_ids, len(arrays["w1"]), mask, count)
         formats = tuple(getattr(weight, "format", None) for weight in (self.w1, self.w2))
-        return arrays | {"activation": self.activation, "formats": formats}
+        return arrays | {"activation": self.activation, "formats": formats, "lora": self.lora}
 
     def expected(self):
         return reference.fused_moe(**self.reference_arguments(), out_dtype=self.y_grad.dtype)
@@ -194,7 +213,7 @@ class Case:
             if name == "y":
                 self.compare(actual)
             else:
-                assert actual.dtype == getattr(self, name).dtype, name
+                assert actual.dtype == attrgetter(name)(self).dtype, name
                 assert relative_error(actual, expected[name]) <= TOLERANCE[self.dtype], name
         return results
 
@@ -223,6 +242,8 @@ def rounding_slack(arguments):
         for expert in np.unique(ids[(ids >= 0) & (ids < len(w1))]):
             rows = np.flatnonzero((ids == expert).any(-1))
             u = tokens[rows] @ w1[expert].astype(float) + (0 if b1 is None else b1[expert].astype(float))
+            if arguments.get("lora"):
+                u += x.reshape(tokens.shape)[rows].astype(float) @ adapter_updates(arguments["lora"], expert)[0]
             values = activate(u, arguments["activation"], w1.shape[2] != w2.shape[1])
             values = np.abs(values if smooth_scale is None else values * smooth_scale[expert])
             scale = values.max(-1, keepdims=True) / largest

@@ -42,7 +42,8 @@ void LaunchNow(const KernelLaunch& launch, ParameterValues& parameters, Target t
 
 // Launches that are held back.
 struct Chain {
-  static constexpr int kMaxLength = 8;  // a chunk of the layer has up to that many, unless it expands its weights
+  static constexpr int kMaxLength =
+      20;  // a whole block with adapters has about that many, unless it expands its weights
 
   int length = 0;
   Target target;

@@ -23,6 +23,14 @@ bool Converted() {
   return false;
 }
 
+template <typename Convert, typename T>
+bool ReadList(PyObject* list, Convert convert, std::vector<T>& values) {
+  if (!list) return false;
+  values.resize(std::max<Py_ssize_t>(PyList_Size(list), 0));
+  for (size_t i = 0; i < values.size(); ++i) values[i] = convert(PyList_GetItem(list, i));
+  return Converted();
+}
+
 PyObject* CallBody(PyObject* body, PyObject* tuple) {
   const auto outputs = reinterpret_cast<Body*>(PyLong_AsVoidPtr(body))(reinterpret_cast<Arguments*>(tuple));
   PyObject* list = PyList_New(outputs.size());
@@ -64,11 +72,11 @@ bool Read(Arguments* arguments, size_t place, float& value) {
 }
 
 bool Read(Arguments* arguments, size_t place, std::vector<int64_t>& value) {
-  PyObject* const list = Item(arguments, place);
-  if (!list) return false;
-  value.resize(std::max<Py_ssize_t>(PyList_Size(list), 0));
-  for (size_t i = 0; i < value.size(); ++i) value[i] = PyLong_AsLongLong(PyList_GetItem(list, i));
-  return Converted();
+  return ReadList(Item(arguments, place), PyLong_AsLongLong, value);
+}
+
+bool Read(Arguments* arguments, size_t place, std::vector<float>& value) {
+  return ReadList(Item(arguments, place), PyFloat_AsDouble, value);
 }
 
 std::vector<Tensor> WithoutGil(const std::function<std::vector<Tensor>()>& body) {

@@ -19,6 +19,7 @@ bool Read(Arguments* arguments, size_t place, bool& value);
 bool Read(Arguments* arguments, size_t place, int& value);
 bool Read(Arguments* arguments, size_t place, float& value);
 bool Read(Arguments* arguments, size_t place, std::vector<int64_t>& value);
+bool Read(Arguments* arguments, size_t place, std::vector<float>& value);
 
 // Lets Python's other threads run meanwhile. Gives nothing if `body` throws.
 std::vector<Tensor> WithoutGil(const std::function<std::vector<Tensor>()>& body);

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/common/cpu/threads.h"
+#include "kernels/fused_moe/cpu/adapters.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
 #include "kernels/fused_moe/cpu/waves.h"
 #include "kernels/fused_moe/cpu/weight_gradient.h"
@@ -37,17 +38,26 @@ struct Buffers {
   Rows sums;  // first y_grad @ w2^T, then the rows of x's gradient
 };
 
+void Smooth(const MoeInputs& in, const Wave& wave, Rows sums) {
+  ForEachRow(wave, in.intermediate(), [&](int64_t row) {
+    const float* const factors = SmoothScaleOf(in, ExpertOf(in, wave.pairs[row]));
+    float* const values = sums.Row<float>(row);
+    std::transform(values, values + in.intermediate(), factors, values, std::multiplies());
+  });
+}
+
+void CopyRows(const Wave& wave, Rows from, int64_t width, Rows to) {
+  ForEachRow(wave, width, [&](int64_t row) { PMO_FOR_BEST_ISA(CopyRow)(from.From(row), width, to.From(row)); });
+}
+
 void DifferentiateActivation(const MoeInputs& in, const MoeGradients& gradients, const Wave& wave,
                              const Buffers& buffers) {
   const auto row_of = [](Rows rows, int64_t row) { return rows.data ? rows.From(row) : rows; };
   ForEachRow(wave, in.w1.columns, [&](int64_t row) {
     const int64_t pair = wave.pairs[row];
     const ActivationGradRow args{RowsOf(gradients.preactivation, in.dtype, in.w1.columns).From(pair),
-                                 row_of(buffers.sums, row).Row<float>(0),
-                                 SmoothScaleOf(in, ExpertOf(in, pair)),
-                                 in.topk_weights[pair],
-                                 row_of(buffers.weighted_activation, row),
-                                 row_of(buffers.preactivation_grad, row)};
+                                 row_of(buffers.sums, row).Row<float>(0), in.topk_weights[pair],
+                                 row_of(buffers.weighted_activation, row), row_of(buffers.preactivation_grad, row)};
     float weight_grad = PMO_FOR_BEST_ISA(ActivateRowGrad)(in, args);
     if (!gradients.topk_weights) return;
     if (in.b2) {
@@ -56,6 +66,22 @@ void DifferentiateActivation(const MoeInputs& in, const MoeGradients& gradients,
     }
     gradients.topk_weights[pair] = weight_grad;
   });
+}
+
+// What follows DifferentiateActivation, once the sums hold the rows of x's gradient, if that is wanted.
+void FinishAdapters(const MoeInputs& in, const MoeGradients& gradients, const Stages& stages, const Wave& wave,
+                    const Buffers& buffers, const Adapters& adapters) {
+  if (gradients.adapters[1].a) {
+    CopyRows(wave, buffers.weighted_activation, in.intermediate(), adapters.rows());
+    adapters.AddGradientOfA(wave, 1, gradients);
+  }
+  CopyRows(wave, buffers.preactivation_grad, in.w1.columns, adapters.rows());
+  adapters.BackThroughB(wave, 0, gradients);
+  if (gradients.x) adapters.BackThroughA(wave, 0, buffers.sums);
+  if (gradients.adapters[0].a) {
+    stages.Gather(wave, in.x, adapters.rows());
+    adapters.AddGradientOfA(wave, 0, gradients);
+  }
 }
 
 // Overwrites the sums.
@@ -75,19 +101,23 @@ void DifferentiateColumns(const MoeInputs& in, const MoeGradients& gradients, co
 
 // Tokens are not cut into chunks here: that would need a float32 copy of every expert's gradient.
 void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Device& device) {
-  const bool through_activation = gradients.x || gradients.w1 || gradients.b1;
+  const bool through_activation = gradients.through_activation();
   const bool through_w2 = through_activation || gradients.topk_weights;
   if (!through_w2 && !gradients.w2 && !gradients.b2) return;
   const Stages stages(in, device);
+  const Adapters adapters(in, stages, /*backward=*/true);
+  const bool needs_activation = gradients.w2 || gradients.w2_columns || gradients.adapters[1].a;
   const Buffers buffers{gradients.w1 ? stages.Operand(in.hidden()) : Rows{}, stages.Operand(in.hidden()),
-                        gradients.w2 || gradients.w2_columns ? stages.Operand(in.intermediate()) : Rows{},
+                        needs_activation ? stages.Operand(in.intermediate()) : Rows{},
                         through_activation ? stages.Operand(in.w1.columns) : Rows{},
                         through_w2 ? stages.Sums(std::max(in.intermediate(), in.hidden())) : Rows{}};
   const WeightGradient w1(in, stages, in.w1, gradients.w1), w2(in, stages, in.w2, gradients.w2);
   const Totals x(stages, RowsOf(gradients.x, in.dtype, in.hidden()), in.tokens);
   const Totals b1(stages, RowsOf(gradients.b1, in.dtype, in.w1.columns), in.experts);
   const Totals b2(stages, RowsOf(gradients.b2, in.dtype, in.hidden()), in.experts);
-  const Rows x_totals = x.Open(0, in.tokens), b1_totals = b1.Open(0, in.experts), b2_totals = b2.Open(0, in.experts);
+  const Rows x_totals = x.Open(0, in.tokens, gradients.adds_to_x);
+  const Rows b1_totals = b1.Open(0, in.experts), b2_totals = b2.Open(0, in.experts);
+  adapters.ZeroGradients(gradients);
   if (gradients.topk_weights) std::fill_n(gradients.topk_weights, in.pairs(), 0.f);
   if (gradients.w1_columns) {
     std::fill_n(gradients.w1_columns, in.experts * in.w1.columns, 0.f);
@@ -98,12 +128,19 @@ void FusedMoeGrad(const MoeInputs& in, const MoeGradients& gradients, const Devi
     stages.ForEachPart(wave, [&](const Wave& part) {
       stages.Gather(part, gradients.y_grad, buffers.y_grad);
       if (through_w2) stages.Project(part, buffers.y_grad, in.w2, true, buffers.sums);
+      if (through_w2 && in.smooth_scale) Smooth(in, part, buffers.sums);
+      if (through_w2 && in.adapted()) {
+        stages.Gather(part, gradients.y_grad, adapters.rows());
+        adapters.BackThroughB(part, 1, gradients);
+        adapters.BackThroughA(part, 1, buffers.sums);
+      }
       if (through_w2 || gradients.w2) DifferentiateActivation(in, gradients, part, buffers);
       if (gradients.w2) w2.Add(part, buffers.weighted_activation, buffers.y_grad);
       if (gradients.b2) AddBiasGradient(part, buffers.y_grad, in.hidden(), in.topk_weights, b2_totals);
       if (gradients.b1) AddBiasGradient(part, buffers.preactivation_grad, in.w1.columns, nullptr, b1_totals);
       if (gradients.w1_columns) DifferentiateColumns(in, gradients, stages, part, buffers);
       if (gradients.x) stages.Project(part, buffers.preactivation_grad, in.w1, true, buffers.sums);
+      if (through_activation && in.adapted()) FinishAdapters(in, gradients, stages, part, buffers, adapters);
       if (gradients.w1) {
         stages.Gather(part, in.x, buffers.tokens);
         w1.Add(part, buffers.tokens, buffers.preactivation_grad);

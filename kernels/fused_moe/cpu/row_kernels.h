@@ -8,8 +8,7 @@ namespace pmo::cpu {
 
 struct ActivationGradRow {
   Rows preactivation;
-  const float* upstream;      // y_grad @ w2^T, not yet weighted; null if only weighted_activation is wanted
-  const float* smooth_scale;  // multiplies `upstream`, unless null
+  const float* upstream;  // the activation's gradient, not yet weighted; null if only weighted_activation is wanted
   float weight;
   Rows weighted_activation, preactivation_grad;  // operands; the data of either may be null
 };

@@ -75,9 +75,7 @@ float ActivateRowGrad(const MoeInputs& in, const cpu::ActivationGradRow& row) {
     const Floats activation = gate.value * up.value;
     if (row.weighted_activation.data) StoreAt(row.weighted_activation, i, row.weight * activation, lanes);
     if (!row.upstream) return;
-    Floats upstream = Load(row.upstream + i, lanes);
-    if (row.smooth_scale) upstream *= Load(row.smooth_scale + i, lanes);
-    const Floats weighted = row.weight * upstream;
+    const Floats upstream = Load(row.upstream + i, lanes), weighted = row.weight * upstream;
     sum += upstream * activation;
     if (!row.preactivation_grad.data) return;
     StoreAt(row.preactivation_grad, i, weighted * gate.slope * up.value, lanes);

@@ -160,11 +160,15 @@ Totals::Totals(const Stages& stages, Rows tensor, int64_t rows)
       buffer_(tensor.data && tensor.dtype != DType::kFloat32 ? stages.Buffer(DType::kFloat32, rows, tensor.stride)
                                                              : Rows{}) {}
 
-Rows Totals::Open(int64_t begin, int64_t end) const {
+Rows Totals::Open(int64_t begin, int64_t end, bool adds) const {
   if (!tensor_.data) return {};
   const Rows sums = buffer_.data ? buffer_ : tensor_.From(begin);
-  ForEachRowRange(end - begin, tensor_.stride,
-                  [&](int64_t first, int64_t last) { std::fill(sums.Row<float>(first), sums.Row<float>(last), 0.f); });
+  ForEachRowRange(end - begin, tensor_.stride, [&](int64_t first, int64_t last) {
+    if (!adds) return std::fill(sums.Row<float>(first), sums.Row<float>(last), 0.f);
+    for (int64_t row = first; row < last && buffer_.data; ++row) {
+      PMO_FOR_BEST_ISA(CopyRow)(tensor_.From(begin + row), tensor_.stride, buffer_.From(row));
+    }
+  });
   return sums;
 }
 

@@ -101,8 +101,8 @@ class Totals {
  public:
   Totals(const Stages& stages, Rows tensor, int64_t rows);
 
-  // Returns zeroed sums for rows [begin, end) of the tensor.
-  Rows Open(int64_t begin, int64_t end) const;
+  // Returns sums for rows [begin, end) of the tensor. They start at zero or, with `adds`, at its values.
+  Rows Open(int64_t begin, int64_t end, bool adds = false) const;
   void Close(int64_t begin, int64_t end) const;
 
  private:

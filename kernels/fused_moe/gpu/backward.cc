@@ -4,6 +4,7 @@
 //
 // On sm_90, hidden_grad does the second and third in one.
 // Each weight's gradient is the product of its input's rows and its output's gradients.
+#include "kernels/fused_moe/gpu/adapters.h"
 #include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/triton/activate_grad_kernel.h"
 #include "kernels/fused_moe/triton/bias_grad_kernel.h"
@@ -24,26 +25,35 @@ struct Backward {
   const SortedPairs sorted;
 
   void Run() const {
-    const bool reaches_first = gradients.x || gradients.w1 || gradients.b1;
-    const bool reaches_hidden = reaches_first || gradients.topk_weights;
+    const bool reaches_hidden = gradients.through_activation() || gradients.topk_weights;
     const WeightSource weights(in, plan, device, WeightSource::Allocate(in, plan, device));
+    const Adapters adapters{in, plan, sorted, device};
     // `wide` holds y_grad, then x, then x's gradient; `narrow` the activation's gradient, then the activation.
     void* wide = NewRows(in.hidden());
     void* narrow = NewRows(in.intermediate());
-    void* preactivation_grad = reaches_first ? NewRows(in.w1.columns) : nullptr;
+    void* preactivation_grad = gradients.through_activation() ? NewRows(in.w1.columns) : nullptr;
+    void* weighted_hidden = gradients.w2 || gradients.adapters[1].a ? narrow : nullptr;
+    float* low_grads = device.Scratch<float>(in.pairs() * std::max(in.adapters[0].rank, in.adapters[1].rank));
 
     SpreadTokens(gradients.y_grad, wide);
     if (plan.fuse_gradient) {
-      BackThroughProductAndActivation(weights, wide, preactivation_grad, gradients.w2 ? narrow : nullptr);
-    } else if (reaches_hidden || gradients.w2) {
-      Results hidden_grad{};
-      if (reaches_hidden) {
-        hidden_grad = plan.exact_gradient ? Results{nullptr, device.Scratch<float>(in.pairs() * in.intermediate())}
-                                          : Results{narrow};
-        weights.Multiply({wide}, in.w2, /*transposed=*/true, hidden_grad, sorted);
+      BackThroughProductAndActivation(weights, wide, preactivation_grad, weighted_hidden);
+    } else if (reaches_hidden) {
+      const Sums hidden_grad = plan.exact_gradient ? Sums{device.Scratch<float>(in.pairs() * in.intermediate()),
+                                                          DType::kFloat32, in.intermediate()}
+                                                   : Sums{narrow, in.dtype, in.intermediate()};
+      const Results results =
+          plan.exact_gradient ? Results{nullptr, static_cast<float*>(hidden_grad.values)} : Results{narrow};
+      weights.Multiply({wide}, in.w2, /*transposed=*/true, results, sorted);
+      if (in.adapted()) {
+        adapters.ShrinkRows(1, Pass::kBackward, {gradients.y_grad, /*by_token=*/true}, low_grads);
+        adapters.AddTo(1, Pass::kBackward, hidden_grad, low_grads);
       }
-      BackThroughActivation(hidden_grad, preactivation_grad, gradients.w2 ? narrow : nullptr);
+      BackThroughActivation(results, preactivation_grad, weighted_hidden);
+    } else if (gradients.w2) {
+      BackThroughActivation({}, nullptr, weighted_hidden);
     }
+    if (in.adapted() && preactivation_grad) AdapterGradients(adapters, weighted_hidden, preactivation_grad, low_grads);
     if (gradients.w2) WeightGradient(in.w2, narrow, wide, gradients.w2);
     if (gradients.b2) BiasGradient(in.w2, wide, in.topk_weights, gradients.b2);
     if (gradients.w1) {
@@ -53,8 +63,20 @@ struct Backward {
     if (gradients.b1) BiasGradient(in.w1, preactivation_grad, nullptr, gradients.b1);
     if (gradients.x) {
       weights.Multiply({preactivation_grad}, in.w1, /*transposed=*/true, {wide}, sorted);
+      if (in.adapted()) adapters.AddTo(0, Pass::kBackward, {wide, in.dtype, in.hidden()}, low_grads);
       SumTokens(wide, gradients.x);
     }
+  }
+
+  // `low_grads` comes as the second product's, and leaves as the first's.
+  void AdapterGradients(const Adapters& adapters, const void* weighted_hidden, const void* preactivation_grad,
+                        float* low_grads) const {
+    const auto& [first, second] = gradients.adapters;
+    adapters.GradientOfA(1, {weighted_hidden}, low_grads, second.a);
+    adapters.GradientOfB(1, {gradients.y_grad, /*by_token=*/true}, in.LowsOf(1, gradients.lows), second.b);
+    adapters.ShrinkRows(0, Pass::kBackward, {preactivation_grad}, low_grads);
+    adapters.GradientOfA(0, {in.x, /*by_token=*/true}, low_grads, first.a);
+    adapters.GradientOfB(0, {preactivation_grad}, in.LowsOf(0, gradients.lows), first.b);
   }
 
   void* NewRows(int64_t width) const { return device.allocate(in.pairs() * width * SizeOf(in.dtype)); }
@@ -74,6 +96,7 @@ struct Backward {
                     {.parts = rows,
                      .rows = sorted.rows,
                      .y = sums,
+                     .adds_to_y = gradients.adds_to_x,
                      .ids = in.topk_ids,
                      .wide_ids = in.wide_ids,
                      .experts = in.experts,
@@ -90,7 +113,7 @@ struct Backward {
                          {.preactivation = gradients.preactivation,
                           .hidden_grad = hidden_grad.rounded,
                           .exact_hidden_grad = hidden_grad.exact,
-                          .smooth_scale = in.smooth_scale,
+                          .smooth_scale = in.adapted() ? nullptr : in.smooth_scale,  // else AddTo has applied it
                           .y_grad = gradients.y_grad,
                           .bias = in.b2,
                           .topk_weights = in.topk_weights,

@@ -4,7 +4,9 @@
 //   sort -> quantize_rows -> up             -> quantize_rows -> product        -> combine   w8a8 and fp8
 //   sort -> stage         -> decode_product -> activate      -> decode_product -> combine   decoded in registers
 //
-// The two products take their paths separately, so formats mix freely.
+// The two products take their paths separately, so formats mix freely. With adapters, `shrink` and `adapt` follow the
+// first product, in place of `activate`, and `shrink` and `add_low_rank` the second.
+#include "kernels/fused_moe/gpu/adapters.h"
 #include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/gpu/workspace.h"
 #include "kernels/fused_moe/triton/activate_kernel.h"
@@ -31,27 +33,56 @@ struct Chunk {
     if (plan.Decodes(in.w1)) {
       StageRows(0);
       Decode(0);
-      ActivateParts();
     } else {
       const Rows tokens = in.w1.eight_bit() && !in.x_scale ? Quantized(0) : Rows{in.x, in.x_scale};
       if (plan.spread) SpreadTokens(tokens);
       weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w); });
-      if (plan.Decodes(in.w2)) StageRows(1);
+    }
+    if (in.adapted()) {
+      AdaptFirst();
+    } else if (plan.Decodes(in.w1)) {
+      ActivateParts();
     }
     if (plan.Decodes(in.w2)) {
+      if (!plan.ActivateStages(in)) StageRows(1);
       Decode(1);
     } else {
       const Rows hidden = in.w2.eight_bit() ? Quantized(1) : Rows{workspace.hidden};
       weights.Multiply(hidden, in.w2, /*transposed=*/false, {workspace.parts[1], nullptr, EarlyWeights()}, sorted);
     }
+    if (in.adapted()) AdaptSecond();
     CombineParts();
+  }
+
+  Sums PartsOf(int product) const {
+    const ExpertWeights& w = in.WeightsOf(product);
+    return {workspace.parts[product], plan.parts[product], plan.Decodes(w) ? PaddedColumns(w) : w.columns,
+            plan.splits[product]};
+  }
+
+  // Where `up` leaves its sums, if they are needed again.
+  void* UpSums() const { return out.preactivation ? out.preactivation : workspace.parts[0]; }
+  float* Lows(int product) const { return in.LowsOf(product, out.lows ? out.lows : workspace.lows); }
+
+  void AdaptFirst() const {
+    const Adapters adapters{in, plan, sorted, device};
+    const bool decoded = plan.Decodes(in.w1);  // if not, `up` has added the bias
+    adapters.ShrinkRows(0, Pass::kForward, {in.x, /*by_token=*/true}, Lows(0));
+    adapters.AddAndActivate(decoded ? PartsOf(0) : Sums{UpSums(), in.dtype, in.w1.columns}, Lows(0),
+                            decoded ? in.b1 : nullptr, out.preactivation, workspace.hidden);
+  }
+
+  void AdaptSecond() const {
+    const Adapters adapters{in, plan, sorted, device};
+    adapters.ShrinkRows(1, Pass::kForward, {workspace.hidden}, Lows(1));
+    adapters.AddTo(1, Pass::kForward, PartsOf(1), Lows(1), EarlyWeights());
   }
 
   // An expert's result may be beyond float16 when its share of the sum is not, so it is weighted before it is rounded.
   const float* EarlyWeights() const { return in.dtype == DType::kFloat16 ? in.topk_weights : nullptr; }
 
   void StageRows(int product) const {
-    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const ExpertWeights& w = in.WeightsOf(product);
     const Scaled into = workspace.inputs[product];
     Stage::Launch(device, {in.dtype, plan.staging[product].warps},
                   {.source = product ? workspace.hidden : in.x,
@@ -66,7 +97,7 @@ struct Chunk {
   }
 
   void Decode(int product) const {
-    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const ExpertWeights& w = in.WeightsOf(product);
     const QuantizedLayout stored = w.layout();
     DecodeProduct::Launch(device, {static_cast<int>(w.format), plan.BlockM(in, w)},
                           {.staged = workspace.inputs[product].values,
@@ -117,7 +148,7 @@ struct Chunk {
   }
 
   Rows Quantized(int product) const {
-    const ExpertWeights& w = product ? in.w2 : in.w1;
+    const ExpertWeights& w = in.WeightsOf(product);
     const Scaled into = workspace.inputs[product];
     QuantizeRows::Launch(device, {static_cast<int>(w.format), in.dtype, plan.aligned, plan.few_rows},
                          {.source = product ? workspace.hidden : in.x,
@@ -148,7 +179,7 @@ struct Chunk {
     const int64_t width = in.intermediate();
     const auto hidden = triton::RaggedRows(workspace.hidden, in.pairs(), width);
     const auto kept = [&](int64_t column) {
-      const void* start = Advanced(out.preactivation, column * SizeOf(in.dtype));
+      const void* start = Advanced(UpSums(), column * SizeOf(in.dtype));
       return start ? triton::RaggedRows(start, in.pairs(), width, in.w1.columns) : hidden;  // then never used
     };
     Up::Launch(device, {w.format, in.dtype, in.gated(), plan.aligned, plan.BlockM(in, in.w1), plan.wide},
@@ -159,7 +190,7 @@ struct Chunk {
                 .w_map = w.view,
                 .w_scales = w.scales,
                 .bias = in.b1,
-                .preactivation = out.preactivation,
+                .preactivation = UpSums(),
                 .kept_gate_map = kept(0),
                 .kept_up_map = kept(in.w1.columns - width),
                 .hidden = workspace.hidden,
@@ -185,7 +216,6 @@ struct Chunk {
   }
 
   void CombineParts() const {
-    const bool decoded = plan.Decodes(in.w2);
     Combine::Launch(device, {in.dtype, plan.parts[1], plan.aligned, plan.splits[1] > 1},
                     {.parts = workspace.parts[1],
                      .rows = sorted.rows,
@@ -193,12 +223,13 @@ struct Chunk {
                      .topk_weights = in.topk_weights,
                      .part_weights = EarlyWeights() ? nullptr : in.topk_weights,
                      .y = out.y,
+                     .adds_to_y = out.adds_to_y,
                      .ids = in.topk_ids,
                      .wide_ids = in.wide_ids,
                      .experts = in.experts,
                      .top_k = in.top_k,
                      .splits = plan.splits[1],
-                     .part_width = decoded ? PaddedColumns(in.w2) : in.hidden(),
+                     .part_width = PartsOf(1).width,
                      .width = in.hidden(),
                      .pieces = CombinePieces(in, plan.splits[1], PropertiesOf(device)),
                      .tokens = in.tokens});
@@ -208,7 +239,7 @@ struct Chunk {
 void RunChunks(const MoeInputs& all_in, const MoeOutputs& all_out, const Device& device) {
   const Plan plan = ChoosePlan(all_in, all_out, PropertiesOf(device));
   Report(Pass::kForward, plan);
-  const Workspace workspace(all_in, plan, device);
+  const Workspace workspace(all_in, all_out, plan, device);
   void* const expanded = WeightSource::Allocate(all_in, plan, device);
   for (int64_t token = 0; token < all_in.tokens; token += plan.chunk_tokens) {
     const int64_t pair = token * all_in.top_k, element = SizeOf(all_in.dtype);
@@ -218,7 +249,8 @@ void RunChunks(const MoeInputs& all_in, const MoeOutputs& all_out, const Device&
     in.x_scale = Advanced(in.x_scale, token * sizeof(float));
     in.topk_weights += pair;
     in.topk_ids = Advanced(in.topk_ids, pair * (in.wide_ids ? 8 : 4));
-    const MoeOutputs out{Advanced(all_out.y, token * in.hidden() * element), all_out.preactivation};
+    MoeOutputs out = all_out;
+    out.y = Advanced(out.y, token * in.hidden() * element);
     const SortedPairs sorted = plan.sorted ? SortByExpert(in.topk_ids, in.wide_ids, in.pairs(), in.experts,
                                                           plan.tile_rows, device, workspace.sort)
                                            : SortedPairs{.max_tiles = in.top_k};

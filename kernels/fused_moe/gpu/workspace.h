@@ -25,22 +25,23 @@ struct Scaled {
 struct Workspace {
   void* sort = nullptr;
   Scaled inputs[2];
-  void* hidden = nullptr;  // [sorted rows, intermediate], unless both products decode
-  void* parts[2] = {};     // [sorted rows, splits, columns] of the second product, and of a first that decodes
+  void* hidden = nullptr;  // [sorted rows, intermediate], unless `activate` stages it
+  void* parts[2] = {};     // [sorted rows, splits, columns] of the second product, and of a first that another finishes
+  float* lows = nullptr;   // as in MoeOutputs, unless they are kept there
 
-  Workspace(const MoeInputs& in, const Plan& plan, const Device& device) {
-    Cut(in, plan, static_cast<char*>(device.allocate(Cut(in, plan, nullptr))));
+  Workspace(const MoeInputs& in, const MoeOutputs& out, const Plan& plan, const Device& device) {
+    Cut(in, out, plan, static_cast<char*>(device.allocate(Cut(in, out, plan, nullptr))));
   }
 
  private:
-  int64_t Cut(const MoeInputs& in, const Plan& plan, char* base) {
+  int64_t Cut(const MoeInputs& in, const MoeOutputs& out, const Plan& plan, char* base) {
     int64_t used = 0;
     const auto take = [&](int64_t bytes) { return Advanced(base, std::exchange(used, used + RoundUp(bytes, 256))); };
     const auto take_floats = [&](int64_t count) { return reinterpret_cast<float*>(take(count * sizeof(float))); };
     const int64_t pairs = plan.chunk_tokens * in.top_k;
     if (plan.sorted) sort = take(SortBytes(pairs, in.experts, plan.tile_rows));
     for (const int product : {0, 1}) {
-      const ExpertWeights& w = product ? in.w2 : in.w1;
+      const ExpertWeights& w = in.WeightsOf(product);
       const int64_t rows = product ? pairs : plan.chunk_tokens, steps = rows * CeilDiv(w.rows, kStepRows);
       if (plan.Decodes(w)) {
         inputs[product] = {take(steps * kStepRows * 2), take_floats(steps)};
@@ -49,7 +50,11 @@ struct Workspace {
         inputs[product] = {take(rows * w.rows), take_floats(rows)};
       }
     }
-    if (!plan.Decodes(in.w1) || !plan.Decodes(in.w2)) hidden = take(pairs * in.intermediate() * SizeOf(in.dtype));
+    if (in.adapted() && !out.preactivation) {
+      lows = take_floats(pairs * (in.adapters[0].rank + in.adapters[1].rank));
+      if (!plan.Decodes(in.w1)) parts[0] = take(pairs * in.w1.columns * SizeOf(in.dtype));
+    }
+    if (!plan.ActivateStages(in)) hidden = take(pairs * in.intermediate() * SizeOf(in.dtype));
     if (!plan.Decodes(in.w2)) parts[1] = take(pairs * in.hidden() * SizeOf(in.dtype));
     return used;
   }

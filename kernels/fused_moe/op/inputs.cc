@@ -1,5 +1,6 @@
 #include "kernels/fused_moe/op/inputs.h"
 
+#include <algorithm>
 #include <cstring>
 #include <limits>
 
@@ -9,12 +10,17 @@ namespace pmo::fused_moe_op {
 namespace {
 
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
+constexpr int kMaxRank = 256;  // MAX_RANK in paddle_moe_ops/ops/fused_moe.py
 
 // The dtype of the result, and the argument that sets it.
 struct LayerType {
   paddle::DataType dtype;
   const char* source;
 };
+
+LayerType LayerTypeOf(const Tensors& tensors, const Attributes& attributes) {
+  return {ResultType(tensors.x.dtype(), attributes.out_dtype), attributes.out_dtype ? "out_dtype" : "x"};
+}
 
 void RequireLayerType(const Tensor& tensor, const char* name, LayerType type) {
   Require(tensor.dtype() == type.dtype, name, " is ", tensor.dtype(), " but must be ", type.dtype, ", like ",
@@ -67,12 +73,18 @@ const float* CheckedSmoothScale(const Tensor& scales, const Tensor& x, const Moe
   return CheckedScales(scales, "smooth_scale", {in.experts, in.intermediate()}, {in.experts, 1, in.intermediate()}, x);
 }
 
-ExpertWeights PlainWeights(const Tensor& tensor, const char* name, LayerType type) {
+// What the routed experts' matrices are called, or the shared one's. If those are plain, they have no expert axis.
+struct Matrices {
+  const char *w1, *w2, *expert_axis;
+};
+constexpr Matrices kRouted{"w1", "w2", "experts, "}, kShared{"shared.w1", "shared.w2", ""};
+
+ExpertWeights PlainWeights(const Tensor& tensor, const char* name, const Matrices& kind, LayerType type) {
   const Shape shape = tensor.shape();
-  Require(shape.size() == 3 && Present(tensor), name, " has shape ", Printed{shape},
-          " but must have shape [experts, rows, columns], none of them 0");
+  Require(shape.size() == (*kind.expert_axis ? 3 : 2) && Present(tensor), name, " has shape ", Printed{shape},
+          " but must have shape [", kind.expert_axis, "rows, columns], none of them 0");
   RequireLayerType(tensor, name, type);
-  return {Data(tensor), Format::kPlain, shape[1], shape[2]};
+  return {Data(tensor), Format::kPlain, shape.end()[-2], shape.back()};
 }
 
 // Only on the CPU: reading a GPU's memory would make the op wait for the device.
@@ -105,25 +117,56 @@ ExpertWeights QuantizedWeights(const Tensor& tensor, const std::vector<int64_t>&
 }
 
 ExpertWeights CheckedWeights(const Tensor& tensor, const std::vector<int64_t>& format, const char* name,
-                             LayerType type) {
-  return format.empty() ? PlainWeights(tensor, name, type) : QuantizedWeights(tensor, format, name);
+                             const Matrices& kind, LayerType type) {
+  return format.empty() ? PlainWeights(tensor, name, kind, type) : QuantizedWeights(tensor, format, name);
 }
 
-void CheckWidths(const MoeInputs& in, int64_t hidden) {
-  Require(in.w1.rows == hidden, "w1 has ", in.w1.rows, " rows but must have ", hidden,
-          ", the width of x: its shape is [experts, hidden, intermediate or twice that]");
-  Require(in.w2.columns == hidden, "w2 has ", in.w2.columns, " columns but must have ", hidden,
-          ", the width of x: its shape is [experts, intermediate, hidden]");
-  Require(in.w1.columns == in.w2.rows || in.w1.columns == 2 * in.w2.rows, "w1 has ", in.w1.columns,
-          " columns but must have ", 2 * in.w2.rows, " (gated) or ", in.w2.rows, ", since w2 has ", in.w2.rows,
-          " rows");
+void CheckWidths(const MoeInputs& in, int64_t hidden, const Matrices& kind) {
+  Require(in.w1.rows == hidden, kind.w1, " has ", in.w1.rows, " rows but must have ", hidden,
+          ", the width of x: its shape is [", kind.expert_axis, "hidden, intermediate or twice that]");
+  Require(in.w2.columns == hidden, kind.w2, " has ", in.w2.columns, " columns but must have ", hidden,
+          ", the width of x: its shape is [", kind.expert_axis, "intermediate, hidden]");
+  Require(in.w1.columns == in.w2.rows || in.w1.columns == 2 * in.w2.rows, kind.w1, " has ", in.w1.columns,
+          " columns but must have ", 2 * in.w2.rows, " (gated) or ", in.w2.rows, ", since ", kind.w2, " has ",
+          in.w2.rows, " rows");
   const ActivationRow activation = RowOf(in.activation.kind);
-  Require(in.gated() || !activation.needs_gate, "w1 has ", in.w1.columns, " columns but must have ", 2 * in.w2.rows,
-          ", since ", activation.name, " is gated");
+  Require(in.gated() || !activation.needs_gate, kind.w1, " has ", in.w1.columns, " columns but must have ",
+          2 * in.w2.rows, ", since ", activation.name, " is gated");
+}
+
+Adapter CheckedAdapter(const Tensor& a, const Tensor& b, int product, const MoeInputs& in, const Tensor& x) {
+  const char *a_name = product ? "lora.a2" : "lora.a1", *b_name = product ? "lora.b2" : "lora.b1";
+  for (const auto& [factor, name] : {std::pair{&a, a_name}, {&b, b_name}}) {
+    Require(Present(*factor), name, " is empty but must be given with the other three factors");
+    Require(factor->dtype() == paddle::DataType::FLOAT32, name, " is ", factor->dtype(),
+            " but must be float32, float16 or bfloat16");
+    if (Present(x)) RequireSamePlace(*factor, name, x, "x");
+  }
+  const ExpertWeights& w = in.WeightsOf(product);
+  const Shape shape = a.shape();
+  Require(shape.size() == 3 && shape[0] == in.experts && shape[1] == w.rows, a_name, " has shape ", Printed{shape},
+          " but must have shape [", in.experts, ", ", w.rows, ", rank]");
+  Require(shape[2] <= kMaxRank, a_name, " has a rank of ", shape[2], " but must have at most ", kMaxRank);
+  RequireShape(b, b_name, {in.experts, shape[2], w.columns}, "for the rank of its other factor");
+  return {Data<float>(a), Data<float>(b), static_cast<int>(shape[2])};
+}
+
+void AddAdapters(const Tensors& tensors, const Attributes& attributes, MoeInputs& in) {
+  if (!Present(tensors.lora_a1) && !Present(tensors.lora_b1) && !Present(tensors.lora_a2) && !Present(tensors.lora_b2))
+    return;
+  Require(!HoldsBytes(tensors.x), "lora is given, so x must not be quantised already");
+  in.adapters[0] = CheckedAdapter(tensors.lora_a1, tensors.lora_b1, 0, in, tensors.x);
+  in.adapters[1] = CheckedAdapter(tensors.lora_a2, tensors.lora_b2, 1, in, tensors.x);
+  in.adapter_scale = NumberAt(attributes, Number::kAdapterScale);
 }
 
 // Returns top_k.
 int CheckRouting(const Tensor& topk_weights, const Tensor& topk_ids, const Shape& x_shape) {
+  if (!topk_weights.defined() && !topk_ids.defined()) {  // as empty optional inputs arrive
+    Require(std::count(x_shape.begin(), x_shape.end(), 0), "topk_ids is empty but x has shape ", Printed{x_shape});
+    return 1;
+  }
+  Require(topk_weights.defined() && topk_ids.defined(), "only one of topk_weights and topk_ids is empty");
   Require(topk_ids.dtype() == paddle::DataType::INT32 || topk_ids.dtype() == paddle::DataType::INT64, "topk_ids is ",
           topk_ids.dtype(), " but must be int32 or int64");
   Require(topk_weights.dtype() == paddle::DataType::FLOAT32, "topk_weights is ", topk_weights.dtype(),
@@ -172,12 +215,12 @@ MoeInputs CheckedInputs(const Tensors& tensors, const Attributes& attributes) {
 
   MoeInputs in{};
   in.dtype = CheckedFloatType(x, tensors.x_scale, attributes.out_dtype);
-  const LayerType type{ResultType(x.dtype(), attributes.out_dtype), attributes.out_dtype ? "out_dtype" : "x"};
+  const LayerType type = LayerTypeOf(tensors, attributes);
   in.x = Data(x);
   in.activation = CheckedActivation(attributes.activation, {options.begin() + !options.empty(), options.end()});
-  in.w1 = CheckedWeights(tensors.w1, attributes.w1_format, "w1", type);
-  in.w2 = CheckedWeights(tensors.w2, attributes.w2_format, "w2", type);
-  CheckWidths(in, x_shape.back());
+  in.w1 = CheckedWeights(tensors.w1, attributes.w1_format, kRouted.w1, kRouted, type);
+  in.w2 = CheckedWeights(tensors.w2, attributes.w2_format, kRouted.w2, kRouted, type);
+  CheckWidths(in, x_shape.back(), kRouted);
   in.tokens = x.numel() / in.hidden();
 
   const int64_t experts = tensors.w1.shape()[0];
@@ -189,11 +232,16 @@ MoeInputs CheckedInputs(const Tensors& tensors, const Attributes& attributes) {
   in.b2 = CheckedBias(tensors.b2, "b2", {experts, in.hidden()}, type);
   in.x_scale = CheckedTokenScales(tensors.x_scale, x, in.w1);
   in.smooth_scale = CheckedSmoothScale(tensors.smooth_scale, x, in);
+  AddAdapters(tensors, attributes, in);
 
-  in.top_k = CheckRouting(tensors.topk_weights, tensors.topk_ids, x_shape);
-  in.topk_weights = Data<float>(tensors.topk_weights);
-  in.topk_ids = Data(tensors.topk_ids);
-  in.wide_ids = tensors.topk_ids.dtype() == paddle::DataType::INT64;
+  if (Present(tensors.router_weight)) {
+    in.top_k = attributes.top_k;
+  } else {
+    in.top_k = CheckRouting(tensors.topk_weights, tensors.topk_ids, x_shape);
+    in.topk_weights = Data<float>(tensors.topk_weights);
+    in.topk_ids = Data(tensors.topk_ids);
+    in.wide_ids = in.topk_ids && tensors.topk_ids.dtype() == paddle::DataType::INT64;
+  }
 
   if (in.tokens == 0) return in;
   RequireSamePlace(tensors.w1, "w1", x, "x");
@@ -203,6 +251,28 @@ MoeInputs CheckedInputs(const Tensors& tensors, const Attributes& attributes) {
   RequireSamePlace(tensors.b1, "b1", x, "x");
   RequireSamePlace(tensors.b2, "b2", x, "x");
   return in;
+}
+
+MoeInputs CheckedSharedInputs(const Tensors& tensors, const Attributes& attributes, const MoeInputs& routed) {
+  const LayerType type = LayerTypeOf(tensors, attributes);
+  MoeInputs in{.dtype = routed.dtype, .x = routed.x, .tokens = routed.tokens, .experts = 1, .top_k = 1};
+  in.activation = routed.activation, in.all_experts = 1;
+  const auto checked = [&](const Tensor& tensor, const std::vector<int64_t>& format, const char* name) {
+    Require(Present(tensor), name, " is empty but must be given with the rest of the shared expert");
+    const ExpertWeights weights = CheckedWeights(tensor, format, name, kShared, type);
+    Require(format.empty() || tensor.shape()[0] == 1, name, " is quantised and must hold one expert");
+    if (in.tokens) RequireSamePlace(tensor, name, tensors.x, "x");
+    return weights;
+  };
+  in.w1 = checked(tensors.shared_w1, attributes.shared_w1_format, kShared.w1);
+  in.w2 = checked(tensors.shared_w2, attributes.shared_w2_format, kShared.w2);
+  CheckWidths(in, routed.hidden(), kShared);
+  return in;
+}
+
+float NumberAt(const Attributes& attributes, Number place) {
+  RequireUnused(attributes.numbers.size() != static_cast<size_t>(Number::kCount), "numbers of moe_block");
+  return attributes.numbers[static_cast<int>(place)];
 }
 
 MoeInputs Filtered(MoeInputs in, const Tensors& tensors, const Device& device) {

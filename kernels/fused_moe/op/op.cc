@@ -1,84 +1,53 @@
-// The op pmo_fused_moe. paddle_moe_ops/ops/signature.py lists its arguments.
+// The ops pmo_moe_block and, for the routed experts alone, pmo_fused_moe. paddle_moe_ops/ops/signature.py lists their
+// arguments.
 #include "kernels/common/paddle/direct_call.h"
 #include "kernels/common/paddle/gradients.h"
 #include "kernels/fused_moe/op/inputs.h"
+#include "kernels/fused_moe/op/passes.h"
 
 namespace pmo::fused_moe_op {
 namespace {
 
-MoeKernels cpu_kernels{cpu::FusedMoe, cpu::FusedMoeGrad};
+using Type = paddle::DataType;
 
-MoeKernels KernelsFor([[maybe_unused]] const Tensor& x) {
-#ifdef PADDLE_WITH_CUDA
-  if (x.is_gpu()) return {gpu::FusedMoe, gpu::FusedMoeGrad};
-#endif
-  return cpu_kernels;
+// Gives Y and, if Counts is wanted, the routing.
+std::vector<Tensor> DirectForward(const Tensors& tensors, const Attributes& attributes) {
+  for (const Tensor* floats : {&tensors.topk_weights, &tensors.x_scale, &tensors.smooth_scale, &tensors.lora_a1}) {
+    // It declines these without the cost of an error, and Python widens them.
+    if (floats->defined() && floats->dtype() != Type::FLOAT32) return {};
+  }
+  const Results out = Forward(tensors, attributes, /*direct=*/true);
+  if (!out.counts.defined()) return {out.y};
+  return {out.y, out.logits, out.weights, out.ids, out.counts};
 }
 
-// Gives Y and Preactivation. With kDirect it leaves that out, since even an empty tensor costs microseconds.
-template <bool kDirect>
-std::vector<Tensor> Forward(const Tensors& tensors, const Attributes& attributes) {
-  const Tensor& x = tensors.x;
-  for (const Tensor* floats : {&tensors.topk_weights, &tensors.x_scale, &tensors.smooth_scale}) {
-    // A direct call declines these without the cost of an error, and Python widens them.
-    if (kDirect && floats->defined() && floats->dtype() != paddle::DataType::FLOAT32) return {};
-  }
-  MoeInputs in = CheckedInputs(tensors, attributes);
-  const Device device = in.tokens > 0 ? DeviceOf(x, "x") : Device{};
-  in = Filtered(in, tensors, device);
-
-  const paddle::DataType dtype = ResultType(x.dtype(), attributes.out_dtype);
-  const Tensor y = NewOutput(x.shape(), dtype, x.place());
-  const int64_t kept_rows = attributes.wanted_gradients ? in.pairs() : 0;
-  const Tensor preactivation = kDirect ? Tensor() : NewOutput({kept_rows, in.w1.columns}, dtype, x.place());
-  if (in.tokens > 0) KernelsFor(x).forward(in, {Data(y), Data(preactivation)}, device);
-  if (kDirect) return {y};
-  return {y, preactivation};
+std::vector<Tensor> RoutedForward(const Tensors& tensors, const Attributes& attributes) {
+  const Results out = Forward(tensors, attributes, /*direct=*/false);
+  return {out.y, out.preactivation};
 }
 
-// A gradient that is not wanted is empty.
-std::vector<Tensor> Backward(const Tensors& tensors, const Attributes& attributes, const Tensor& kept_preactivation,
-                             const Tensor& y_grad) {
-  const Tensor& x = tensors.x;
-  MoeInputs in = CheckedInputs(tensors, attributes);
-  const paddle::DataType dtype = ResultType(x.dtype(), attributes.out_dtype);
-  const int wanted_bits = attributes.wanted_gradients;
-  const bool flows = Present(y_grad);
-  std::vector<Tensor> grads;
-  for (const Tensor* input : tensors.Differentiable()) {
-    const bool exists = input->defined() && (input->dtype() == dtype || grads.size() == GradientAt::topk_weights);
-    const bool wanted = exists && (!wanted_bits || wanted_bits >> grads.size() & 1);
-    grads.push_back(wanted ? NewGradient(*input, flows)
-                           : NewOutput({0}, input->defined() ? input->dtype() : dtype, x.place()));
-  }
-  if (!flows) return grads;
+std::vector<Type> BlockTypes(Type layer) {
+  return {layer, Type::FLOAT32, Type::FLOAT32, Type::INT32, Type::INT32, layer, layer, Type::FLOAT32};
+}
 
-  RequireGradientOf(y_grad, x.shape(), dtype, x, "fused_moe");
-  const Device device = DeviceOf(x, "x");
-  in = Filtered(in, tensors, device);
-  void* preactivation = Data(kept_preactivation);
-  if (!wanted_bits) {
-    preactivation = device.allocate(in.pairs() * in.w1.columns * SizeOf(in.dtype));
-    const Device again = DeviceOf(x, "x");  // whose scratch goes first
-    KernelsFor(x).forward(in, {again.allocate(x.numel() * SizeOf(in.dtype)), preactivation}, again);
+std::vector<Tensor> BlockForward(const Tensors& tensors, const Attributes& attributes) {
+  const Results out = Forward(tensors, attributes, /*direct=*/false);
+  std::vector results{
+      out.y, out.logits, out.weights, out.ids, out.counts, out.preactivation, out.shared_preactivation, out.lows};
+  const std::vector<Type> types = BlockTypes(out.y.dtype());
+  for (size_t place = 0; place < results.size(); ++place) {
+    if (!results[place].defined()) results[place] = NewOutput({0}, types[place], out.y.place());
   }
-  const MoeGradients gradients{.y_grad = Data(y_grad),
-                               .preactivation = preactivation,
-                               .x = Data(grads[GradientAt::x]),
-                               .w1 = Data(grads[GradientAt::w1]),
-                               .w2 = Data(grads[GradientAt::w2]),
-                               .b1 = Data(grads[GradientAt::b1]),
-                               .b2 = Data(grads[GradientAt::b2]),
-                               .topk_weights = Data<float>(grads[GradientAt::topk_weights])};
-  KernelsFor(x).backward(in, gradients, device);
-  return grads;
+  return results;
 }
 
 std::vector<Tensor> DoubleBackward(const Tensor&) { return NoSecondOrder("fused_moe"); }
 
 // Inference is in Paddle's raw form, because PD_INFER_SHAPE would take a std::vector<int64_t> attribute for an input's
 // shape. Paddle 2 leaves such attributes out, so the others are found by their place among the ints.
-int IntAttribute(int wanted, const std::vector<paddle::any>& attributes) {
+using RawAttributes = std::vector<paddle::any>;
+
+int IntAttribute(int wanted, const RawAttributes& attributes) {
   int place = 0;
   for (const paddle::any& attribute : attributes) {
     const int* value = paddle::any_cast<int>(&attribute);
@@ -87,49 +56,79 @@ int IntAttribute(int wanted, const std::vector<paddle::any>& attributes) {
   return 0;
 }
 
-std::vector<Shape> InferShape(const std::vector<Shape>& inputs, const std::vector<std::vector<Shape>>&,
-                              const std::vector<paddle::any>& attributes) {
+std::vector<Shape> RoutedShapes(const std::vector<Shape>& inputs, const std::vector<std::vector<Shape>>&,
+                                const RawAttributes& attributes) {
   const Shape& w1 = inputs[InputAt::w1];
   const int64_t kept_rows = IntAttribute(IntAt::wanted_gradients, attributes) ? -1 : 0;
   return {inputs[InputAt::x], {kept_rows, w1.size() == 3 ? w1[2] : -1}};
 }
 
-std::vector<paddle::DataType> InferDtype(const std::vector<paddle::DataType>& inputs,
-                                         const std::vector<std::vector<paddle::DataType>>&,
-                                         const std::vector<paddle::any>& attributes) {
-  const paddle::DataType dtype = ResultType(inputs[InputAt::x], IntAttribute(IntAt::out_dtype, attributes));
+std::vector<Shape> BlockShapes(const std::vector<Shape>& inputs, const std::vector<std::vector<Shape>>& lists,
+                               const RawAttributes& attributes) {
+  const Shape &x = inputs[InputAt::x], &router = inputs[InputAt::router_weight], open{-1};
+  const Shape preactivation = RoutedShapes(inputs, lists, attributes)[1];
+  if (router.size() != 2) return {x, {0}, {0}, {0}, {0}, preactivation, open, open};
+  const Shape chosen = WithLastAxis(x, IntAttribute(IntAt::top_k, attributes));
+  return {x, WithLastAxis(x, router[1]), chosen, chosen, {router[1]}, preactivation, open, open};
+}
+
+std::vector<Type> RoutedDtypes(const std::vector<Type>& inputs, const std::vector<std::vector<Type>>&,
+                               const RawAttributes& attributes) {
+  const Type dtype = ResultType(inputs[InputAt::x], IntAttribute(IntAt::out_dtype, attributes));
   return {dtype, dtype};
+}
+
+std::vector<Type> BlockDtypes(const std::vector<Type>& inputs, const std::vector<std::vector<Type>>& lists,
+                              const RawAttributes& attributes) {
+  return BlockTypes(RoutedDtypes(inputs, lists, attributes)[0]);
 }
 
 }  // namespace
 
-// For tests, which run the GPU's host code on CPU tensors: these take the place of the CPU kernels, or null restores
-// them.
-PMO_EXPORT void pmo_replace_cpu_kernels(const MoeKernels* kernels) {
-  cpu_kernels = kernels ? *kernels : MoeKernels{cpu::FusedMoe, cpu::FusedMoeGrad};
-}
-
-PMO_EXPORT_DIRECT_CALL(pmo_fused_moe, FlatForward<Forward<true>>)
+PMO_EXPORT_DIRECT_CALL(pmo_fused_moe, PmoFusedMoe::FlatForward<DirectForward>)
+PMO_EXPORT_DIRECT_CALL(pmo_moe_block, PmoMoeBlock::FlatForward<DirectForward>)
 
 }  // namespace pmo::fused_moe_op
 
 namespace op = pmo::fused_moe_op;
+using op::PmoFusedMoe, op::PmoMoeBlock;
+using paddle::Grad;
 
 PD_BUILD_OP(pmo_fused_moe)
-    .Inputs(op::InputNames())
+    .Inputs(PmoFusedMoe::InputNames())
     .Outputs({"Y", "Preactivation"})
-    .Attrs(op::AttributeNames())
-    .SetKernelFn(PD_KERNEL(op::FlatForward<op::Forward<false>>))
-    .SetInferShapeFn(op::InferShape)
-    .SetInferDtypeFn(op::InferDtype);
+    .Attrs(PmoFusedMoe::AttributeNames())
+    .SetKernelFn(PD_KERNEL(PmoFusedMoe::FlatForward<op::RoutedForward>))
+    .SetInferShapeFn(op::RoutedShapes)
+    .SetInferDtypeFn(op::RoutedDtypes);
 
 PD_BUILD_GRAD_OP(pmo_fused_moe)
-    .Inputs(op::InputNames("Preactivation", paddle::Grad("Y")))
-    .Outputs(op::GradientNames())
-    .Attrs(op::AttributeNames())
-    .SetKernelFn(PMO_GRADIENT_KERNEL(op::FlatBackward<op::Backward>));
+    .Inputs(PmoFusedMoe::InputNames("Preactivation", Grad("Y")))
+    .Outputs(PmoFusedMoe::GradientNames())
+    .Attrs(PmoFusedMoe::AttributeNames())
+    .SetKernelFn(PMO_GRADIENT_KERNEL(PmoFusedMoe::FlatBackward<op::Backward>));
 
 PD_BUILD_DOUBLE_GRAD_OP(pmo_fused_moe)
     .Inputs({"X"})
-    .Outputs(op::GradientNames(paddle::Grad(paddle::Grad("Y"))))
+    .Outputs(PmoFusedMoe::GradientNames(Grad(Grad("Y"))))
+    .SetKernelFn(PMO_GRADIENT_KERNEL(op::DoubleBackward));
+
+PD_BUILD_OP(pmo_moe_block)
+    .Inputs(PmoMoeBlock::InputNames())
+    .Outputs({"Y", "Logits", "Weights", "Ids", "Counts", "Preactivation", "SharedPreactivation", "Lows"})
+    .Attrs(PmoMoeBlock::AttributeNames())
+    .SetKernelFn(PD_KERNEL(PmoMoeBlock::FlatForward<op::BlockForward>))
+    .SetInferShapeFn(op::BlockShapes)
+    .SetInferDtypeFn(op::BlockDtypes);
+
+PD_BUILD_GRAD_OP(pmo_moe_block)
+    .Inputs(PmoMoeBlock::InputNames("Logits", "Weights", "Ids", "Preactivation", "SharedPreactivation", "Lows",
+                                    Grad("Y"), Grad("Logits"), Grad("Weights")))
+    .Outputs(PmoMoeBlock::GradientNames())
+    .Attrs(PmoMoeBlock::AttributeNames())
+    .SetKernelFn(PMO_GRADIENT_KERNEL(PmoMoeBlock::FlatBackward<op::Backward>));
+
+PD_BUILD_DOUBLE_GRAD_OP(pmo_moe_block)
+    .Inputs({"X"})
+    .Outputs(PmoMoeBlock::GradientNames(Grad(Grad("Y")), Grad(Grad("Logits")), Grad(Grad("Weights"))))
     .SetKernelFn(PMO_GRADIENT_KERNEL(op::DoubleBackward));

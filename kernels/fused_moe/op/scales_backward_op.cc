@@ -6,9 +6,8 @@
 namespace pmo::fused_moe_op {
 namespace {
 
-std::vector<Tensor> ColumnGradients(const Tensors& tensors, const Attributes& attributes, const Tensor& preactivation,
-                                    const Tensor& y_grad) {
-  const Tensor& x = tensors.x;
+std::vector<Tensor> ColumnGradients(const Tensors& tensors, const Attributes& attributes, const GradientInputs& given) {
+  const Tensor &x = tensors.x, &preactivation = given.preactivation, &y_grad = given.y_grad;
   const Device device = DeviceOf(x, "x");
   const MoeInputs in = Filtered(CheckedInputs(tensors, attributes), tensors, device);
   Require(x.is_cpu() && in.tokens > 0 && !in.x_scale && !in.smooth_scale,
@@ -48,9 +47,9 @@ std::vector<Type> InferDtype(const std::vector<Type>& inputs, const std::vector<
 namespace op = pmo::fused_moe_op;
 
 PD_BUILD_OP(pmo_scales_backward)
-    .Inputs(op::InputNames("Preactivation", "YGrad"))
+    .Inputs(op::PmoFusedMoe::InputNames("Preactivation", "YGrad"))
     .Outputs({"XGrad", "TopkWeightsGrad", "W1ColumnsGrad", "W2ColumnsGrad"})
-    .Attrs(op::AttributeNames())
-    .SetKernelFn(PD_KERNEL(op::FlatBackward<op::ColumnGradients>))
+    .Attrs(op::PmoFusedMoe::AttributeNames())
+    .SetKernelFn(PD_KERNEL(op::PmoFusedMoe::FlatBackward<op::ColumnGradients>))
     .SetInferShapeFn(op::InferShape)
     .SetInferDtypeFn(op::InferDtype);

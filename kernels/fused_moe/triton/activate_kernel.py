@@ -8,19 +8,8 @@ from kernels.codegen.declaration import Kernel, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, prefetch, present
 from kernels.formats.rotation import has_rotation
 from kernels.fused_moe.triton import staging
-from kernels.fused_moe.triton.epilogue import epilogue, keep_by_pointer
+from kernels.fused_moe.triton.epilogue import epilogue, keep_by_pointer, sum_splits
 from kernels.fused_moe.triton.pairs import expert_of, looked_up, weight_of
-
-MAX_SPLITS = tl.constexpr(4)
-
-
-@triton.jit
-def _sum_splits(parts, split_stride, splits, mask):
-    total = tl.load(parts, mask, other=0.0).to(tl.float32)
-    if parts.dtype.element_ty == tl.float32:  # 16-bit sums are never split
-        for split in tl.static_range(1, MAX_SPLITS):  # unrolled, so that all the loads are in flight together
-            total += tl.load(parts + split * split_stride, mask & (split < splits), other=0.0)
-    return total
 
 
 @triton.jit
@@ -29,8 +18,8 @@ def _activated(source, column):
     width, gated = layer[2:4]
     inside = column < width
     parts += row * splits * part_width + column
-    gate = _sum_splits(parts, part_width, splits, inside)
-    up = _sum_splits(parts + width, part_width, splits, inside & (gated != 0))
+    gate = sum_splits(parts, part_width, splits, inside)
+    up = sum_splits(parts + width, part_width, splits, inside & (gated != 0))
     return epilogue(layer, expert, column, gate, up, keep_by_pointer, (row, inside))[0]
 
 

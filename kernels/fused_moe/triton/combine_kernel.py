@@ -33,6 +33,7 @@ def combine(
     topk_weights,  # [pairs], for the biases
     part_weights,  # the same for `parts`, or null if those need none
     y,  # [tokens, width]
+    adds_to_y,
     ids, wide_ids, experts, top_k, splits, part_width, width,
     pieces,  # programs to a token; each looks up all its terms, which costs more than summing a block
     SPLIT: tl.constexpr, TERMS: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
@@ -51,15 +52,18 @@ def combine(
                 expert = expert_of(ids, tl.cast(pair, tl.int32), token >= 0, wide_ids, experts).to(tl.int64)
                 biases = tl.load(bias + expert * width + column, (expert >= 0) & (column < width), other=0.0)
                 total += biases.to(tl.float32) * tl.load(topk_weights + pair, expert >= 0, other=0.0)
-        tl.store(y + token.to(tl.int64) * width + column, total, column < width)
+        place = y + token.to(tl.int64) * width + column
+        if adds_to_y:
+            total += tl.load(place, column < width, other=0.0).to(tl.float32)
+        tl.store(place, total, column < width)
 
 
 KERNEL = Kernel(
     combine,
     arguments=dict(
         parts="*PARTS%16", rows="*i32", bias="*DTYPE%16?", topk_weights="*fp32", part_weights="*fp32", y="*DTYPE%16?",
-        ids="*i32", wide_ids="i32", experts="i32", top_k="i32", splits="i32", part_width="i32%8?", width="i32%8?",
-        pieces="i32",
+        adds_to_y="i32", ids="*i32", wide_ids="i32", experts="i32", top_k="i32", splits="i32", part_width="i32%8?",
+        width="i32%8?", pieces="i32",
     ),
     variants=[
         *variants(

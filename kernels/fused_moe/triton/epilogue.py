@@ -6,6 +6,17 @@ import triton.language as tl
 from kernels.activations.activate import activate
 from kernels.common.gpu.device_functions import present
 
+MAX_SPLITS = tl.constexpr(4)
+
+
+@triton.jit
+def sum_splits(parts, split_stride, splits, mask):
+    total = tl.load(parts, mask, other=0.0).to(tl.float32)
+    if parts.dtype.element_ty == tl.float32:  # 16-bit sums are never split
+        for split in tl.static_range(1, MAX_SPLITS):  # unrolled, so that all the loads are in flight together
+            total += tl.load(parts + split * split_stride, mask & (split < splits), other=0.0)
+    return total
+
 
 @triton.jit
 def keep_by_pointer(layer, place, column, gate, up):

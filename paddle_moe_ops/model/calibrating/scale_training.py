@@ -17,7 +17,7 @@ from paddle_moe_ops.model.parts import frozen, probabilities
 from paddle_moe_ops.model.stored_model import StoredModel
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn.axes import QUANTIZABLE
-from paddle_moe_ops.ops.fused_moe import Options
+from paddle_moe_ops.ops.fused_call import Options
 from paddle_moe_ops.ops.scale_gradients import fused_moe_with_scales
 from paddle_moe_ops.ops.signature import Tensors
 from paddle_moe_ops.quant.scales import column_scales, set_column_scales

@@ -8,6 +8,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 from tests.kernels.triton_kernels import host_library
 from tests.kernels.triton_kernels.driver import Driver
+from tests.support import hooks
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +19,13 @@ def library(tmp_path_factory):
 @pytest.fixture(scope="session")
 def driver(library):
     return Driver(library, library.with_name("usual.so"))
+
+
+@pytest.fixture(autouse=True)
+def _nan_in_new_memory():
+    hooks.poison(0xFF)
+    yield
+    hooks.poison(None)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 // Stands in for what the GPU's host code needs of the CUDA runtime and of .cu files. driver.py is the other side.
 #include "kernels/common/gpu/driver.h"
 #include "kernels/common/gpu/launch.h"
-#include "kernels/fused_moe/fused_moe.h"
+#include "kernels/fused_moe/block.h"
 #include "kernels/pairs/sort.h"
 
 namespace pmo::gpu {
@@ -34,7 +34,7 @@ SortedPairs SortByExpert(const void* ids, bool wide_ids, int pairs, int experts,
 }
 
 PMO_EXPORT const MoeKernels* open_gpu(int arch, int multiprocessors, void* (*driver)(const char*)) {
-  static const MoeKernels kernels{FusedMoe, FusedMoeGrad};
+  static const MoeKernels kernels{FusedMoe, FusedMoeGrad, Logits, LogitsGrad};
   properties = {arch, multiprocessors}, find_in_driver = driver;
   return &kernels;
 }

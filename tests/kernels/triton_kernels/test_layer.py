@@ -9,11 +9,12 @@ import paddle_moe_ops as pmo
 from kernels.fused_moe.triton.hopper import routing_grad_kernel
 from paddle_moe_ops.formats import trellis
 from paddle_moe_ops.reference import scaled
+from tests.kernels.triton_kernels.cases import check_forward, check_gradients, ragged
 from tests.kernels.triton_kernels.driver import Driver
 from tests.kernels.triton_kernels.interpreter import array_at, interpret
 from tests.support import hooks
 from tests.support.hooks import DECODE, EXPAND
-from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, GROUPED, RANDOM_BITS, WEIGHT_ONLY, WINT2_FAMILY, Case
+from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, GROUPED, RANDOM_BITS, WEIGHT_ONLY, WINT2_FAMILY
 from tests.support.tensors import assert_same_bits, to_numpy
 from tests.support.weights import TRELLISES
 
@@ -25,34 +26,6 @@ DECODED = [
     *RANDOM_BITS,
     *GROUPED,
 ]
-
-
-@pytest.fixture(autouse=True)
-def _nan_in_new_memory():
-    hooks.poison(0xFF)
-    yield
-    hooks.poison(None)
-
-
-def ragged(dtype, tokens, hidden, intermediate, kinds=("plain", "plain"), biases=True, **options):
-    """It has a pair with no expert, a repeated id and an idle expert."""
-    case = Case.random(
-        tokens, hidden, intermediate, 4, 3, dtype, kind=kinds[0], w2_kind=kinds[1], biases=biases, **options
-    )
-    ids = np.random.default_rng(tokens).choice([0, 1, 3], (tokens, 3)).astype(np.int64 if tokens % 2 else np.int32)
-    ids[0], ids[1:2, 0] = (3, 2**32 if tokens % 2 else 4, 3), -1
-    return case.but(topk_ids=ids).safe_from_jumps()
-
-
-def check_forward(case, **plan):
-    with hooks.confirmed_plan(**plan):
-        case.check()
-
-
-def check_gradients(case, **plan):
-    """These also show that the forward pass kept the right pre-activation."""
-    with hooks.confirmed_plan(**plan):
-        case.check_gradients()
 
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, pmo.Activation("swiglu_clamped", limit=2.5, alpha=1)], ids=str)
@@ -241,7 +214,7 @@ def test_a_driver_older_than_the_build_launches_one_by_one(library, tmp_path, la
     assert gpu.graph_launches == graphs
 
 
-@pytest.mark.parametrize("script", ["(11w11)", "(11(11)11)1", "(1(w1)1)", "(112211)", "(11111111111w)", "1(1)w"])
+@pytest.mark.parametrize("script", ["(11w11)", "(11(11)11)1", "(1(w1)1)", "(112211)", f"({23 * '1'}w)", "1(1)w"])
 def test_nothing_overtakes_a_held_launch(interpreted, script):
     """A digit is a launch on that stream, brackets hold launches back, and `w` is other work."""
     gpu, text = interpreted(80), ctypes.create_string_buffer(script.encode())

@@ -152,7 +152,7 @@ def test_the_preactivation_is_kept_only_for_a_backward_pass(device, monkeypatch)
         return outputs
 
     for name in ("call", "call_directly"):
-        monkeypatch.setattr(f"paddle_moe_ops.ops.fused_moe.{name}", spy)
+        monkeypatch.setattr(f"paddle_moe_ops.ops.fused_call.{name}", spy)
     case = Case.random(10, 32, 16, 3, 2, "float32", biases=True)
     pmo.fused_moe(**case.tensors(["x"]))
     pmo.fused_moe(**case.tensors())

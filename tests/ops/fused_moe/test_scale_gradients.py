@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops.ops.fused_moe import Options
+from paddle_moe_ops.ops.fused_call import Options
 from paddle_moe_ops.ops.scale_gradients import fused_moe_with_scales
 from paddle_moe_ops.ops.signature import Tensors
 from tests.support.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor

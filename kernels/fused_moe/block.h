@@ -1,0 +1,65 @@
+// A whole MoE block, put together from either device's kernels: the router, the routed experts and the shared one.
+#pragma once
+
+#include <optional>
+
+#include "kernels/fused_moe/fused_moe.h"
+#include "kernels/fused_moe/router.h"
+#include "kernels/route/counts.h"
+#include "kernels/route/route_grad.h"
+
+namespace pmo {
+
+// The kernels that multiply. A test may replace them.
+struct MoeKernels {
+  MoeForward* forward;
+  MoeBackward* backward;
+  RouterForward* logits;
+  RouterBackward* logits_grad;
+};
+
+struct BlockKernels : MoeKernels {
+  decltype(cpu::Route)* route;
+  decltype(cpu::RouteGrad)* route_grad;
+  decltype(cpu::RouteToOneExpert)* route_to_one_expert;
+  decltype(cpu::CountPairs)* count_pairs;
+  void (*together)(const std::function<void()>& body);  // runs `body`, and may submit its launches as one
+};
+
+// Each part's tokens are positive, and equal.
+struct Block {
+  MoeInputs routed;  // with a router, it has no topk_weights or topk_ids yet
+  std::optional<RouterInputs> router;
+  RouteArgs choice;                         // how to route, without the logits and the results
+  const bool* token_mask;                   // [tokens] or null: those that are counted
+  std::optional<MoeInputs> shared;          // of one expert, and with no topk_weights or topk_ids
+  std::optional<RouterInputs> shared_gate;  // its one logit's sigmoid weights the shared expert
+};
+
+// What a block gives beside y. The first three are there if it has a router.
+struct BlockResults {
+  float *logits, *weights;
+  int32_t* ids;
+  int32_t* counts;  // [experts], or null if it is not wanted
+  // For the gradient, or null: see MoeOutputs.
+  void *preactivation, *shared_preactivation;
+  float* lows;
+};
+
+// Null stands for a gradient that is not wanted, or that has not arrived. With no y_grad, only the router's are
+// written.
+struct BlockGradients {
+  const void* y_grad;
+  const float *logits_grad, *weights_grad;
+  MoeGradients routed, shared;  // of each, those of the inputs; `shared.x` is not read
+  void* router_x;               // routed.x, if the router reads the experts' tokens
+  void *router_weight, *router_bias, *shared_gate;
+};
+
+void RunBlock(const Block& block, void* y, const BlockResults& results, const BlockKernels& kernels,
+              const Device& device);
+
+void RunBlockBackward(const Block& block, const BlockResults& results, const BlockGradients& gradients,
+                      const BlockKernels& kernels, const Device& device);
+
+}  // namespace pmo

@@ -1,0 +1,128 @@
+"""The layer as one op, beside the same layer run in parts."""
+
+import re
+
+import numpy as np
+import paddle
+import pytest
+from paddle.static import InputSpec
+
+import paddle_moe_ops as pmo
+from paddle_moe_ops._paddle.version import PADDLE_2
+from paddle_moe_ops.ops import fused_call
+from tests.support.layer_cases import (
+    EVERYTHING,
+    HIDDEN,
+    Parent,
+    assert_all_close,
+    check,
+    gradients,
+    in_parts,
+    quantize_shared,
+    tokens,
+)
+from tests.support.moe_cases import TOLERANCE
+from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
+
+BLOCKS = {
+    "bare": {},
+    "everything": EVERYTHING,
+    "ungated shared": {"shared_intermediate_size": 64, "renormalize": False, "router_dtype": "float32"},
+    "groups": {"scoring": "sigmoid", "num_groups": 3, "top_groups": 2, "scale": 2.5, "selection_bias": True},
+    "adapted": {"format": "wint4", "rank": 4, **EVERYTHING},
+}
+
+
+@pytest.fixture
+def ops(monkeypatch):
+    """The names of the fused ops that run."""
+    names = []
+    for way in ("call", "call_directly"):
+        run = getattr(fused_call, way)
+        monkeypatch.setattr(fused_call, way, lambda name, *rest, run=run: names.append(name) or run(name, *rest))
+    return names
+
+
+@pytest.mark.parametrize("count", [1, 70])
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("block", BLOCKS)
+def test_one_op_does_what_the_parts_do(device, poisoned, ops, block, dtype, count):
+    options, x = BLOCKS[block] | {"dtype": dtype}, tokens(count, dtype=dtype)
+    with paddle.no_grad():
+        check(Parent(**options), x)
+    found = gradients(Parent(**options), x)
+    assert ops == ["pmo_moe_block"] * 2
+    poisoned(lambda: list(gradients(Parent(**options), x).values()))
+    # The parts' results are compared in float32, where they round nothing in between.
+    exact = in_parts(Parent(**options)).to(dtype="float32")
+    assert_all_close(found, gradients(exact, x.astype(np.float32)), TOLERANCE[dtype] * (1 if count > 1 else 3))
+
+
+@pytest.mark.parametrize("formats", [(None, "wint8"), ("wint2", "wint4"), ("wint4", "trellis3")])
+def test_formats_mix(device, formats):
+    parent = quantize_shared(Parent(format=formats[0], **EVERYTHING | {"shared_intermediate_size": 64}), formats[1])
+    check(parent, tokens(9))
+    found = gradients(parent, tokens(9))
+    parent.clear_gradients()
+    assert_all_close(found, gradients(in_parts(parent), tokens(9)), TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("used", [("logits",), ("weights",), ("logits", "weights"), ("y", "logits", "weights")])
+def test_gradients_of_the_routing(device, used):
+    def solve(parent):
+        x = to_tensor(tokens(3, 11), stop_gradient=False)
+        y, routing = parent.moe(x, return_routing=True)
+        outputs = [(routing._asdict() | {"y": y})[name] for name in used]
+        incoming = [np.cos(np.arange(np.prod(out.shape), dtype=np.float32)).reshape(out.shape) for out in outputs]
+        leaves = [x, parent.moe.router.weight, parent.moe.router.bias]
+        return dict(enumerate(map(to_numpy, paddle.grad(outputs, leaves, [*map(to_tensor, incoming)]))))
+
+    assert_all_close(solve(Parent(**EVERYTHING)), solve(in_parts(Parent(**EVERYTHING))), TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("trained", ["router.weight", "router.bias", "shared.gate", "shared.w2", "b2"])
+def test_one_parameter_trains_alone(device, poisoned, trained):
+    def solve(parent):
+        for name, parameter in parent.moe.named_parameters():
+            parameter.stop_gradient = name != trained
+        parent(to_tensor(tokens(9))).backward(to_tensor(tokens(9)))
+        return [to_numpy(dict(parent.moe.named_parameters())[trained].grad)]
+
+    (found,), (expected,) = poisoned(lambda: solve(Parent(**EVERYTHING))), solve(in_parts(Parent(**EVERYTHING)))
+    assert_all_close({trained: found}, {trained: expected}, TOLERANCE["float32"])
+
+
+def test_masked_tokens_are_not_counted(device):
+    mask = np.random.default_rng(0).integers(0, 2, (3, 11))
+    _, routing = Parent().moe(to_tensor(tokens(3, 11)), return_routing=True, token_mask=to_tensor(mask))
+    counted = to_numpy(routing.ids)[mask == 1]
+    assert_same_bits(to_numpy(routing.counts), np.bincount(counted.ravel(), minlength=6).astype(np.int32))
+
+
+@pytest.mark.parametrize("part", ["router", "shared"])
+def test_a_hook_on_a_part_is_called_until_it_is_removed(ops, part):
+    layer, x, seen = Parent(**EVERYTHING).moe, to_tensor(tokens(9)), []
+    hook = getattr(layer, part).register_forward_post_hook(lambda _, inputs, result: seen.append(result.shape))
+    layer(x)
+    hook.remove()
+    layer(x)
+    assert seen == [[9, 6 if part == "router" else HIDDEN]]
+    assert ops == ["pmo_fused_moe", "pmo_fused_moe", "pmo_moe_block"]
+
+
+def test_a_subclass_still_chooses_its_own_experts():
+    class FirstTwo(pmo.nn.MoE):
+        def choose_experts(self, logits):
+            return super().choose_experts(logits * 0)
+
+    _, routing = FirstTwo(HIDDEN, 16, 6, 2)(to_tensor(tokens(9)), return_routing=True)
+    assert to_numpy(routing.counts).tolist() == [9, 9, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("block", ["everything", "adapted"])
+def test_an_export_computes_with_one_op(block, tmp_path):
+    paddle.jit.save(Parent(**BLOCKS[block]), str(tmp_path / "model"), [InputSpec([None, HIDDEN], "float32")])
+    program = paddle.jit.load(str(tmp_path / "model")).program()
+    names = [op.type if PADDLE_2 else op.name() for op in program.global_block().ops]
+    plumbing = re.compile(r"(\w+\.)?(data|feed|fetch|parameter|empty|full|full_int_array|scale|reshape2|shadow_output)")
+    assert [name.removeprefix("custom_op.") for name in names if not plumbing.fullmatch(name)] == ["pmo_moe_block"]
