@@ -1,5 +1,6 @@
 """Every variant of every kernel compiles for each GPU that the default build serves, and so does its launcher."""
 
+import json
 import os
 import re
 import shlex
@@ -69,3 +70,14 @@ def test_each_sm_8x_has_every_variant_within_its_shared_memory(folder, kernel, g
 def test_launcher_compiles(folder, kernel):
     result = run(*shlex.split(find_cxx()), "-std=c++17", "-fsyntax-only", "-I.", folder / kernel.with_suffix(".cc"))
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("arch", "last_served"), [(80, 89), (120, 120)])
+def test_small_tiles_pipeline_their_weights_off_hopper(arch, last_served):
+    result = run(sys.executable, "-m", "tests.kernels.small_tile_loads", arch)
+    assert result.returncode == 0, result.stderr
+    tiles = [*map(json.loads, result.stdout.splitlines())]
+    assert len(tiles) == 8
+    for tile in tiles:
+        assert tile["asynchronous"] > 0 and tile["through_registers"] == 0
+        assert tile["stages"] >= 3 and tile["last_arch"] == last_served

@@ -21,12 +21,19 @@ def unquantized(tiles: list[Variant]) -> list[Variant]:
     return [{**entry, "FORMAT": 0, "OPERAND": entry["DTYPE"]} for entry in tiles]
 
 
-def swapped(*sizes: tuple[int, int, int, int, int]) -> list[Variant]:
-    return unquantized(variants([tile(*size, swap=True) for size in sizes], SIXTEEN_BITS))
+def small_tiles(*sizes: tuple[int, int, int, int, int]) -> list[Variant]:
+    """Of up to 64 rows, given as on sm_90, where they are swapped.
+
+    Elsewhere Triton would not pipeline the loads of swapped weights, and a stage holds 16 KiB of them, so that three
+    or more fit a consumer card's shared memory.
+    """
+    hopper = [{**tile(*size, swap=True), "only_arch": 90} for size in sizes]
+    others = [tile(rows, columns, 8192 // columns, warps, max(stages, 4)) for rows, columns, _, warps, stages in sizes]
+    return unquantized(variants([*hopper, *others], SIXTEEN_BITS))
 
 
 def plain_variants(large: Variant) -> list[Variant]:
-    """Besides the `swapped` ones. `large` is the tile of 128 rows on sm_90.
+    """Besides the `small_tiles`. `large` is the tile of 128 rows on sm_90.
 
     float32 gets no tensor cores, and odd sizes no vector loads.
     """

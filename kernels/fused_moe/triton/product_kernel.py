@@ -58,10 +58,10 @@ def product(
 
 _LARGE = dict(function=large_product, **pipeline.TILE)
 _PLAIN = [
-    *grouped.swapped((16, 128, 64, 4, 5), (32, 128, 64, 4, 5), (64, 128, 64, 4, 4)),
+    *grouped.small_tiles((16, 128, 64, 4, 5), (32, 128, 64, 4, 5), (64, 128, 64, 4, 4)),
     *grouped.plain_variants(_LARGE),
 ]
-_NARROW = grouped.swapped((16, 64, 128, 4, 5))  # for when the usual tiles would not fill the GPU
+_NARROW = grouped.small_tiles((16, 64, 128, 4, 5))  # for when the usual tiles would not fill the GPU
 _BLOCK_K = "128 if FORMAT else 64"
 KERNEL = Kernel(
     product,

@@ -66,9 +66,13 @@ def up(
 
 
 _LARGE = dict(function=large_up, **pipeline.TILE)
-_USUAL = [*grouped.swapped((16, 128, 64, 4, 5)), *grouped.plain_variants(_LARGE), *grouped.eight_bit_variants(_LARGE)]
+_USUAL = [
+    *grouped.small_tiles((16, 128, 64, 4, 5)),
+    *grouped.plain_variants(_LARGE),
+    *grouped.eight_bit_variants(_LARGE),
+]
 # Memory serves longer pieces of a row faster, and a gated tile reads two.
-_WIDE = grouped.swapped((16, 256, 64, 8, 5), (32, 256, 64, 8, 3), (64, 256, 64, 8, 4))
+_WIDE = grouped.small_tiles((16, 256, 64, 8, 5), (32, 256, 64, 8, 3), (64, 256, 64, 8, 4))
 _RESULTS = "DTYPE[1, 1, 64, 128]"
 KERNEL = Kernel(
     up,
