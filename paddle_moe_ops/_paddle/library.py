@@ -50,8 +50,8 @@ def cpu_instructions() -> str:
     """The instruction set that the CPU kernels use: the processor's best, capped by PADDLE_MOE_OPS_ISA."""
     number: int = ctypes.CDLL(str(_LIBRARY)).pmo_best_isa()
     if number < 0:
-        raise ValueError("PADDLE_MOE_OPS_ISA must be portable, avx2 or avx512")
-    return ("portable", "AVX2", "AVX-512")[number]  # in the order of Isa in kernels/common/cpu/isa.h
+        raise ValueError("PADDLE_MOE_OPS_ISA must be portable, avx2, avx512 or amx")
+    return ("portable", "AVX2", "AVX-512", "AMX")[number]
 
 
 def cpu_threads() -> int:

@@ -72,6 +72,11 @@ def plan_for(arch, format_id, tokens, hidden, intermediate, experts, top_k, dtyp
     return _plan_from(_LIBRARY.pmo_plan_for, backward, arch, 132, FLOATS.index(dtype), format_id, *sizes)
 
 
+def assume_amx():
+    """Make the CPU kernels run AMX instructions from now on, whatever the processor has."""
+    _LIBRARY.pmo_assume_amx()
+
+
 def fault_in(address, size):
     """Brings in a buffer's huge pages as the CPU kernels do."""
     _LIBRARY.pmo_fault_in(ctypes.c_void_p(address), ctypes.c_int64(size))

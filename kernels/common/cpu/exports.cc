@@ -14,10 +14,10 @@ PMO_EXPORT int pmo_thread_count() {
   }
 }
 
-// -1 if the setting is invalid.
+// An Isa, or one more than the last for AMX. -1 if the setting is invalid.
 PMO_EXPORT int pmo_best_isa() {
   try {
-    return static_cast<int>(pmo::BestIsa());
+    return static_cast<int>(pmo::BestIsa()) + pmo::HasAmx();
   } catch (const std::invalid_argument&) {
     return -1;
   }

@@ -1,9 +1,16 @@
 #include "kernels/common/cpu/isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <algorithm>
 #include <cstdlib>
 #include <string>
 
+#include "kernels/common/base/dtype.h"
 #include "kernels/common/base/errors.h"
 
 namespace pmo {
@@ -21,14 +28,34 @@ Isa SupportedIsa() {
   return Isa::kPortable;
 }
 
-Isa AllowedIsa() {
+std::string IsaSetting() {
   const char* setting = std::getenv("PADDLE_MOE_OPS_ISA");
-  const std::string name = setting && *setting ? setting : "avx512";
+  return setting && *setting ? setting : "amx";
+}
+
+Isa AllowedIsa() {
+  const std::string name = IsaSetting();
   if (name == "portable") return Isa::kPortable;
   if (name == "avx2") return Isa::kAvx2;
-  Require(name == "avx512", "PADDLE_MOE_OPS_ISA is '", name, "' but must be portable, avx2 or avx512");
+  Require(name == "avx512" || name == "amx", "PADDLE_MOE_OPS_ISA is '", name,
+          "' but must be portable, avx2, avx512 or amx");
   return Isa::kAvx512;
 }
+
+// The tiles enlarge each thread's saved state, so a process must ask for them.
+bool ObtainTiles() {
+#ifdef __x86_64__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+  constexpr unsigned kTilesOfBFloat16 = 1 << 24 | 1 << 22;
+  unsigned a, b, c, features;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features & kTilesOfBFloat16) == kTilesOfBFloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+bool amx_is_assumed = false;
 
 }  // namespace
 
@@ -52,5 +79,13 @@ bool HasByteDot() {
   return false;
 #endif
 }
+
+bool HasAmx() {
+  static const bool granted = HasBFloat16Dot() && IsaSetting() == "amx" && ObtainTiles();
+  return granted || amx_is_assumed;
+}
+
+// For tests, which emulate its instructions.
+PMO_EXPORT void pmo_assume_amx() { amx_is_assumed = true; }
 
 }  // namespace pmo

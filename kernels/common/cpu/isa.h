@@ -6,7 +6,7 @@ namespace pmo {
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 
-// The best set that this processor has, capped by PADDLE_MOE_OPS_ISA (portable, avx2 or avx512).
+// The best set that this processor has, capped by PADDLE_MOE_OPS_ISA (portable, avx2, avx512 or amx).
 Isa BestIsa();
 
 // Whether BestIsa() is AVX-512 and the processor can also multiply pairs of bfloat16.
@@ -14,6 +14,9 @@ bool HasBFloat16Dot();
 
 // Likewise for fours of 8-bit integers.
 bool HasByteDot();
+
+// Likewise for tiles of bfloat16, if Linux grants their use and PADDLE_MOE_OPS_ISA is unset or amx.
+bool HasAmx();
 
 constexpr int kCacheLine = 64;  // bytes
 

@@ -1,6 +1,7 @@
 // The blocked product: pack a block of the right operand, then run every tile of rows over it.
 #include "kernels/fused_moe/cpu/gemm/product.h"
 
+#include "kernels/fused_moe/cpu/gemm/amx.h"
 #include "kernels/fused_moe/cpu/gemm/panels.h"
 #include "kernels/fused_moe/cpu/gemm/prefetcher.h"
 #include "kernels/fused_moe/cpu/row_kernels.h"
@@ -11,15 +12,20 @@ namespace {
 using cpu::Product;
 using cpu::Rows;
 
-// A few rows of the left operand against a whole block: to[:, :width] = earlier + left @ panels.
+// Rows of the left operand against a whole block: to[:, :width] = earlier + left @ panels, from `first_step` on.
 struct Strip {
   Rows left;
   const Panel* panels;
-  int64_t steps;
+  int64_t first_step, steps;
   Rows earlier;  // float32, or null
   Rows to;
   int64_t width;
   bool streams;
+
+  PMO_INLINE Strip From(int row) const {
+    return {left.From(row), panels, first_step, steps, earlier.data ? earlier.From(row) : earlier,
+            to.From(row),   width,  streams};
+  }
 };
 
 constexpr bool kCanStream = kPanelColumns * sizeof(float) >= kCacheLine;  // it pays only for whole lines
@@ -103,7 +109,7 @@ __attribute__((noinline)) void MultiplyStrip(const Strip& strip, Prefetcher& pre
       for (int row = 0; row < kRows; ++row) __builtin_prefetch(to + row * strip.to.stride * size + i, 1);
     }
     Tile<kRows> sums = {};
-    int64_t step = 0;
+    int64_t step = strip.first_step;
     for (; step + kStepsPerFetch <= steps; step += kStepsPerFetch) {
       prefetcher.Fetch();
 #pragma GCC unroll 4
@@ -124,29 +130,63 @@ __attribute__((noinline)) void MultiplyStrip(const Strip& strip, Prefetcher& pre
   }
 }
 
+// Calls body(first row, rows). The heights are even, because a strip of a row or two takes nearly as long as a full
+// one.
+template <typename Body>
+PMO_INLINE void ForEachStrip(int rows, int most_rows, Body body) {
+  for (int row = 0, strips_left = CeilDiv(rows, most_rows); strips_left > 0; --strips_left) {
+    const int height = CeilDiv(rows - row, strips_left);
+    body(row, height);
+    row += height;
+  }
+}
+
 template <bool kPairs>
+void MultiplyOnVectors(const Strip& all, int rows, Prefetcher& prefetcher) {
+  ForEachStrip(rows, kTileRows, [&](int row, int height) {
+    VisitRows<kTileRows>(
+        height, [&](auto constant) { MultiplyStrip<kPairs, decltype(constant)::value>(all.From(row), prefetcher); });
+  });
+}
+
+// The vector kernel then adds the steps that fill no tile, and stores the sums in their dtype.
+template <bool kPairs>
+void MultiplyOnTiles(const Strip& all, int rows, Prefetcher& prefetcher) {
+  alignas(kCacheLine) amx::StripSums sums;
+  ForEachStrip(rows, amx::kStripRows, [&](int row, int height) {
+    Strip rest = all.From(row);
+    rest.first_step = rest.steps / amx::kSide * amx::kSide;
+    amx::MultiplyStrip(rest.left, height, rest.panels, rest.first_step, rest.width, rest.earlier, sums, prefetcher);
+    rest.earlier = {sums, DType::kFloat32, amx::kSumsStride};
+    MultiplyOnVectors<kPairs>(rest, height, prefetcher);
+  });
+}
+
+template <bool kPairs, bool kTiles = false>
 void MultiplyBlocks(const Product& product) {
   Panel* const panels = static_cast<Panel*>(product.workspace);
-  const int strips = CeilDiv(product.rows, kTileRows);
   ForEachBlock(product, kBlockSteps * kStepDepth<kPairs>, [&](const Block& block, const Block& next) {
     Pack<kPairs>(product.right, block, panels);
-    const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>), column = block.first_column - product.first_column;
+    const int64_t steps = CeilDiv(block.depth, kStepDepth<kPairs>);
     const bool finishes = product.result.data && block.first_row + block.depth == product.right.depth;
-    Prefetcher prefetcher(product.right, next,
-                          strips * CeilDiv(block.width, kPanelColumns) * CeilDiv(steps, kStepsPerFetch));
-    for (int row = 0, strips_left = strips; strips_left > 0; --strips_left) {
-      // Even heights, because a strip of a row or two takes nearly as long as a full one.
-      const int height = CeilDiv(product.rows - row, strips_left);
-      const Rows sums = product.sums.From(row, column);
-      const Strip strip{product.left.From(row, block.first_row),
-                        panels,
-                        steps,
-                        product.accumulate || block.first_row > 0 ? sums : Rows{},
-                        finishes ? product.result.From(row, column) : sums,
-                        finishes ? block.width : RoundUp(block.width, kPanelColumns),
-                        finishes && product.streams && kCanStream};
-      VisitRows<kTileRows>(height, [&](auto rows) { MultiplyStrip<kPairs, decltype(rows)::value>(strip, prefetcher); });
-      row += height;
+    const int64_t column = block.first_column - product.first_column;
+    const Rows sums = product.sums.From(0, column);
+    const Strip all{product.left.From(0, block.first_row),
+                    panels,
+                    0,
+                    steps,
+                    product.accumulate || block.first_row > 0 ? sums : Rows{},
+                    finishes ? product.result.From(0, column) : sums,
+                    finishes ? block.width : RoundUp(block.width, kPanelColumns),
+                    finishes && product.streams && kCanStream};
+    // How often the loops will call Fetch: a strip of tiles does so twice a panel for each 16 steps.
+    const int64_t fetches = kTiles ? CeilDiv(product.rows, amx::kStripRows) * 2 * CeilDiv(steps, amx::kSide)
+                                   : CeilDiv(product.rows, kTileRows) * CeilDiv(steps, kStepsPerFetch);
+    Prefetcher prefetcher(product.right, next, fetches * CeilDiv(block.width, kPanelColumns));
+    if constexpr (kTiles) {
+      MultiplyOnTiles<kPairs>(all, product.rows, prefetcher);
+    } else {
+      MultiplyOnVectors<kPairs>(all, product.rows, prefetcher);
     }
   });
   if (product.streams) FinishStreaming();
@@ -173,7 +213,11 @@ void TransposeRows(Rows from, int64_t rows, int64_t columns, Rows to) {
 
 void Multiply(const Product& product) {
   if (product.left.dtype == DType::kFloat32) return MultiplyBlocks<false>(product);
-  if constexpr (kCanPair) MultiplyBlocks<kCanPair>(product);
+  if constexpr (kCanPair) {
+    if (product.rows < amx::kSide || !HasAmx()) return MultiplyBlocks<kCanPair>(product);
+    [[maybe_unused]] const amx::Tiles tiles;
+    MultiplyBlocks<kCanPair, kCanPair>(product);
+  }
 }
 
 void TransposeOperand(Rows from, int64_t rows, int64_t columns, Rows to) {
