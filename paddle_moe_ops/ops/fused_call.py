@@ -89,6 +89,8 @@ def _run(op: Op, tensors: Tensors, options: Options) -> list[paddle.Tensor]:
     ]
     if missing:
         inputs |= dict.fromkeys(missing, absent(inputs["x" if inputs["x_scale"] is None else "topk_weights"]))
+    if tensors.router_weight is None and tensors.topk_ids.shape:
+        attributes = attributes._replace(top_k=max(tensors.topk_ids.shape[-1], 0))
     if width := export_options(inputs["x"]):
         attributes = attributes._replace(options=width + options.parameter_bits)
     return call(name, *inputs.values(), *_untraced(attributes._replace(wanted_gradients=gradients))[:count])

@@ -53,7 +53,7 @@ class Attributes(NamedTuple):
     # The rest are pmo_moe_block's alone. A later release may add to the ends of the last two.
     shared_w1_format: Sequence[int] = ()
     shared_w2_format: Sequence[int] = ()
-    top_k: int = 0  # with a router
+    top_k: int = 0  # with no router, only the shape of an empty gradient depends on it
     # With a router: scoring, renormalize, num_groups, top_groups, group_score, and whether Counts is wanted.
     routing: Sequence[int] = ()
     numbers: Sequence[float] = ()  # the routing's scale, and the adapters'

@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_moe_ops.reference import scaled
 from tests.support.hooks import DECODE, EXPAND
-from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, JUMPING, QUANTIZED, UNGATED, Case
+from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, FACTORS, JUMPING, QUANTIZED, UNGATED, Case
 from tests.support.tensors import rounded
 
 # These keep the float64 reference to a fraction of a second.
@@ -62,6 +62,7 @@ class Layer:
 
     def __str__(self):
         inputs = [f"{name} {getattr(a, 'dtype', '')}{list(a.shape)}" for name, a in self.case.inputs.items()]
+        inputs += [f"lora {[factor.shape for factor in self.case.lora[:4]]}"] if self.case.lora else []
         return ", ".join(map(str, [*inputs, self.case.activation, *list(vars(self).values())[1:]]))
 
 
@@ -164,4 +165,8 @@ def random_layer(seed, sort):
     names = case.differentiable()
     wanted = names if draw.chance(0.6) else [name for name in names if draw.chance(0.5)]
     misaligned = draw.one_of(*names) if tokens and draw.chance(0.08) else None
-    return Layer(case, kinds, wanted if trained else [], _plan(draw, tokens), misaligned)
+    plan = _plan(draw, tokens)
+    if case.x_scale is None and not (trained and activation in JUMPING) and draw.chance(0.3):
+        case = case.with_lora(draw.size(min(128, MOST_WEIGHTS // (experts * 2 * max(sizes[1:3])))), draw.size(32))
+        wanted = [*wanted, *(name for name in FACTORS if draw.chance(0.8))]
+    return Layer(case, kinds, wanted if trained else [], plan, misaligned)

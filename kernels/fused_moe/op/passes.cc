@@ -59,6 +59,10 @@ std::vector<Tensor> NewGradients(const Tensors& tensors, const Attributes& attri
                         ? NewGradient(input, through_experts || (of_router && through_router))
                         : NewOutput({0}, type, tensors.x.place()));
   }
+  if (!tensors.topk_weights.defined() && !Present(tensors.router_weight)) {  // empty, so Paddle has dropped it
+    const Shape shape = WithLastAxis(tensors.x.shape(), attributes.top_k);
+    grads[GradientAt::topk_weights] = NewOutput(shape, Type::FLOAT32, tensors.x.place());
+  }
   return grads;
 }
 

@@ -1,5 +1,7 @@
 """fused_moe with low-rank adapters."""
 
+from operator import attrgetter
+
 import numpy as np
 import pytest
 
@@ -70,9 +72,9 @@ def test_an_idle_expert_has_zero_gradients(device, poisoned):
 
 def test_no_tokens_give_zero_gradients(device):
     case = Case.random(0, dtype="float32").with_lora(4)
-    results = case.solve(list(FACTORS))
-    for name, factor in zip(FACTORS, case.lora, strict=False):
-        assert_same_bits(results[name], np.zeros_like(factor))
+    results = case.solve()
+    for name in case.differentiable():
+        assert_same_bits(results[name], np.zeros_like(attrgetter(name)(case)))
 
 
 def test_local_experts_and_a_token_count(device):

@@ -1,5 +1,6 @@
 """Seeded random calls of fused_moe, in poisoned memory, against the reference. docs/testing.md says how to run more."""
 
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,8 @@ def test_layer(device, poisoned, case_seed, sort):
     arguments, expected = case.reference_arguments(), case.expected_gradients() if grads else {}
     for name, actual in zip(layer.wanted, grads, strict=True):
         print("the gradient of", name)
-        assert (actual.shape, actual.dtype) == (arguments[name].shape, arguments[name].dtype)
+        given = attrgetter(name)(case)
+        assert (actual.shape, actual.dtype) == (given.shape, given.dtype)
         if name == "topk_weights":
             live = (arguments["topk_ids"] >= 0) & (arguments["topk_ids"] < len(arguments["w1"]))
             check_routing_gradient(actual, expected[name], case.expected(), case.y_grad, arguments[name], live)

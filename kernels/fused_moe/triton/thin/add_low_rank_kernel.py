@@ -47,7 +47,7 @@ KERNEL = Kernel(
         narrow_matrices="i32", adds="i32",
     ),
     variants=variants(
-        DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_M=[32], BLOCK_N=[128], num_warps=[4]
+        DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_M=[32], BLOCK_N=[64], num_warps=[4]
     ),
     keys=["DTYPE", "ALIGNED"],
     grid=[parts.ROW_PROGRAMS, "CeilDiv(width, BLOCK_N)"],

@@ -40,7 +40,7 @@ def shrink(
 
 _FLOAT32 = variants(DTYPE=["fp32", "fp16", "bf16"], MATRIX=["fp32"])
 _ANY = [*_FLOAT32, *(dict(DTYPE=dtype, MATRIX=dtype) for dtype in ("fp16", "bf16"))]
-_USUAL = dict(BLOCK_M=32, BLOCK_N=16, BLOCK_K=128, num_warps=2, num_stages=4)
+_USUAL = dict(BLOCK_M=32, BLOCK_N=16, BLOCK_K=64, num_warps=2, num_stages=6)
 _LARGE = dict(BLOCK_M=64, BLOCK_N=64, BLOCK_K=32, num_warps=4, num_stages=4)  # for a router with many tokens
 _SCALAR = _USUAL | dict(ALIGNED=False, RANK_UNIT=1, BLOCK_K=32)
 KERNEL = Kernel(

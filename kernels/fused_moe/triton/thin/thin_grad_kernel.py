@@ -54,7 +54,7 @@ KERNEL = Kernel(
         column_stride="i32", narrow_out="i32",
     ),
     variants=variants(
-        DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_M=[64], BLOCK_K=[32], num_warps=[2], num_stages=[3]
+        DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[True, False], BLOCK_M=[64], BLOCK_K=[32], num_warps=[4], num_stages=[3]
     ),
     keys=["DTYPE", "ALIGNED"],
     grid=["CeilDiv(width, BLOCK_M)", f"CeilDiv(rank, {parts.RANK_STEP.value})", "experts"],
