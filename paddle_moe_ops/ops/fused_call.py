@@ -56,7 +56,7 @@ def run_block(tensors: Tensors, options: Options) -> list[paddle.Tensor]:
 
 
 def attributes_of(options: Options) -> Attributes:
-    activation, bits, w1_format, w2_format, out_dtype, lora_scale, *shared, top_k, routing, routing_scale = options
+    activation, bits, w1_format, w2_format, out_dtype, lora_scale, shared1, shared2, top_k, routing, scale = options
     return Attributes(
         find_kind(activation).id,
         w1_format,
@@ -64,11 +64,11 @@ def attributes_of(options: Options) -> Attributes:
         0 if out_dtype is None else 1 + FLOATS.index(float_name("out_dtype", out_dtype)),
         0,
         bits and [0, *bits],
-        [*shared[0]],
-        [*shared[1]],
+        [*shared1],
+        [*shared2],
         top_k,
         [*routing],
-        [routing_scale, lora_scale],
+        [scale, lora_scale],
     )
 
 
@@ -125,7 +125,7 @@ def _prepared(op: Op, tensors: Tensors, attributes: Attributes) -> dict[str, Any
 
 def _untraced(attributes: Attributes) -> list[Any]:
     """SOT passes a tensor for a number that has varied. Paddle would abort; after an error, SOT passes the number."""
-    *integers, numbers = attributes
+    integers, numbers = attributes[:-1], attributes[-1]  # SOT drops an item of `*integers, numbers`
     checked = [
         [integer("an attribute", value, 0) for value in each]
         if isinstance(each, list)

@@ -48,9 +48,8 @@ def route(
     if bias is not None:
         require_tensors(bias=bias)
         bias = widened(constant(bias))
-    top_k, (*options, group_rule), scale = checked_options(
-        top_k, scoring, renormalize, num_groups, top_groups, group_score, scale
-    )
+    top_k, options, scale = checked_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
+    options, group_rule = options[:-1], options[-1]  # SOT drops an item of `*options, group_rule`
     trains = wanted_gradients(logits)
     # Earlier releases run a graph only if its last attribute is empty.
     arguments = logits, bias, top_k, *options, scale, [group_rule] if group_rule else []
