@@ -3,6 +3,7 @@
 from paddle_moe_ops import _paddle, compat, distributed, nn  # noqa: F401
 from paddle_moe_ops._paddle.library import cpu_threads
 from paddle_moe_ops.formats import QuantizedWeight
+from paddle_moe_ops.integrations.loading import load_patched
 from paddle_moe_ops.integrations.paddleformers import patch
 from paddle_moe_ops.model import load
 from paddle_moe_ops.ops.activations import Activation
@@ -29,6 +30,7 @@ __all__ = [
     "index_fill_",
     "load",
     "load_balancing_loss",
+    "load_patched",
     "moe_combine",
     "moe_gate_dispatch",
     "moe_sorting",

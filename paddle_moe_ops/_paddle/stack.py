@@ -27,6 +27,12 @@ def training_arguments() -> Any:
     return _trainer_arguments("train")
 
 
+def running_lora_config(method: str) -> Any:
+    """That of the PaddleFormers LoRAModel that is running this method, or None."""
+    model = _locals_of("paddleformers.peft.lora.lora_model", method).get("self")
+    return None if model is None else model.lora_config
+
+
 def in_trainers_flex_checkpoint() -> bool:
     """Whether that Trainer is saving or resuming its own state, as opposed to weights alone."""
     if arguments := _trainer_arguments("_load_flex_checkpoint"):

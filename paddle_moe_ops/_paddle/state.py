@@ -98,7 +98,7 @@ class SavesEntries(paddle.nn.Layer):
     ) -> Any:
         self._write_back()
         if include_non_persistable_buffer:  # to_static, which needs the parameters themselves
-            return super()._state_dict_impl(destination, False, structured_name_prefix, True, use_hook)
+            return super()._state_dict_impl(destination, include_sublayers, structured_name_prefix, True, use_hook)
         destination = OrderedDict() if destination is None else destination
         for key, tensor in self._entries().items():
             destination[structured_name_prefix + key] = tensor if keep_vars else tensor.detach()

@@ -5,7 +5,8 @@ import paddle
 from paddle_moe_ops._paddle.amp import no_auto_cast
 from paddle_moe_ops._paddle.dtypes import widened
 from paddle_moe_ops._paddle.private import orthogonal_loss
-from paddle_moe_ops.integrations.paddleformers_experts import forward_owner, require, require_no_hooks
+from paddle_moe_ops.integrations import one_op
+from paddle_moe_ops.integrations.recognition import forward_owner, require, require_no_hooks
 from paddle_moe_ops.ops.losses import count_pairs, load_balancing_loss, router_z_loss
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K, route
 
@@ -22,6 +23,10 @@ def check_qwen3(block: paddle.nn.Layer) -> None:
 
 def qwen3_forward(self: paddle.nn.Layer, hidden_states: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     tokens = hidden_states.reshape([-1, hidden_states.shape[-1]])
+    if one_op.takes_experts(self.experts) and one_op.takes_gate(self.gate):
+        router = self.gate.weight, self.gate.bias, None
+        y, logits, _, _, _ = one_op.run(self.experts, tokens, router, None, self.top_k, "softmax", self.norm_topk_prob)
+        return y.reshape(hidden_states.shape), logits
     logits = self.gate(tokens.astype(self.gate.weight.dtype))
     weights, ids = route(logits, self.top_k, renormalize=bool(self.norm_topk_prob))
     return self.experts(tokens, ids, weights).reshape(hidden_states.shape), logits
@@ -54,17 +59,26 @@ def ernie_forward(
     self: paddle.nn.Layer, input: paddle.Tensor
 ) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor | None, paddle.Tensor]:
     tokens = input.reshape([-1, input.shape[-1]])
+    experts, shared, renormalize = self.experts, self.shared_experts, bool(self.gate.norm_gate_logits)
+    scoring, _, _ = _ernie_settings(self.gate)
     with no_auto_cast():
-        logits = paddle.matmul(widened(tokens), widened(self.gate.weight))
         bias = self.moe_statics.e_score_correction_bias[0] if self.use_correction_bias else None
-        scoring, _, _ = _ernie_settings(self.gate)
-        weights, ids = route(logits, self.k, bias=bias, scoring=scoring, renormalize=bool(self.gate.norm_gate_logits))
+    inside = counts = None
+    if one_op.takes_experts(experts):
+        inside, router = one_op.shared_weights(shared, experts), (self.gate.weight, None, bias)
+        y, logits, weights, ids, counts = one_op.run(experts, tokens, router, inside, self.k, scoring, renormalize)
+    else:
+        with no_auto_cast():
+            logits = paddle.matmul(widened(tokens), widened(self.gate.weight))
+            weights, ids = route(logits, self.k, bias=bias, scoring=scoring, renormalize=renormalize)
+        y = experts(tokens, ids, weights)
+    if shared is not None and inside is None:
+        y = y + shared(tokens)
+    with no_auto_cast():
         loss = _ernie_router_loss(self, logits) if self.training else None
         if self.training and self.use_correction_bias:
-            self.moe_statics.expert_usage[0] += count_pairs(ids, logits.shape[-1]).astype("int64")
-    y = self.experts(tokens, ids, weights)
-    if self.shared_experts is not None:
-        y = y + self.shared_experts(tokens)
+            counts = count_pairs(ids, logits.shape[-1]) if counts is None else counts
+            self.moe_statics.expert_usage[0] += counts.astype("int64")
     return y.reshape(input.shape), weights, loss, logits
 
 

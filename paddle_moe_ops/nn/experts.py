@@ -79,7 +79,7 @@ class Experts(ExpertMatrices):
         (name, bits), (w1_format, w2_format) = name_and_bits(self.activation), self.op_formats()
         b2 = self.b2 if adds_b2 else None
         routed = x, self.w1, self.w2, weights, ids, self.b1, b2, self.expert_mask, None, None, self.smooth_scale
-        if self.lora is None:
+        if self.lora is None and lora is None:
             return Tensors(*routed), Options(name, bits, w1_format, w2_format)
         a1, b1, a2, b2, scale = self.lora.factors() if lora is None else lora
         return Tensors(*routed, a1, b1, a2, b2), Options(name, bits, w1_format, w2_format, None, scale)

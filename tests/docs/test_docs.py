@@ -22,7 +22,7 @@ from tests.support.tensors import to_numpy
 GRANITE, ERNIE = "ibm-granite/granite-3.1-1b-a400m-instruct", "ERNIE-4.5-300B-A47B-2Bits-Paddle"
 SIZE, EXPERTS = 64, 2
 DISTRIBUTED = "docs/distributed.md"
-PADDLEFORMERS = "docs/paddleformers.md"  # test_patch_ernie.py runs it, where that package is
+PADDLEFORMERS = "docs/paddleformers.md"  # test_patch_checkpoints.py runs it, where that package is
 EXAMPLES = [page for page in PAGES if documents.code(page, "python") and page not in (DISTRIBUTED, PADDLEFORMERS)]
 
 

@@ -1,5 +1,6 @@
 """pmo.patch on PaddleFormers 1.2.0: ERNIE-4.5, whose own block cannot run on a CPU, and MoeExperts."""
 
+import re
 from types import MethodType, SimpleNamespace
 
 import numpy as np
@@ -8,9 +9,8 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
-from tests.support import documents
 from tests.support.layer_cases import assert_all_close
-from tests.support.patch_cases import SIZES, assert_same_state, require_paddleformers, seeded, state_of, step
+from tests.support.patch_cases import SIZES, assert_same_state, fused_ops, require_paddleformers, seeded, state_of, step
 from tests.support.tensors import relative_error, to_numpy, to_tensor
 
 require_paddleformers("1.2.0")
@@ -87,6 +87,58 @@ def test_ernie_trains_with_its_own_router_losses(monkeypatch, options, frozen_ro
     assert_all_close(step(model), step(original), 1e-4)
 
 
+def test_a_block_is_one_op_with_its_router_and_shared_expert():
+    block = ernie().model.layers[1].mlp
+    pmo.patch(block)
+    block.eval()
+    with fused_ops() as names, paddle.no_grad():
+        block(to_tensor(X))
+    assert names == ["pmo_moe_block"]
+    static = paddle.jit.to_static(block, full_graph=True).forward
+    graph = static.get_concrete_program(to_tensor(X))[0].main_program.global_block()
+    computing = [op.name() for op in graph.ops if not re.search("builtin|data|full|empty|reshape|slice", op.name())]
+    assert computing == ["custom_op.pmo_moe_block"]
+
+
+def double(layer, inputs, result):
+    return 2 * result
+
+
+def with_bias(linear):
+    linear.bias = linear.create_parameter([64], default_initializer=paddle.nn.initializer.Constant(0.5))
+
+
+SHARED_CHANGES = {
+    "hook": lambda mlp: mlp.register_forward_post_hook(double),
+    "inner hook": lambda mlp: mlp.down_proj.register_forward_post_hook(double),
+    "forward": lambda mlp: setattr(mlp.down_proj, "forward", lambda x: x.sum(-1, keepdim=True).tile([1, 64])),
+    "activation": lambda mlp: setattr(mlp, "act_fn", paddle.nn.Tanh()),
+    "bias": lambda mlp: with_bias(mlp.down_proj),
+}
+
+
+@pytest.mark.parametrize("change", SHARED_CHANGES)
+def test_a_shared_expert_that_the_op_cannot_take_is_called(change):
+    block, x = ernie(moe_num_experts=4).model.layers[1].mlp, to_tensor(X[0])
+    pmo.patch(block)
+    routed = to_numpy(block(x)[0] - block.shared_experts(x))
+    SHARED_CHANGES[change](block.shared_experts)
+    assert relative_error(to_numpy(block(x)[0]), routed + to_numpy(block.shared_experts(x))) < 1e-5
+
+
+def test_a_hook_on_the_experts_gets_the_parts():
+    model, whole, calls = ernie(), ernie(), []
+    for each in (model, whole):
+        pmo.patch(each)
+    model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs)))
+    with fused_ops() as names:
+        actual = step(model)
+    assert (names, calls) == (["pmo_fused_moe"], [3])
+    assert_all_close(actual, step(whole), 1e-4)
+    usages = (to_numpy(each.model.layers[1].mlp.moe_statics.expert_usage) for each in (model, whole))
+    np.testing.assert_array_equal(*usages)
+
+
 @pytest.mark.parametrize("format", ["flex_checkpoint", "sharding_io"])
 def test_the_unpatched_class_loads_a_fine_tuned_ernie(tmp_path, format):
     model = ernie()
@@ -95,13 +147,6 @@ def test_the_unpatched_class_loads_a_fine_tuned_ernie(tmp_path, format):
     model.save_pretrained(str(tmp_path), save_checkpoint_format=format)
     loaded = Ernie4_5_MoeForCausalLM.from_pretrained(str(tmp_path), load_checkpoint_format=format, dtype="float32")
     assert_same_state(loaded, state_of(model))
-
-
-def test_the_example_in_the_docs(tmp_path):
-    original, folder, output = ernie(), str(tmp_path / "original"), str(tmp_path / "saved")
-    original.save_pretrained(folder)
-    documents.run_python("docs/paddleformers.md", folder=folder, output=output)
-    assert_same_state(Ernie4_5_MoeForCausalLM.from_pretrained(output), state_of(original))
 
 
 @pytest.mark.parametrize(

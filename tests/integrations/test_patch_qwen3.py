@@ -9,7 +9,17 @@ import pytest
 
 import paddle_moe_ops as pmo
 from tests.support.layer_cases import assert_all_close
-from tests.support.patch_cases import SIZES, assert_same_state, logits_of, require_paddleformers, seeded, state_of, step
+from tests.support.patch_cases import (
+    SIZES,
+    assert_same_state,
+    fused_ops,
+    logits_of,
+    require_paddleformers,
+    seeded,
+    seeded_adapters,
+    state_of,
+    step,
+)
 from tests.support.tensors import relative_error, to_numpy
 
 require_paddleformers("0.4.1")
@@ -112,6 +122,45 @@ def test_lora_freezes_the_experts():
     model = patched()
     LoRAModel(model, LoRAConfig(target_modules=[".*q_proj"], r=4)).mark_only_lora_as_trainable()
     assert {name.rpartition(".")[2] for name, change in step(model).items() if change.any()} == {"y", "lora_B"}
+
+
+def adapted(model, targets, **options):
+    return seeded_adapters(LoRAModel(model, LoRAConfig(target_modules=targets, r=4, **options)).model)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("targets", [[".*mlp.*_proj", ".*down_proj"], [".*up_proj"]], ids=str)
+def test_separate_adapters_for_gate_and_up(targets, patch_first):
+    model = adapted(patched() if patch_first else qwen3(), targets)
+    if not patch_first:
+        pmo.patch(model)
+    assert_all_close(step(model), step(adapted(qwen3(), targets)), 1e-4)
+
+
+@pytest.mark.parametrize("option", ["pissa", "use_mora", "lora_use_mixer", "lorapro"])
+def test_other_kinds_of_adapter_are_refused_in_either_order(option):
+    with pytest.raises(ValueError, match=f"adapters cannot have {option}"):
+        adapted(patched(), [".*down_proj"], **{option: True})
+    with pytest.raises(ValueError, match=f"adapters cannot have {option}"):
+        pmo.patch(adapted(qwen3(), [".*down_proj"], **{option: True}))
+
+
+GATES = {
+    "plain": lambda model: None,
+    "hook": lambda model: model.model.layers[0].mlp.gate.register_forward_post_hook(lambda *call: -call[2]),
+    "adapter": lambda model: adapted(model, [r".*0\.mlp\.gate"]),
+}
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_a_block_is_one_op_unless_its_gate_must_be_called(gate):
+    model, original = patched(), qwen3()
+    for each in (model, original):
+        GATES[gate](each)
+    with fused_ops() as names:
+        actual = step(model)
+    assert names == ["pmo_moe_block" if gate == "plain" else "pmo_fused_moe", "pmo_moe_block"]
+    assert_all_close(actual, step(original), 1e-4)
 
 
 def test_the_experts_keep_their_learning_rate():

@@ -38,7 +38,7 @@ def patched(layer):
 
 
 def adapted(model, targets=ATTENTION, **options):
-    return LoRAModel(model, LoRAConfig(target_modules=targets, r=4, lora_alpha=8, **options))
+    return LoRAModel(model, LoRAConfig(target_modules=targets, **{"r": 4, "lora_alpha": 8} | options))
 
 
 @pytest.mark.parametrize("trainable", [None, [r".*\.experts\..*"]], ids=["frozen", "trained"])
@@ -56,13 +56,6 @@ def test_lora_saves_all_that_it_trains(tmp_path, format, patch_first, trainable)
     loaded = LoRAModel.from_pretrained(patched(small()), str(tmp_path), load_checkpoint_format=format)
     loaded.train()
     assert_same_bits(to_numpy(logits_of(loaded)), to_numpy(logits_of(lora)))
-
-
-def test_lora_on_the_experts_is_refused_in_either_order():
-    with pytest.raises(ValueError, match="has stacked the routed experts, so leave them out of target_modules"):
-        adapted(patched(small()), [".*down_proj"])
-    with pytest.raises(ValueError, match=r"experts\.0\.down_proj is a LoRALinear but must be a plain Linear"):
-        pmo.patch(adapted(small(), [".*down_proj"]))
 
 
 class Texts(paddle.io.Dataset):

@@ -1,11 +1,13 @@
 """What the tests of pmo.patch share. They run against the real PaddleFormers: see `make test-paddleformers`."""
 
 import importlib.metadata
+from contextlib import contextmanager
 
 import numpy as np
 import paddle
 import pytest
 
+from paddle_moe_ops.ops import fused_call
 from tests.support.tensors import assert_same_bits, to_numpy
 
 SIZES = {
@@ -62,3 +64,21 @@ def step(layer, run=logits_of):
     optimizer.step()
     optimizer.clear_grad()
     return {"y": to_numpy(y)} | {name: array - before[name] for name, array in state_of(layer).items()}
+
+
+def seeded_adapters(layer):
+    """Each gets values by its key, so that a patched model's are an unpatched one's."""
+    for key, weight in layer.state_dict().items():
+        if "lora_" in key:
+            values = np.random.default_rng(list(key.encode())).normal(0, 0.15, weight.shape)
+            weight.set_value(paddle.to_tensor(np.float32(values)).astype(weight.dtype))
+    return layer
+
+
+@contextmanager
+def fused_ops():
+    """The names of those that run meanwhile."""
+    names, run = [], fused_call._run
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(fused_call, "_run", lambda op, *rest: names.append(op.name) or run(op, *rest))
+        yield names
