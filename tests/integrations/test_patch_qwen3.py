@@ -145,6 +145,11 @@ def test_other_kinds_of_adapter_are_refused_in_either_order(option):
         pmo.patch(adapted(qwen3(), [".*down_proj"], **{option: True}))
 
 
+def test_biases_that_lora_cannot_reach_are_refused():
+    with pytest.raises(ValueError, match='trainable_bias="lora" cannot reach the experts'):
+        adapted(patched(mlp_bias=True), [".*down_proj"], trainable_bias="lora")
+
+
 GATES = {
     "plain": lambda model: None,
     "hook": lambda model: model.model.layers[0].mlp.gate.register_forward_post_hook(lambda *call: -call[2]),
