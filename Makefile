@@ -39,7 +39,7 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sani
 UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 FLAGS_use_system_allocator=1 \
   LD_LIBRARY_PATH="$$($(abspath $(BIN))/python -c 'import paddle; print(paddle.sysconfig.get_lib())')" \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
-SANITIZED_TESTS := random_layers random_operators quantize calibration eight_bit fused_moe_faults autograd
+SANITIZED_TESTS := random_layers random_operators quantize calibration eight_bit fused_moe_faults autograd lora
 SANITIZED_SOURCES := setup.py pyproject.toml builder kernels paddle_moe_ops tests
 # In a copy, so that the usual library stays.
 test-sanitized: $(VENV)/tools
@@ -48,7 +48,8 @@ test-sanitized: $(VENV)/tools
 	cd build/sanitized && CXX='$(CXX) $(SANITIZERS)' $(abspath $(BIN))/python setup.py -q build_ext --inplace
 	cd build/sanitized && for isa in portable avx2 $$(grep -qw avx512vl /proc/cpuinfo && echo avx512); do \
 	  env $(UNDER_SANITIZERS) OPENBLAS_NUM_THREADS=1 PADDLE_MOE_OPS_ISA=$$isa $(abspath $(BIN))/python -m pytest \
-	    --capture=sys -k 'not gpu' --seeds 0:300 $(foreach name,$(SANITIZED_TESTS),$(shell find tests -name test_$(name).py)) || exit; \
+	    --capture=sys -k 'not gpu' --seeds 0:300 $(foreach name,$(SANITIZED_TESTS),$(shell find tests -name test_$(name).py)) \
+	    tests/nn/test_block.py || exit; \
 	done
 
 lint-quick: $(VENV)/tools
