@@ -1,4 +1,4 @@
-"""Time routing and the routed experts, for a shape or for a checkpoint's layer."""
+"""Time an MoE block, and its routed part alone, for a shape or for a checkpoint's layer."""
 
 import argparse
 from collections.abc import Iterator
@@ -12,9 +12,10 @@ from paddle_moe_ops._paddle.library import cpu_threads
 from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.models import FOLDER_OR_NAME, add_revision_argument
 from paddle_moe_ops.cli.tables import print_table, size
-from paddle_moe_ops.cli.timing import Experts, Weight, time_experts
+from paddle_moe_ops.cli.timing import routed_bytes, time_layer
 from paddle_moe_ops.formats import FORMATS, K_ORDERS, QuantizedWeight
 from paddle_moe_ops.nn import MoE
+from paddle_moe_ops.nn.matrices import Weight
 from paddle_moe_ops.ops.arguments import integer
 from paddle_moe_ops.ops.route import MAX_EXPERTS, MAX_TOP_K
 from paddle_moe_ops.quant import quantize
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject.add_argument(
         "--shape", nargs=4, type=int, metavar=("H", "I", "E", "K"), help="hidden size, expert width, experts and top k"
     )
+    parser.add_argument("--shared", type=int, metavar="WIDTH", help="with --shape: add an unquantised shared expert")
     parser.add_argument("--layer", type=int, help="the checkpoint's layer (default: its first MoE layer)")
     parser.add_argument("--k-order", choices=K_ORDERS, help="for a wint2 checkpoint that does not state its row order")
     parser.add_argument(
@@ -44,19 +46,22 @@ def run(options: argparse.Namespace) -> None:
     use_device(options.device)
     counts = [integer("--tokens", count) for count in options.tokens]
     rows = []
-    for experts in _random_experts(options) if options.shape else _stored_experts(options):
+    for layer in _random_layers(options) if options.shape else _stored_layers(options):
+        formats = " and ".join(dict.fromkeys(getattr(w, "format", layer.dtype) for w in layer.expert_weights()))
         for tokens in counts:
-            timing = time_experts(experts, tokens)
-            rates = (f"{timing.flops / timing.seconds / 1e12:.3f}", f"{timing.bytes_read / timing.seconds / 1e9:.1f}")
-            rows.append([experts.formats, size(experts.nbytes), tokens, f"{timing.seconds * 1e6:.1f}", *rates])
-    count, width, hidden = experts.w2.shape
+            seconds, flops, bytes_read, block_seconds = time_layer(layer, tokens)
+            routed = f"{seconds * 1e6:.1f}", f"{flops / seconds / 1e12:.3f}", f"{bytes_read / seconds / 1e9:.1f}"
+            rows.append([formats, size(routed_bytes(layer)), tokens, *routed, f"{block_seconds * 1e6:.1f}"])
     device = paddle.get_device()
     where = f"cpu, {cpu_threads()} threads" if device == "cpu" else f"{device}, as CUDA graphs"
-    print(f"{count} experts of {hidden} x {width}, top {experts.top_k}, {experts.dtype} tokens, on {where}\n")
-    print_table(["weights", "size", "tokens", "us", "TFLOP/s", "GB/s"], rows)
+    experts = f"{layer.num_experts} experts of {layer.hidden_size} x {layer.intermediate_size}, top {layer.top_k}"
+    if layer.shared is not None:
+        experts += f", a shared one of width {layer.shared.expert_tensors()['w2'].shape[1]}"
+    print(f"{experts}, {layer.dtype} tokens, on {where}\n")
+    print_table(["weights", "size", "tokens", "routed us", "TFLOP/s", "GB/s", "block us"], rows)
 
 
-def _random_experts(options: argparse.Namespace) -> Iterator[Experts]:
+def _random_layers(options: argparse.Namespace) -> Iterator[MoE]:
     if options.layer is not None or options.k_order or options.revision:
         raise ValueError("--revision, --layer and --k-order are for a checkpoint, not for --shape")
     hidden, width = integer("H", options.shape[0]), integer("I", options.shape[1])
@@ -67,15 +72,23 @@ def _random_experts(options: argparse.Namespace) -> Iterator[Experts]:
     for format in set(formats) - {PLAIN}:
         for name, shape in shapes.items():
             FORMATS[format].check_shape(shape, name)
+    shared = integer("--shared", options.shared or 0, 0)
+    dense = {"router.weight": (hidden, count)}
+    dense |= {"shared.w1": (hidden, 2 * shared), "shared.w2": (shared, hidden)} if shared else {}
     for format in formats:
-        w1, w2 = (_random_weight(shape, format, dtype) for shape in shapes.values())
-        yield Experts(w1, w2, top_k, dtype)
+        weights = {name: _random_weight(shape, format, dtype) for name, shape in shapes.items()}
+        weights |= {name: host.as_tensor(_normal(shape, dtype), paddle.get_device()) for name, shape in dense.items()}
+        yield MoE.from_weights(weights, hidden, width, count, top_k, shared_intermediate_size=shared, dtype=dtype)
+
+
+def _normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    values = np.random.default_rng(shape).standard_normal(shape, np.float32) * shape[-2] ** -0.5
+    return values.astype(host.numpy_type(dtype))
 
 
 def _random_weight(shape: tuple[int, int, int], format: str, dtype: str) -> Weight:
     """One expert, repeated: the time does not depend on the values, and encoding them all would take minutes."""
-    values = np.random.default_rng(0).standard_normal((1, *shape[1:]), np.float32) * shape[1] ** -0.5
-    one = values.astype(host.numpy_type(dtype))
+    one = _normal((1, *shape[1:]), dtype)
     stored = one if format == PLAIN else host.as_array(quantize(one, format).data)
     tensor, array = host.zeros((shape[0], *stored.shape[1:]), stored.dtype)
     array[:] = stored
@@ -83,22 +96,21 @@ def _random_weight(shape: tuple[int, int, int], format: str, dtype: str) -> Weig
     return tensor if format == PLAIN else QuantizedWeight(format, shape, tensor)
 
 
-def _stored_experts(options: argparse.Namespace) -> Iterator[Experts]:
+def _stored_layers(options: argparse.Namespace) -> Iterator[MoE]:
     from paddle_moe_ops.checkpoint.load import load_layer
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 
+    if options.shared is not None:
+        raise ValueError("--shared is for --shape; a checkpoint's layer has its own shared expert, or none")
     checkpoint = Checkpoint(options.checkpoint, revision=options.revision)
     number = checkpoint.moe_layers[0] if options.layer is None else options.layer
-    layer = load_layer(MoE, StoredLayer(checkpoint, number, keep_quantized=True), options.dtype, options.k_order)
-    dtype = layer.dtype
     for format in options.format or [None]:
-        w1, w2 = (_in_format(weight, format, dtype) for weight in layer.expert_weights())
-        yield Experts(w1, w2, layer.top_k, dtype, layer.activation, layer.b1, layer.b2)
-
-
-def _in_format(weight: Weight, format: str | None, dtype: str) -> Weight:
-    if format is None or format == getattr(weight, "format", PLAIN):
-        return weight
-    values = weight.dequantize(dtype) if isinstance(weight, QuantizedWeight) else weight
-    return values if format == PLAIN else quantize(values, format)
+        stored = StoredLayer(checkpoint, number, keep_quantized=True)
+        as_stored = format is None or list(stored.routed.formats.values()) == [format] * 2
+        if not as_stored:
+            stored.routed = StoredLayer(checkpoint, number, keep_quantized=False).routed
+        layer = load_layer(MoE, stored, options.dtype, options.k_order)
+        if not as_stored and format != PLAIN:
+            layer.adopt_experts({name: quantize(getattr(layer, name), format) for name in ("w1", "w2")})
+        yield layer

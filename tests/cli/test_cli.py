@@ -134,10 +134,28 @@ def test_bench_on_a_shape(device, capsys):
     assert rate == pytest.approx(2 * 3 * 128 * 64 * 2 / microseconds / 1000, rel=0.02, abs=0.06)
 
 
+def test_bench_times_the_block_with_its_router_and_shared_expert(monkeypatch, capsys):
+    calls, forward = [], pmo.nn.MoE.forward
+
+    def seconds(work, wait):
+        """A round of 8 calls takes 8 microseconds, and one more for each that is a whole block."""
+        calls.clear()
+        work()
+        return 8e-6 + 1e-6 * calls.count([128, 48])
+
+    monkeypatch.setattr("paddle_moe_ops.cli.timing._median_seconds", seconds)
+    monkeypatch.setattr(
+        pmo.nn.MoE, "forward", lambda self, *x, **more: calls.append(self.shared.w1.shape) or forward(self, *x, **more)
+    )
+    lines = output(capsys, "bench", "--shape", 128, 64, 4, 2, "--shared=24", "--tokens=2", "--device=cpu")
+    assert lines[2] == "weights size tokens routed us TFLOP/s GB/s block us"
+    assert [line.split()[4::3] for line in lines[3:]] == [["1.0", "2.0"]] * 2
+
+
 def test_bench_on_a_checkpoint(device, tmp_path, capsys):
     assert command("quantize", save(tmp_path / "source"), tmp_path / "out", "--format=wint2", "--rule=2:up=keep") == 0
     lines = output(capsys, "bench", tmp_path / "out", "--layer=2", "--tokens=3")
-    assert lines[0].startswith("4 experts of 128 x 192, top 2")
+    assert lines[0].startswith("4 experts of 128 x 192, top 2, a shared one of width 192,")
     assert lines[3].startswith("bfloat16 and wint2 ")
     lines = output(capsys, "bench", tmp_path / "out", "--tokens=3", "--dtype=float32", "--format", "plain", "wint2.5")
     assert [line.split()[0] for line in lines[3:]] == ["float32", "wint2.5"]
@@ -150,6 +168,7 @@ def test_bench_on_a_checkpoint(device, tmp_path, capsys):
         ("0 64 4 2", "H is 0"),
         ("100 64 4 2", "wint2 needs K to be a multiple of 64"),
         ("128 64 4 2 --tokens 0", "--tokens is 0"),
+        ("128 64 4 2 --shared=-1", "--shared is -1"),
         ("128 64 4 2 --layer 1", "are for a checkpoint"),
     ],
 )
