@@ -23,7 +23,7 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.plan import Plan
 from paddle_moe_ops.checkpoint.projections import packed_name
-from paddle_moe_ops.checkpoint.quantization import FORMAT_VERSION, Formats, Quantization, converted_config
+from paddle_moe_ops.checkpoint.quantization import FORMAT_VERSIONS, PROJECTIONS, Formats, Quantization, converted_config
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.source import INDEX
@@ -51,7 +51,7 @@ class Calibration(Protocol):
 
 
 class Outcome(NamedTuple):
-    errors: dict[int, float]  # by layer: the relative error of the routed experts' output
+    errors: dict[int, float]  # by layer: the relative error of the experts' output
     resumed: int  # layers that an earlier run had finished
     set_aside: Path | None  # the folder that took the files that were in the way
 
@@ -83,7 +83,8 @@ class Conversion:
 
     @property
     def trains_scales(self) -> bool:
-        shrinks = any(FORMATS[format].shrinks for format in self._plan.formats.values())
+        routed = [format for (_, weight), format in self._plan.formats.items() if weight in PROJECTIONS]
+        shrinks = any(FORMATS[format].shrinks for format in routed)
         return bool(shrinks and self.calibration and self.calibration.training_tokens)
 
     def run(self, start: Callable[[], Formats] = dict) -> Outcome:
@@ -117,9 +118,9 @@ class Conversion:
         tensors = [(entry.name, entry.dtype.name, entry.shape) for entry in entries]
         formats, calibration = self._plan.layer_formats(layer), self.calibration
         states = calibration.digest(layer, earlier) if calibration and layer is not None and formats else None
-        options = [formats, self._plan.k_order, states, paddle.get_device().partition(":")[0]]
-        options += [*self._plan.group_sizes(layer).items(), *self._checkpoint.quantization.source.items()]
-        digest = hashlib.sha256(json.dumps([FORMAT_VERSION, config, tensors, options]).encode())
+        options = [formats, self._plan.options.k_order, states, paddle.get_device().partition(":")[0]]
+        options += [*self._plan.layer_options(layer), *self._checkpoint.quantization.source.items()]
+        digest = hashlib.sha256(json.dumps([FORMAT_VERSIONS[0], config, tensors, options]).encode())
         for entry in entries:
             digest.update(entry.array().reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
@@ -139,8 +140,8 @@ class Conversion:
         if layer is not None and (formats := self._plan.layer_formats(layer)):
             stored = self._layers[layer]
             inputs = self.calibration.inputs(layer, self._converted_block) if self.calibration else None
-            tensors, error = encode_layer(stored, formats, self._plan.k_order, inputs, self._plan.group_sizes(layer))
-            replaced = {entry for weight in formats for entry in stored.projections[weight].entries}
+            tensors, error = encode_layer(stored, formats, self._plan.options, inputs)
+            replaced = {entry for weight in formats for entry in stored.projection(weight).entries}
             metadata["output_error"] = repr(error)
         tensors |= {entry.name: entry.array() for entry in self._shards[layer] if entry not in replaced}
         self._destination.write(name, partial(_write_tensors, tensors, metadata))
@@ -166,7 +167,8 @@ class Conversion:
         return replace(
             self._checkpoint.quantization,
             formats=self._plan.formats,
-            k_order=self._plan.k_order,
+            k_order=self._plan.options.k_order,
+            zero_point=self._plan.options.zero_point,
             naming=self._checkpoint.naming,
             dtype=self._layers[self._checkpoint.moe_layers[0]].dtype,
             calibrated=self.calibration is not None,

@@ -12,24 +12,25 @@ from paddle_moe_ops.checkpoint.load import load_layer
 from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
+from paddle_moe_ops.nn.encoding import EncodingOptions
+from paddle_moe_ops.nn.quantizing import SHARED, Inputs, adopt_quantized, quantize_experts
 
 PROBE_TOKENS = 128
 
 
 @paddle.no_grad()
 def encode_layer(
-    stored: StoredLayer,
-    formats: Mapping[str, str],
-    k_order: str,
-    inputs: Inputs | None,
-    group_sizes: Mapping[str, int],
+    stored: StoredLayer, formats: Mapping[str, str], options: EncodingOptions, inputs: Inputs | None
 ) -> tuple[dict[str, np.ndarray], float]:
-    """The packed tensors of the weights that `formats` names, and the relative error of the routed experts' output."""
+    """The packed tensors of the weights that `formats` names, and the relative error of the experts' output.
+
+    The shared expert's output counts only if it is converted.
+    """
     layer = load_layer(MoE, stored)
-    layer.shared = None
+    if not any(name.startswith(SHARED) for name in formats):
+        layer.shared = None
     try:
-        quantized = quantize_experts(layer, formats, inputs, k_order, group_sizes)
+        quantized = quantize_experts(layer, formats, inputs, options)
     except ValueError as error:
         file = stored.projections["w1"].entries[0].file
         raise CheckpointError(file.path, f"cannot quantise layer {stored.number}: {error}") from error
@@ -63,7 +64,7 @@ def _probe(layer: MoE, inputs: Inputs | None, dtype: str) -> paddle.Tensor:
 
 def _output_error(layer: MoE, quantized: Mapping[str, Any], x: paddle.Tensor) -> float:
     original = layer(x)
-    layer.adopt_experts(quantized)
+    adopt_quantized(layer, quantized)
     changed = layer(x)
     original, changed = (host.as_array(y).astype(np.float64) for y in (original, changed))
     return float(np.linalg.norm(changed - original) / (np.linalg.norm(original) or 1))

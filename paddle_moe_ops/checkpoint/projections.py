@@ -119,10 +119,14 @@ class PackedProjection:
 
     quantized, expanded_by_default = True, False
 
-    def __init__(self, shards: Shards, stem: str, format: Format, shape: Sequence[int], smoothed: bool) -> None:
-        """If `smoothed`, it may have a smooth_scale."""
+    def __init__(
+        self, shards: Shards, stem: str, format: Format, shape: Sequence[int], smoothed: bool, zero_point: bool
+    ) -> None:
+        """If `smoothed`, it may have a smooth_scale. With `zero_point` it must have those, if its format can."""
         self._format, self.shape, self.encoding = format, shape, format.name
         allowed = format.accepted_shapes(*shape[1:])
+        if zero_point and "zero_point" in format.optional_names:
+            allowed["zero_point"] = allowed["scale"]
         self._experts = [
             {array: shards.entry(packed_name(stem, expert, array), *shapes) for array, shapes in allowed.items()}
             for expert in range(shape[0])

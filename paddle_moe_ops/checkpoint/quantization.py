@@ -11,12 +11,15 @@ from paddle_moe_ops.checkpoint.schemes import Setting, read_settings
 from paddle_moe_ops.checkpoint.shards import Shards
 from paddle_moe_ops.checkpoint.side_files import with_side_file
 from paddle_moe_ops.formats import K_ORDERS
+from paddle_moe_ops.nn.quantizing import SHARED
 
 KEY = "quantization_config"
 METHOD = "paddle_moe_ops"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # 2 adds packed shared experts and zero points, and is written only with those
 PROJECTIONS = {"w1": "up_gate_proj", "w2": "down_proj"}  # FastDeploy's names
-Formats = Mapping[tuple[int, str], str]  # by layer and "w1" or "w2"; one that is not packed is absent
+SHARED_PROJECTIONS = {SHARED + weight: SHARED + name for weight, name in PROJECTIONS.items()}
+ALL_PROJECTIONS = PROJECTIONS | SHARED_PROJECTIONS
+Formats = Mapping[tuple[int, str], str]  # by layer and a key of ALL_PROJECTIONS; one that is not packed is absent
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Quantization:
     naming: str | None = None
     dtype: str | None = None
     calibrated: bool = False
+    zero_point: bool = False  # every projection whose format can have zero points has them
+
+
+def has_shared(formats: Formats) -> bool:
+    return any(weight in SHARED_PROJECTIONS for _, weight in formats)
 
 
 def _section(config: Config) -> Config:
@@ -43,13 +51,13 @@ def read_quantization(config: Config, layers: int, shards: Shards) -> Quantizati
         return Quantization(_fastdeploy_formats(section.section("moe_quant_config"), layers))
     if section.values.get("quant_method") != METHOD:
         return _published(with_side_file(section, shards.names), config)
-    if section.integer("format_version") != FORMAT_VERSION:
-        raise section.fault("format_version", f"{FORMAT_VERSION}; a newer paddle_moe_ops may read it")
+    if section.integer("format_version") not in FORMAT_VERSIONS:
+        raise section.fault("format_version", f"at most {FORMAT_VERSIONS[-1]}; a newer paddle_moe_ops may read it")
     listed = section.section("formats")
     formats = {
         (layer, weight): listed.section(str(layer)).text(name, "")
         for layer in range(layers)
-        for weight, name in PROJECTIONS.items()
+        for weight, name in ALL_PROJECTIONS.items()
     }
     return replace(
         _published(section.section("source"), config),
@@ -58,16 +66,17 @@ def read_quantization(config: Config, layers: int, shards: Shards) -> Quantizati
         naming=section.text("naming", among=NAMINGS),
         dtype=section.text("dtype", among=FLOATS),
         calibrated=section.flag("calibrated", False),
+        zero_point=section.flag("zero_point", False),
     )
 
 
 def converted_config(source: Config, quantization: Quantization) -> dict[str, Any]:
     formats: dict[str, dict[str, str]] = {}
     for (layer, weight), format in sorted(quantization.formats.items()):
-        formats.setdefault(str(layer), {})[PROJECTIONS[weight]] = format
+        formats.setdefault(str(layer), {})[ALL_PROJECTIONS[weight]] = format
     section = {
         "quant_method": METHOD,
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSIONS[0],
         "k_order": quantization.k_order,
         "naming": quantization.naming,
         "dtype": quantization.dtype,
@@ -75,6 +84,8 @@ def converted_config(source: Config, quantization: Quantization) -> dict[str, An
         "formats": formats,
         "source": quantization.source,  # which still describes the tensors that were copied
     }
+    if quantization.zero_point or has_shared(quantization.formats):
+        section |= {"format_version": FORMAT_VERSIONS[1], "zero_point": quantization.zero_point}
     return source.top.values | {"is_quantized": True, KEY: section}
 
 

@@ -73,8 +73,14 @@ class Checkpoint:
 
     @property
     def expert_shapes(self) -> dict[str, tuple[int, int, int]]:
-        hidden, width = self.settings["hidden_size"], self.settings["intermediate_size"]
-        return {"w1": (self.num_experts, hidden, self.halves * width), "w2": (self.num_experts, width, hidden)}
+        return self._shapes(self.num_experts, self.settings["intermediate_size"])
+
+    @property
+    def projection_shapes(self) -> dict[str, tuple[int, int, int]]:
+        """`expert_shapes`, and those of "shared.w1" and "shared.w2" if there is a shared expert."""
+        width = self.settings.get("shared_intermediate_size")
+        shared = self._shapes(1, width) if width else {}
+        return self.expert_shapes | {f"shared.{weight}": shape for weight, shape in shared.items()}
 
     @property
     def weights_per_layer(self) -> int:
@@ -109,6 +115,10 @@ class Checkpoint:
                 "results; set k_order to 'permuted' if it runs on FastDeploy's CUTLASS kernel, or else to 'natural'",
             )
         return stated or asked
+
+    def _shapes(self, experts: int, width: int) -> dict[str, tuple[int, int, int]]:
+        hidden = self.settings["hidden_size"]
+        return {"w1": (experts, hidden, self.halves * width), "w2": (experts, width, hidden)}
 
     def _check_routing(self) -> None:
         settings = self.settings

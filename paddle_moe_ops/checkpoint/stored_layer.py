@@ -20,6 +20,7 @@ from paddle_moe_ops.checkpoint.reader import Checkpoint
 from paddle_moe_ops.checkpoint.tensor_file import Entry
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight, find_format
 from paddle_moe_ops.nn.axes import AXES
+from paddle_moe_ops.nn.quantizing import SHARED
 
 
 class Share(NamedTuple):
@@ -51,11 +52,11 @@ class StoredLayer:
         self.routed = StoredPair(self._experts("w1", naming.w1), self._experts("w2", (naming.w2,)), keep_quantized)
         self.projections, self.shared = self.routed.projections, None
         self._smooth_scales: list[Entry] = getattr(self.projections["w2"], "smooth_scales", [])
-        if shared := settings.get("shared_intermediate_size"):
-            w1 = self._dense(
-                [f"{self._shared}.{name}" for name in naming.shared_w1], hidden, checkpoint.halves * shared
+        if settings.get("shared_intermediate_size"):
+            w1, w2 = (
+                self._shared_part("shared.w1", naming.shared_w1),
+                self._shared_part("shared.w2", [naming.shared_w2]),
             )
-            w2 = self._dense([f"{self._shared}.{naming.shared_w2}"], shared, hidden)
             self.shared = StoredPair(w1, w2, keep_quantized)
         if settings.get("shared_gate"):
             self._matrices["shared.gate"] = self._dense([f"{self._shared}_gate.weight"], hidden, 1)
@@ -102,7 +103,13 @@ class StoredLayer:
         return pairs + others * host.numpy_type(dtype).itemsize
 
     def packed_stem(self, weight: str) -> str:
-        return f"{self._prefix}experts.{{e}}.{PROJECTIONS[weight]}"
+        holder = f"{self._prefix}experts.{{e}}" if weight in PROJECTIONS else self._shared
+        return f"{holder}.{PROJECTIONS[weight.removeprefix(SHARED)]}"
+
+    def projection(self, weight: str) -> Projection | PackedProjection:
+        """By a key of the checkpoint's `projection_shapes`."""
+        pair = self.shared if self.shared and weight.startswith(SHARED) else self.routed
+        return pair.projections[weight.removeprefix(SHARED)]
 
     def read_experts(
         self, weight: str, dtype: str, k_order: str | None = None, share: Share = WHOLE
@@ -118,7 +125,8 @@ class StoredLayer:
         order = self.shared.row_order()
         weights = {} if order is None else {"shared.row_order": host.as_tensor(order, paddle.get_device())}
         for name, projection in self.shared.projections.items():
-            weight = self.shared.read(name, Selection.whole(projection.shape), dtype)
+            k_order = self.checkpoint.k_order(projection.encoding, None)
+            weight = self.shared.read(name, Selection.whole(projection.shape), dtype, k_order)
             weights[f"shared.{name}"] = (
                 weight if isinstance(weight, QuantizedWeight) else weight.reshape(weight.shape[1:])
             )
@@ -166,15 +174,26 @@ class StoredLayer:
         *rows, columns = (runs[axis] for axis in AXES[weight].names[1:])
         return Selection(chosen, rows[0][0] if rows else range(1), columns)
 
+    def _packed(self, weight: str) -> PackedProjection | None:
+        checkpoint, shape = self.checkpoint, self.checkpoint.projection_shapes[weight]
+        if not (format := checkpoint.quantization.formats.get((self.number, weight))):
+            return None
+        try:
+            find_format(format).check_shape(shape, weight)
+        except ValueError as error:
+            raise CheckpointError(checkpoint.config.path, f"cannot read layer {self.number}: {error}") from error
+        stem, zero_point = self.packed_stem(weight), checkpoint.quantization.zero_point
+        return PackedProjection(checkpoint.shards, stem, FORMATS[format], shape, weight == "w2", zero_point)
+
+    def _shared_part(self, weight: str, names: Sequence[str]) -> Projection | PackedProjection:
+        _, rows, columns = self.checkpoint.projection_shapes[weight]
+        return self._packed(weight) or self._dense([f"{self._shared}.{name}" for name in names], rows, columns)
+
     def _experts(self, weight: str, names: Sequence[str]) -> Projection | PackedProjection:
+        if packed := self._packed(weight):
+            return packed
         checkpoint, shape = self.checkpoint, self.checkpoint.expert_shapes[weight]
         experts, rows, columns = shape
-        if format := checkpoint.quantization.formats.get((self.number, weight)):
-            try:
-                find_format(format).check_shape(shape, weight)
-            except ValueError as error:
-                raise CheckpointError(checkpoint.config.path, f"cannot read layer {self.number}: {error}") from error
-            return PackedProjection(checkpoint.shards, self.packed_stem(weight), FORMATS[format], shape, weight == "w2")
         out_first, part = self._naming.experts_out_first, (rows, columns // len(names))
         names, find = [self._prefix + name for name in names], checkpoint.find_matrices
         if "{e}" in names[0]:

@@ -95,6 +95,10 @@ def _checkpoint(name: str, revision: str | None) -> tuple[dict[str, str], list[l
         + (f", and a shared one of width {shared}" if shared else ""),
         "size": f"{size(total)}, of which {size(routed)} is routed experts",
     }
+    if packed := [layer.shared for layer in layers if layer.shared and layer.shared.formats]:
+        formats = sorted({format for pair in packed for format in pair.formats.values()})
+        loaded = sum(pair.loaded_bytes(layers[0].dtype) for pair in packed)
+        facts["shared experts"] = f"{len(packed)} in {' and '.join(formats)}, {size(loaded)}"
     if quantization.source:
         loaded = sum(layer.routed.loaded_bytes(layer.dtype) for layer in layers)
         facts["published as"] = (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from paddle_moe_ops.cli.device import add_device_argument, use_device
 from paddle_moe_ops.cli.models import FOLDER_OR_NAME, add_revision_argument
 from paddle_moe_ops.formats import FORMATS, K_ORDERS
+from paddle_moe_ops.nn.encoding import EncodingOptions
 from paddle_moe_ops.ops.arguments import integer
 
 if TYPE_CHECKING:
@@ -40,6 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="another format for some layers or one projection, such as 0-3=wint2.75, down=wint2.5 or 23:up=keep; "
         "may be repeated, and later rules win",
     )
+    parser.add_argument(
+        "--shared",
+        nargs="?",
+        const=True,
+        default=False,
+        choices=list(FORMATS),
+        metavar="FORMAT",
+        help="quantise the shared experts too: in this format, or else as the routed ones; --bits then counts them",
+    )
     parser.add_argument("--calibrate", action="store_true", help="on a built-in text of prose, code and chat")
     inputs = parser.add_mutually_exclusive_group()
     inputs.add_argument("--text", metavar="FILE", type=Path, help="calibrate on this text instead")
@@ -61,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(32, 64, 128),
         help="rows that share a scale in wint4 and wint8 (default: all)",
     )
+    parser.add_argument("--zero-point", action="store_true", help="give each scale of wint4 and wint8 a zero point")
     parser.add_argument("--k-order", choices=K_ORDERS, default="natural", help="wint2's row order (default: natural)")
     parser.add_argument(
         "--overwrite",
@@ -75,6 +86,7 @@ def run(options: argparse.Namespace) -> None:
     from paddle_moe_ops.checkpoint.budget import SMALLEST, Budget, expert_bytes
     from paddle_moe_ops.checkpoint.convert import Conversion
     from paddle_moe_ops.checkpoint.plan import Plan, parse_rule, plan_formats
+    from paddle_moe_ops.checkpoint.quantization import has_shared
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.cli.quantize_report import print_choice, print_quality, print_sizes
     from paddle_moe_ops.model.calibrating.scale_training import require_training_memory
@@ -84,19 +96,19 @@ def run(options: argparse.Namespace) -> None:
     _check_options(options)
     rules = [parse_rule(text) for text in options.rule]
     source, folder = Checkpoint(options.source, revision=options.revision), options.destination.expanduser()
-    formats = plan_formats(source.moe_layers, options.format or SMALLEST, rules)
-    plan = Plan(formats, options.k_order, options.group_size)
+    formats = plan_formats(source.moe_layers, options.format or SMALLEST, rules, options.shared)
+    plan = Plan(formats, EncodingOptions(options.k_order, options.group_size, options.zero_point))
     conversion = Conversion(source, folder, plan, lambda: _calibration(options, source, plan), options.overwrite)
-    budget = None if options.bits is None else Budget(options.bits, source, plan, rules)
+    budget = None if options.bits is None else Budget(options.bits, source, plan, rules, options.shared)
     text = conversion.calibration if isinstance(conversion.calibration, TextCalibration) else None
     if text and conversion.trains_scales:
-        require_training_memory(text.model, budget.bytes if budget else expert_bytes(source, plan))
+        require_training_memory(text.model, budget.bytes if budget else expert_bytes(source, plan), has_shared(formats))
 
     def start() -> "Formats":
         _announce(plan, conversion.calibration)
         if not (budget and text):
             return formats
-        print_choice(chosen := budget.spend(text.sensitivities()))
+        print_choice(chosen := budget.spend(text.sensitivities(options.shared is True)))
         return chosen
 
     print_sizes(source, folder, conversion.run(start), conversion.calibration is not None)

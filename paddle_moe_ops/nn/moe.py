@@ -15,11 +15,12 @@ from paddle_moe_ops._paddle.state import ChecksLoads, Load, StandIn
 from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.nn.axes import AXES, COMPANIONS
 from paddle_moe_ops.nn.block import fits_one_op, is_still, run_as_one_op
+from paddle_moe_ops.nn.encoding import EncodingOptions
 from paddle_moe_ops.nn.experts import Sharding
 from paddle_moe_ops.nn.lora import TunableExperts
 from paddle_moe_ops.nn.matrices import Weight
 from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
-from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
+from paddle_moe_ops.nn.quantizing import Inputs, adopt_quantized, quantize_experts
 from paddle_moe_ops.nn.state import KEYS, SHARED_MATRICES, stand_ins
 from paddle_moe_ops.nn.stored import require_like
 from paddle_moe_ops.ops.activations import Activation
@@ -199,18 +200,36 @@ class MoE(ChecksLoads, TunableExperts):
         return y
 
     def quantize(
-        self, format: str, calibration: paddle.Tensor | np.ndarray | None = None, *, group_size: int | None = None
+        self,
+        format: str | None,
+        calibration: paddle.Tensor | np.ndarray | None = None,
+        *,
+        group_size: int | None = None,
+        zero_point: bool = False,
+        shared: bool | str = False,
     ) -> "MoE":
-        """Quantise the routed experts in place, and return the layer. If that fails, the layer is unchanged.
+        """Quantise the experts in place, and return the layer. If that fails, the layer is unchanged.
 
-        `calibration` holds inputs of this layer, [..., H]. With them the error of the output is kept small, not that
-        of the weights, and w8a8 and fp8 get a `smooth_scale`. `group_size` is as in `quantize`.
+        Args:
+            format: that of the routed experts, or None to leave them as they are and quantise only the shared one.
+            calibration: inputs of this layer, [..., H]. With them the error of the output is kept small, not that of
+                the weights, and routed experts in w8a8 or fp8 get a `smooth_scale`.
+            group_size, zero_point: as in `quantize`, for whichever of the formats take them.
+            shared: True to give the shared expert the same format, or the name of another.
         """
         if self.sharding and (self.sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
-        formats, group_sizes = dict.fromkeys(("w1", "w2"), format), dict.fromkeys(("w1", "w2"), group_size)
+        if not isinstance(shared, bool | str):
+            raise TypeError(f"shared is {shared!r} but must be True, False or a format's name")
+        formats: dict[str, Any] = {} if format is None and isinstance(shared, str) else {"w1": format, "w2": format}
+        if shared is not False:
+            if self.shared is None:
+                raise ValueError(f"shared is {shared!r} but the layer has no shared expert")
+            formats |= dict.fromkeys(("shared.w1", "shared.w2"), shared if isinstance(shared, str) else format)
+        options = EncodingOptions(group_size=group_size, zero_point=zero_point)
+        options.check(formats.values())
         inputs = None if calibration is None else Inputs(calibration)
-        self.adopt_experts(quantize_experts(self, formats, inputs, group_sizes=group_sizes))
+        adopt_quantized(self, quantize_experts(self, formats, inputs, options))
         return self
 
     def choose_experts(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

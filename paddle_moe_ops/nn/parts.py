@@ -49,6 +49,8 @@ class Router(ExactBufferLayer):
 class SharedExpert(ExpertMatrices):
     """An expert that every token visits, weighted by sigmoid(x @ gate) if it has a gate."""
 
+    num_experts, b1 = 1, None  # calibration treats it as a layer of one expert
+
     def __init__(
         self,
         w1_shape: list[int],
@@ -59,6 +61,7 @@ class SharedExpert(ExpertMatrices):
         dtype: str,
     ) -> None:
         super().__init__(activation, dtype)
+        self.hidden_size, self.gated = w1_shape[0], w1_shape[1] != w2_shape[0]
         self._shapes = {"w1": w1_shape, "w2": w2_shape, "row_order": [1, w1_shape[0]]}
         self.w1 = create_matrix(self, "shared.w1", w1_shape, attr, dtype)
         self.w2 = create_matrix(self, "shared.w2", w2_shape, attr, dtype)
@@ -69,6 +72,10 @@ class SharedExpert(ExpertMatrices):
         (name, bits), (w1_format, w2_format) = name_and_bits(self.activation), self.op_formats()
         options = Options(name, bits, w1_format, w2_format)
         return _add_shared(routed, x, self.w1, self.w2, self.gate, self.row_order, options)
+
+    def expert_tensors(self) -> dict[str, Weight]:
+        """w1 and w2, each with an expert axis."""
+        return {name: _stacked(self._weight(name)) for name in QUANTIZABLE}
 
     def adopt(self, weights: Mapping[str, Weight]) -> None:
         """Take over the memory of "shared.w1" and "shared.w2", and copy any "shared.row_order"."""
@@ -101,6 +108,22 @@ def router_logits(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor |
         return logits if bias is None else logits + widened(bias)
 
 
+def shared_routing(x: paddle.Tensor, gate: paddle.Tensor | None) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The weights and ids that send every token to expert 0."""
+    with no_auto_cast():
+        if gate is not None:
+            return route(router_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
+        ids = full_like(x[..., :1], 0, paddle.int32)
+        return full_like(ids, 1, paddle.float32), ids
+
+
+def _stacked(weight: Weight) -> Weight:
+    if isinstance(weight, QuantizedWeight) or dtype_name(weight) == "uint8":
+        return weight
+    with no_auto_cast():
+        return weight.reshape([1, *weight.shape])
+
+
 @traced_whole
 def _add_shared(
     routed: paddle.Tensor,
@@ -113,14 +136,7 @@ def _add_shared(
 ) -> paddle.Tensor:
     if too_empty(x):
         return routed
-    with no_auto_cast():
-        if gate is None:
-            ids = full_like(x[..., :1], 0, paddle.int32)
-            weights = full_like(ids, 1, paddle.float32)
-        else:
-            weights, ids = route(router_logits(x, gate, None), 1, scoring="sigmoid", renormalize=False)
-        w1, w2 = (w if dtype_name(w) == "uint8" else w.reshape([1, *w.shape]) for w in (w1, w2))
-    tensors = Tensors(x, w1, w2, weights, ids)
+    tensors = Tensors(x, _stacked(w1), _stacked(w2), *shared_routing(x, gate))
     if order is None:
         shared = run_fused_moe(tensors, options)
     else:

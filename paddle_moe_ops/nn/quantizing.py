@@ -1,7 +1,7 @@
-"""Quantises a layer's routed experts, plainly or to suit a sample of its inputs."""
+"""Quantises a layer's routed experts or its shared one, plainly or to suit a sample of its inputs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import paddle
@@ -11,16 +11,18 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.calls import call
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight, find_format
 from paddle_moe_ops.nn.axes import QUANTIZABLE
+from paddle_moe_ops.nn.encoding import Encoding, EncodingOptions
 from paddle_moe_ops.nn.experts import Experts
+from paddle_moe_ops.nn.parts import SharedExpert, shared_routing
 from paddle_moe_ops.ops.activations import find_kind, name_and_bits
 from paddle_moe_ops.ops.linear import linear
-from paddle_moe_ops.quant import quantize
 from paddle_moe_ops.quant.calibration import Covariance, Sample, smoothing
 from paddle_moe_ops.quant.encoder import SECONDS_BEFORE_PROGRESS_BAR, require_finite
 from paddle_moe_ops.quant.metric import finite_floats
-from paddle_moe_ops.quant.scales import column_scales, set_column_scales, unbiasing_factors
 
 ROUTED_AT_ONCE = 8192  # tokens
+SHARED = "shared."  # starts the names of the shared expert's matrices
+AnyExperts: TypeAlias = Experts | SharedExpert
 
 
 class Inputs(NamedTuple):
@@ -31,42 +33,40 @@ class Inputs(NamedTuple):
     original: np.ndarray | None = None
 
 
-class _Encoding(NamedTuple):
-    format: str
-    group_size: int | None
-    k_order: str
-
-    def encode(self, w: host.Array, hessian: np.ndarray | None = None) -> QuantizedWeight:
-        """As `quantize`, but with unbiased scales. The result is on the CPU."""
-        weight = quantize(w, self.format, group_size=self.group_size, k_order=self.k_order, hessian=hessian)
-        weight = weight.to(paddle.CPUPlace())
-        if FORMATS[self.format].shrinks:
-            pairs = ((host.expert_array(w, e), weight.dequantize_expert(e)) for e in range(w.shape[0]))
-            factors = np.stack([unbiasing_factors(*pair, hessian) for pair in pairs])
-            set_column_scales(weight, column_scales(weight) * factors)
-        return weight
-
-
 def quantize_experts(
-    layer: Experts,
-    formats: Mapping[str, str],
-    inputs: Inputs | None = None,
-    k_order: str = "natural",
-    group_sizes: Mapping[str, int | None] | None = None,
+    layer: Experts, formats: Mapping[str, str], inputs: Inputs | None = None, options: EncodingOptions | None = None
 ) -> dict[str, Any]:
-    """Those of "w1" and "w2" that `formats` names, quantised; the layer is not changed. `k_order` is wint2's.
+    """Those of "w1", "w2", "shared.w1" and "shared.w2" that `formats` names, quantised; the layer is not changed.
 
-    A calibrated w8a8 or fp8 w2 comes with its "smooth_scale". To calibrate, the layer must have a router, as MoE has.
+    A calibrated w8a8 or fp8 "w2" comes with its "smooth_scale". To calibrate, the layer must have a router, as MoE has.
     """
-    weights, encodings = layer.expert_tensors(), {}
-    for name, format in formats.items():
-        weight, found, group_size = weights[name], find_format(format), (group_sizes or {}).get(name)
+    encodings: dict[str, dict[str, Encoding]] = {}
+    for key, format in formats.items():
+        name = key.removeprefix(SHARED)
+        weight = (layer if key == name else layer.shared).expert_tensors()[name]
         if isinstance(weight, QuantizedWeight):
-            raise ValueError(f"{name} is already {weight.format}; quantise the original weights instead")
-        found.check_shape(weight.shape, name)
-        found.check_group_size(group_size)
-        order = found.check_k_order(k_order if found.needs_k_order else "natural")
-        encodings[name] = _Encoding(format, group_size, order)
+            raise ValueError(f"{key} is already {weight.format}; quantise the original weights instead")
+        find_format(format).check_shape(weight.shape, key)
+        if key != name:  # now, so that it is named and does not wait for the routed experts
+            require_finite(weight, key)
+        encodings.setdefault(key.removesuffix(name), {})[name] = (options or EncodingOptions()).encoding(format)
+    return {
+        start + name: result
+        for start, part in encodings.items()
+        for name, result in _quantize(layer.shared if start else layer, part, inputs).items()
+    }
+
+
+def adopt_quantized(layer: Experts, results: Mapping[str, Any]) -> None:
+    """Put what `quantize_experts` gave in place of the layer's own."""
+    shared = {key: weight for key, weight in results.items() if key.startswith(SHARED)}
+    layer.adopt_experts({key: weight for key, weight in results.items() if key not in shared})
+    if shared:
+        layer.shared.adopt({SHARED + name: getattr(layer.shared, name) for name in QUANTIZABLE} | shared)
+
+
+def _quantize(layer: AnyExperts, encodings: Mapping[str, Encoding], inputs: Inputs | None) -> dict[str, Any]:
+    weights = layer.expert_tensors()
     if inputs is None:
         return {name: each.encode(weights[name]).to(layer.w1.place) for name, each in encodings.items()}
 
@@ -83,10 +83,12 @@ def quantize_experts(
                 stacks[name] = host.zeros([layer.num_experts, len(row)], row.dtype)
             stacks[name][1][expert] = row
     results = {name: host.moved(tensor, layer.w1.place) for name, (tensor, _) in stacks.items()}
-    return results | {name: QuantizedWeight(formats[name], weights[name].shape, results[name]) for name in formats}
+    return results | {
+        name: QuantizedWeight(each.format, weights[name].shape, results[name]) for name, each in encodings.items()
+    }
 
 
-def route_sample(layer: Experts, calibration: host.Array) -> Sample:
+def route_sample(layer: AnyExperts, calibration: host.Array) -> Sample:
     host.require_array(calibration, "calibration")
     shape = list(calibration.shape)
     if shape[-1:] != [layer.hidden_size] or 0 in shape:
@@ -96,14 +98,18 @@ def route_sample(layer: Experts, calibration: host.Array) -> Sample:
     with paddle.no_grad():
         for first in range(0, len(states), ROUTED_AT_ONCE):
             tokens = host.as_tensor(states[first : first + ROUTED_AT_ONCE].astype(np.float32), layer.w1.place)
-            routings.append([*map(host.as_array, layer.choose_experts(layer.router(tokens)))])
+            if isinstance(layer, SharedExpert):
+                routing = shared_routing(tokens, layer.gate)
+            else:
+                routing = layer.choose_experts(layer.router(tokens))
+            routings.append([*map(host.as_array, routing)])
     weights, ids = map(np.concatenate, zip(*routings, strict=True))
     if not np.isfinite(weights).all():
         raise ValueError("calibration gives routing weights that are not finite; check it and the router's weights")
     return Sample(states, weights, ids, layer.num_experts)
 
 
-def expert_matrix(layer: Experts, name: str, expert: int) -> np.ndarray:
+def expert_matrix(layer: AnyExperts, name: str, expert: int) -> np.ndarray:
     """With its rows in the order of a token's channels."""
     weight = layer.expert_tensors()[name]
     if not isinstance(weight, QuantizedWeight):
@@ -113,12 +119,12 @@ def expert_matrix(layer: Experts, name: str, expert: int) -> np.ndarray:
     return weight.dequantize_expert(expert)
 
 
-def preactivations(layer: Experts, expert: int, tokens: np.ndarray, w1: np.ndarray) -> np.ndarray:
+def preactivations(layer: AnyExperts, expert: int, tokens: np.ndarray, w1: np.ndarray) -> np.ndarray:
     sums = host.as_array(linear(*(host.as_tensor(array, paddle.CPUPlace()) for array in (tokens, w1.T))))
     return sums if layer.b1 is None else sums + host.expert_array(layer.b1, expert).astype(np.float32)
 
 
-def activate(layer: Experts, expert: int, sums: np.ndarray) -> np.ndarray:
+def activate(layer: AnyExperts, expert: int, sums: np.ndarray) -> np.ndarray:
     name, bits = name_and_bits(layer.activation)
     (result,) = call("pmo_activate", host.as_tensor(sums, paddle.CPUPlace()), find_kind(name).id, layer.gated, bits)
     if not np.isfinite(activations := host.as_array(result)).all():
@@ -127,9 +133,9 @@ def activate(layer: Experts, expert: int, sums: np.ndarray) -> np.ndarray:
 
 
 def _calibrate(
-    layer: Experts, expert: int, encodings: Mapping[str, _Encoding], sample: Sample, original: np.ndarray | None
+    layer: AnyExperts, expert: int, encodings: Mapping[str, Encoding], sample: Sample, original: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    """One expert's stored bytes of each weight, and its smooth_scale if it needs one."""
+    """One expert's stored bytes of each weight, and a routed one's smooth_scale if it needs one."""
     rows, importance = sample.rows(expert)
     tokens = sample.states[rows].astype(np.float32)
     exact_tokens = tokens if original is None else original[rows].astype(np.float32)
@@ -148,7 +154,7 @@ def _calibrate(
     if "w1" in encodings or original is not None:
         exact = activate(layer, expert, preactivations(layer, expert, exact_tokens, w1))
         w2 = covariance.refit(w2, exact * importance)
-    if FORMATS[encodings["w2"].format].quantizes_activations:
+    if FORMATS[encodings["w2"].format].quantizes_activations and isinstance(layer, Experts):
         w2 = w2.astype(np.float32)
         results["smooth_scale"] = factors = smoothing(activations, importance, w2, encodings["w2"].format)
         w2, covariance = w2 / factors[:, None], Covariance(activations * factors * importance)

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.quantizing import activate, expert_matrix, preactivations, route_sample
+from paddle_moe_ops.nn.quantizing import AnyExperts, activate, expert_matrix, preactivations, route_sample
 from paddle_moe_ops.quant.calibration import Covariance
 
 _TRIED_ERROR = 0.03  # the activation is not linear, so w1's noise is tried at about its true size
 
 
-def sensitivities(block: MoE, states: np.ndarray, gradient: np.ndarray) -> dict[str, float]:
+def sensitivities(block: AnyExperts, states: np.ndarray, gradient: np.ndarray) -> dict[str, float]:
     """KL divergences a token. `gradient` is that of the block's output, [tokens, H], as survey.py finds it."""
     sample, generator, sums = route_sample(block, states), np.random.default_rng(0), np.zeros(2)
     for expert in range(block.num_experts):

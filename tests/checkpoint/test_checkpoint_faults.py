@@ -88,7 +88,7 @@ def index_naming(name):
 
 
 TRUNCATED, OUTSIDE = "is truncated or is not a safetensors file", "outside the checkpoint's folder"
-FUTURE = {"quant_method": "paddle_moe_ops", "format_version": 2}
+FUTURE = {"quant_method": "paddle_moe_ops", "format_version": 3}
 FAULTS = {
     "truncated data": (rewrite(SHARD, lambda data: data[:-1]), SHARD, TRUNCATED),
     "truncated header": (rewrite(SHARD, lambda data: data[:100]), SHARD, TRUNCATED),
@@ -120,7 +120,7 @@ FAULTS = {
     "unsupported option": (config(use_bias=True), "config.json", "use_bias is true but must be false"),
     "unknown activation": (config(hidden_act="mish"), "config.json", 'hidden_act is "mish"'),
     "other quantisation": (config(quantization_config={"quant_method": "hqq"}), "config.json", '"hqq" but must be'),
-    "newer version": (config(quantization_config=FUTURE), "config.json", "format_version is 2 but must be 1"),
+    "newer version": (config(quantization_config=FUTURE), "config.json", "format_version is 3 but must be at most 2"),
     "cut config": (rewrite("config.json", lambda data: data[:-5]), "config.json", "is not valid JSON"),
     "config is a list": (rewrite("config.json", lambda data: b"[]"), "config.json", "must hold a JSON object"),
     "empty index": (rewrite(INDEX, lambda data: b"{}"), INDEX, "weight_map is missing"),

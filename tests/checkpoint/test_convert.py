@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops.nn.encoding import EncodingOptions
 from paddle_moe_ops.nn.quantizing import quantize_experts
 from tests.support import checkpoints
 from tests.support.checkpoints import (
@@ -30,7 +31,7 @@ def test_the_result_loads_as_the_quantised_weights(device, source, out, format, 
     assert command("quantize", source, out, "--format", format, "--k-order", k_order, "--device", device) == 0
     layer = load(source, 3)
     layer.set_expert_weights(*(to_tensor(stacked(ernie_tensors(), 3, name)) for name in ("up_gate_proj", "down_proj")))
-    expected = quantize_experts(layer, {"w1": format, "w2": format}, k_order=k_order)
+    expected = quantize_experts(layer, {"w1": format, "w2": format}, options=EncodingOptions(k_order))
     for weight, name in zip(load(out, 3).expert_weights(), ("w1", "w2"), strict=True):
         assert weight_bytes(weight) == weight_bytes(expected[name])
 

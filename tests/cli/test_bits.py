@@ -9,6 +9,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops.nn.encoding import EncodingOptions
 from tests.support import checkpoints
 from tests.support.checkpoints import command, contents, failure
 from tests.support.tensors import rounded, to_numpy
@@ -95,17 +96,21 @@ def test_no_choice_within_the_budget_is_better(tmp_path, bits):
 
 
 @pytest.mark.parametrize(
-    "format", ["trellis2.5", "wint2", "wint2.75", "wint4", "wint8", "w8a8", "mxfp4", "nvfp4", "fp8_block"]
+    "format, size, zero_point",
+    [
+        *((name, None, False) for name in ("trellis2.5", "wint2", "wint2.75", "w8a8", "mxfp4", "nvfp4", "fp8_block")),
+        *(("wint4", 64, False), ("wint8", 32, False), ("wint4", 32, True), ("wint8", None, True)),
+    ],
 )
-def test_a_budget_never_counts_too_few_bytes(source, out, text, format):
+def test_a_budget_never_counts_too_few_bytes(source, out, text, format, size, zero_point):
     from paddle_moe_ops.checkpoint.budget import expert_bytes
     from paddle_moe_ops.checkpoint.plan import Plan, plan_formats
     from paddle_moe_ops.checkpoint.reader import Checkpoint
 
-    size = {"wint4": 64, "wint8": 32}.get(format)
-    group = [f"--group-size={size}"] * bool(size)
+    options = EncodingOptions(group_size=size, zero_point=zero_point)
+    group = [f"--group-size={size}"] * bool(size) + ["--zero-point"] * zero_point
     assert command("quantize", source, out, "--format", format, "--text", text, "--training-tokens=0", *group) == 0
-    counted = expert_bytes(Checkpoint(source), Plan(plan_formats(range(LAYERS), format, []), group_size=size))
+    counted = expert_bytes(Checkpoint(source), Plan(plan_formats(range(LAYERS), format, []), options))
     assert 1 <= 8 * counted / WEIGHTS / stored_bits(out) < 1.2
 
 

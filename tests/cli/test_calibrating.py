@@ -40,11 +40,11 @@ def encoded(monkeypatch):
     class Record(dict):
         stop_at = None
 
-    def recording(stored, formats, k_order, inputs, *others):
+    def recording(stored, formats, options, inputs):
         if stored.number == record.stop_at:
             raise KeyboardInterrupt
         record[stored.number] = inputs
-        return encode_layer(stored, formats, k_order, inputs, *others)
+        return encode_layer(stored, formats, options, inputs)
 
     record, encode_layer = Record(), convert.encode_layer
     monkeypatch.setattr(convert, "encode_layer", recording)

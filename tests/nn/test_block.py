@@ -18,7 +18,6 @@ from tests.support.layer_cases import (
     check,
     gradients,
     in_parts,
-    quantize_shared,
     tokens,
 )
 from tests.support.moe_cases import TOLERANCE
@@ -60,7 +59,7 @@ def test_one_op_does_what_the_parts_do(device, poisoned, ops, block, dtype, coun
 
 @pytest.mark.parametrize("formats", [(None, "wint8"), ("wint2", "wint4"), ("wint4", "trellis3")])
 def test_formats_mix(device, formats):
-    parent = quantize_shared(Parent(format=formats[0], **EVERYTHING | {"shared_intermediate_size": 64}), formats[1])
+    parent = Parent(format=formats[0], shared=formats[1], **EVERYTHING | {"shared_intermediate_size": 64})
     check(parent, tokens(9))
     found = gradients(parent, tokens(9))
     parent.clear_gradients()

@@ -7,6 +7,7 @@ import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops.nn.encoding import EncodingOptions
 from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
 from paddle_moe_ops.quant import encoder
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, expected
@@ -193,7 +194,7 @@ def test_experts_that_saw_no_token_gain_too():
 def test_each_weight_can_have_its_own_format(formats):
     def output(calibration, formats):
         layer = Parent().moe
-        weights = quantize_experts(layer, formats, calibration, "permuted")
+        weights = quantize_experts(layer, formats, calibration, EncodingOptions("permuted"))
         assert {name: weight.format for name, weight in weights.items()} == formats
         assert all((weight.k_order == "permuted") == (weight.format == "wint2") for weight in weights.values())
         layer.set_expert_weights(**{"w1": layer.w1, "w2": layer.w2} | weights)

@@ -21,7 +21,7 @@ EVERYTHING = {
 
 
 class Parent(paddle.nn.Layer):
-    def __init__(self, seed=0, format=None, calibrated=False, rank=0, **options):
+    def __init__(self, seed=0, format=None, calibrated=False, rank=0, shared=False, **options):
         super().__init__()
         self.moe = pmo.nn.MoE(HIDDEN, 64, 6, 2, **options)
         if rank:
@@ -30,8 +30,8 @@ class Parent(paddle.nn.Layer):
         for tensor in self.state_dict().values():
             values = rounded(generator.normal(0, 1 / 8, tensor.shape), dtype_name(tensor))
             tensor.set_value(to_tensor(values))
-        if format:
-            self.moe.quantize(format, tokens(300) if calibrated else None)
+        if format or shared:
+            self.moe.quantize(format, tokens(300) if calibrated else None, shared=shared)
 
     def forward(self, x):
         return self.moe(x)
@@ -40,13 +40,6 @@ class Parent(paddle.nn.Layer):
 def in_parts(parent):
     """A hook on the router makes the layer run it, the experts and the shared expert one by one."""
     parent.moe.router.register_forward_pre_hook(lambda *_: None)
-    return parent
-
-
-def quantize_shared(parent, format):
-    if format:
-        weights = zip(("shared.w1", "shared.w2"), parent.moe.shared.expert_weights(), strict=True)
-        parent.moe.shared.adopt({name: pmo.quantize(weight[None], format) for name, weight in weights})
     return parent
 
 

@@ -9,6 +9,7 @@ import paddle
 from tqdm import tqdm
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
 from paddle_moe_ops.model.calibrating.windows import first_tokens
 from paddle_moe_ops.model.layerwise import HiddenStates, Windows
@@ -56,9 +57,12 @@ class _Block(MoE):
         return fused_moe_with_scales(tensors, options, log1, log2)
 
 
-def require_training_memory(model: StoredModel, expert_bytes: int) -> None:
-    """`expert_bytes` are those of all the routed experts, once quantised."""
+def require_training_memory(model: StoredModel, expert_bytes: int, shared: bool) -> None:
+    """`expert_bytes` are those of all the routed experts, and with `shared` of the shared ones, once quantised."""
     needed = model.check() - model.routed_bytes() + expert_bytes
+    for number in model.checkpoint.moe_layers if shared else ():
+        layer = StoredLayer(model.checkpoint, number, keep_quantized=True)
+        needed -= layer.shared.loaded_bytes(layer.dtype) if layer.shared else 0
     if needed > (available := host_bytes()):
         raise MemoryError(
             f"training the scales needs the quantised model in memory, at least {needed / 2**30:.1f} GiB, but "

@@ -14,11 +14,12 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops.model.layerwise import HiddenStates, Windows
 from paddle_moe_ops.model.parts import frozen, probabilities
 from paddle_moe_ops.model.stored_model import StoredModel
+from paddle_moe_ops.nn.quantizing import SHARED
 from paddle_moe_ops.nn.sensitivity import sensitivities
 
 
-def survey(model: StoredModel, windows: Windows) -> dict[tuple[int, str], float]:
-    """The `sensitivities` of every layer's "w1" and "w2". It holds each layer's inputs meanwhile."""
+def survey(model: StoredModel, windows: Windows, shared: bool) -> dict[tuple[int, str], float]:
+    """The `sensitivities` of every layer's weights, with `shared` its shared expert's too. It holds all inputs."""
     hidden, inputs = HiddenStates(model.load_embedding(), windows), []
     found: dict[tuple[int, str], float] = {}
     with paddle.no_grad():
@@ -35,7 +36,11 @@ def survey(model: StoredModel, windows: Windows) -> dict[tuple[int, str], float]
         if number in model.checkpoint.moe_layers:
             with paddle.no_grad():
                 hidden.attend(layer)
-                measured = sensitivities(layer.mlp, hidden.mlp_inputs(layer), of_output * layer.residual_multiplier)
+                sample = hidden.mlp_inputs(layer), of_output * layer.residual_multiplier
+                measured = sensitivities(layer.mlp, *sample)
+                if shared:
+                    measured |= {SHARED + name: kl for name, kl in sensitivities(layer.mlp.shared, *sample).items()}
+                del sample
             found |= {(number, name): value for name, value in measured.items()}
         del layer  # before the next is loaded
     return found

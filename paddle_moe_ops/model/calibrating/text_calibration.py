@@ -56,10 +56,10 @@ class TextCalibration:
     def digest(self, layer: int, earlier: Sequence[str]) -> str:
         return " ".join([self._digest, *earlier])
 
-    def sensitivities(self) -> Mapping[tuple[int, str], float]:
+    def sensitivities(self, shared: bool = False) -> Mapping[tuple[int, str], float]:
         windows = first_tokens(self.windows, SURVEYED_TOKENS)
         check_run(self.model, windows, 4 * sum(map(len, windows)) * self.model.hidden_size * self.model.num_layers)
-        return survey(self.model, windows)
+        return survey(self.model, windows, shared)
 
     @paddle.no_grad()
     def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:

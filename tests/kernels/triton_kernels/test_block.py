@@ -7,7 +7,7 @@ import pytest
 import paddle_moe_ops as pmo
 from tests.kernels.triton_kernels.cases import check_forward, check_gradients, ragged
 from tests.support.hooks import DECODE, EXPAND
-from tests.support.layer_cases import EVERYTHING, Parent, assert_all_close, check, gradients, quantize_shared, tokens
+from tests.support.layer_cases import EVERYTHING, Parent, assert_all_close, check, gradients, tokens
 from tests.support.moe_cases import TOLERANCE
 from tests.support.tensors import relative_error, to_numpy, to_tensor
 
@@ -51,14 +51,14 @@ def test_adapters_on_each_path(interpreted, formats, count, plan):
 @pytest.mark.parametrize(
     ("dtype", "count", "options", "shared_format"),
     [
-        ("float32", 35, EVERYTHING, None),
+        ("float32", 35, EVERYTHING, False),
         ("float16", 1, {"format": "wint2", "shared_intermediate_size": 64, "router_dtype": "float32"}, "wint4"),
-        ("float16", 4, {"rank": 4, **EVERYTHING}, None),
+        ("float16", 4, {"rank": 4, **EVERYTHING}, False),
     ],
 )
 def test_a_whole_block(interpreted, dtype, count, options, shared_format):
-    parent, x = quantize_shared(Parent(dtype=dtype, **options), shared_format), tokens(count, dtype=dtype)
-    exact = quantize_shared(Parent(dtype=dtype, **options), shared_format).to(dtype="float32")
+    parent, x = Parent(dtype=dtype, shared=shared_format, **options), tokens(count, dtype=dtype)
+    exact = Parent(dtype=dtype, shared=shared_format, **options).to(dtype="float32")
     expected = gradients(exact, x.astype(np.float32))
     gpu = interpreted(80)
     with paddle.no_grad():
