@@ -13,7 +13,16 @@ import paddle
 import paddle_moe_ops as pmo
 
 CPU_SUITES = ("cpu_layer", "encoder", "small_operators")
-GPU_SUITES = ("gpu_layer", "gpu_trellis", "gpu_training", "gpu_sweep", "host_time")
+GPU_SUITES = (
+    "gpu_layer",
+    "gpu_block",
+    "gpu_formats",
+    "gpu_training",
+    "gpu_sonic",
+    "gpu_adapters",
+    "gpu_sweep",
+    "host_time",
+)
 COLUMNS = ("case", "device", "us", "limit_us", "peers")
 
 
@@ -21,7 +30,7 @@ def _describe(row: dict[str, Any]) -> str:
     limit = f"limit {row['limit_us']:9.1f}" if row.get("limit_us") else ""
     peers = [f"{name} {us:.1f} ({us / row['us']:.2f}x)" for name, us in row.get("peers", {}).items()]
     rest = [
-        f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}"
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}"
         for key, value in row.items()
         if key not in COLUMNS and value is not None
     ]

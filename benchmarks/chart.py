@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON that `python -m benchmarks gpu_layer gpu_training` wrote."""
+"""Draws the README's chart from the JSON that `python -m benchmarks gpu_layer gpu_block gpu_sonic` wrote."""
 
 import argparse
 import json
@@ -14,27 +14,31 @@ CASES = {
     "wint2, 128": "2-bit, 128 tokens",
     "bf16, 1": "bfloat16, 1 token",
     "bf16, 128": "bfloat16, 128 tokens",
-    "bf16, 8192": "bfloat16, 8192 tokens",
-    "bf16, 8192, with backward": "the same, with backward",
+    "bf16, 8192, with router": "bfloat16, 8192 tokens, with router",
+    "bf16, 8192, with router and backward": "the same, with backward",
+    "wint2, 1, whole block": "whole block, 2-bit, 1 token",
+    "bf16, 1, whole block": "whole block, bfloat16, 1 token",
 }
-PEERS = {"grouped_mm": "torch._grouped_mm", "compiled": "torch.compile", "Humming int2": "Humming's two bare products"}
+SUITES = ("gpu_layer", "gpu_block", "gpu_sonic")
+PEERS = {"grouped_mm": "torch._grouped_mm", "Humming int2": "Humming's two bare products"}
 SERIES = {"paddle_moe_ops": "#1f5fbf", "fastest peer run": "#e08a1e", "limit (one read, or cuBLAS)": "#b4b8bf"}
 BAR = 0.27
 
 
 def draw(report: dict[str, Any]) -> Figure:
-    rows = {row["case"]: row for row in report["rows"] if row["suite"] in ("gpu_layer", "gpu_training")}
+    rows = {row["case"]: row for row in report["rows"] if row["suite"] in SUITES}
     if missing := [case for case in CASES if f"{SHAPE}, {case}" not in rows]:
-        raise ValueError(f"the report has no row '{SHAPE}, {missing[0]}'; run the suites gpu_layer and gpu_training")
-    figure = Figure(figsize=(8.6, 5.8), layout="constrained")
+        raise ValueError(f"the report has no row '{SHAPE}, {missing[0]}'; run the suites {', '.join(SUITES)}")
+    figure = Figure(figsize=(8.6, 7), layout="constrained")
     axes, longest = figure.subplots(), 1.0
     for place, case in enumerate(CASES):
         row = rows[f"{SHAPE}, {case}"]
-        peer = min(row["peers"], key=row["peers"].get)
-        times, notes = (row["us"], row["peers"][peer], row["limit_us"]), ("", PEERS.get(peer, peer), "")
+        peers = row.get("peers") or {"no peer was run": 0}
+        peer = min(peers, key=peers.get)
+        times, notes = (row["us"], peers[peer], row["limit_us"]), ("", PEERS.get(peer, peer), "")
         for offset, (us, note, (name, colour)) in enumerate(zip(times, notes, SERIES.items(), strict=True)):
             bar = axes.barh(place + (offset - 1) * BAR, us / row["us"], BAR, color=colour, label="_" * place + name)
-            axes.bar_label(bar, [f"{us:.{1 if us < 100 else 0}f} µs  {note}"], padding=3, fontsize=8)
+            axes.bar_label(bar, [f"{us:.{1 if us < 100 else 0}f} µs  {note}" if us else note], padding=3, fontsize=8)
             longest = max(longest, us / row["us"])
     axes.set_yticks(range(len(CASES)), list(CASES.values()))
     axes.set(xlim=(0, longest + 1.1), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
@@ -46,13 +50,17 @@ def draw(report: dict[str, Any]) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"), help="default: %(default)s")
+    parser.add_argument("--json", type=Path, nargs="+", default=[Path("build/benchmarks.json")], help="the reports")
     parser.add_argument("--into", type=Path, default=Path("docs/speed.png"), help="default: %(default)s")
     options = parser.parse_args()
     try:
-        draw(json.loads(options.json.read_text())).savefig(options.into, dpi=110)
+        reports = [json.loads(path.read_text()) for path in options.json]
+        if len({report["gpu"] for report in reports}) > 1:
+            raise ValueError("the reports are from different GPUs")
+        rows = [row for report in reports for row in report["rows"]]
+        draw(reports[0] | {"rows": rows}).savefig(options.into, dpi=110)
     except (OSError, ValueError) as error:
-        parser.error(f"{options.json}: {error}")
+        parser.error(f"{', '.join(map(str, options.json))}: {error}")
 
 
 if __name__ == "__main__":

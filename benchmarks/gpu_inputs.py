@@ -1,9 +1,10 @@
 """Random layers and batches on the GPU, and the float32 result that every implementation is checked against."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import paddle
 import torch
 
 import paddle_moe_ops as pmo
-from benchmarks.gpu_tools import to_paddle, to_torch
+from benchmarks.gpu_tools import DEVICE, to_paddle, to_torch
 from benchmarks.shapes import Shape
 from paddle_moe_ops.formats import FORMATS
 
@@ -20,6 +21,12 @@ TRELLISES = tuple(name for name, format in FORMATS.items() if format.encoder == 
 LEVEL_RMS = {"wint2": 160, "wint2.5": 11000, "wint2.75": 41, "wint4": 4.6, "wint8": 74, "w8a8": 74, "fp8": 50}
 LEVEL_RMS |= dict.fromkeys(TRELLISES, 1400)
 CODE_RANGES = {"code_scale": (64, 124), "code_zp": (0, 1000)}
+# These are quantised from normal weights, with these options. The others are random bytes.
+ENCODED: dict[str, dict[str, Any]] = {
+    "wint4 by 32": {"group_size": 32},
+    "wint4 zero points": {"group_size": 64, "zero_point": True},
+    **{name: {} for name in ("mxfp4", "nvfp4", "fp8_block")},
+}
 
 
 @dataclass
@@ -35,9 +42,18 @@ class Weight:
         data = to_paddle(self.stored.clone())
         return data if self.format == "bf16" else pmo.QuantizedWeight(self.format, self.shape, data)
 
+    def adapted(self, a: torch.Tensor, b: torch.Tensor) -> "Weight":
+        """For the expected result: its matrices have low-rank factors added."""
+        return replace(self, matrix=lambda expert: self.matrix(expert) + a[expert] @ b[expert])
+
+
+def random_matrix(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """[..., K, N], which keeps the size of what it multiplies."""
+    return torch.randn(shape, device=DEVICE, dtype=dtype).mul_(shape[-2] ** -0.5)
+
 
 def _plain_weight(shape: tuple[int, int, int]) -> Weight:
-    values = torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(shape[1] ** -0.5)
+    values = random_matrix(*shape)
     return Weight("bf16", shape, values, lambda expert: values[expert].float())
 
 
@@ -63,20 +79,32 @@ def _random_packed(name: str, shape: tuple[int, int, int]) -> dict[str, np.ndarr
 
 
 def _quantized_weight(name: str, shape: tuple[int, int, int]) -> Weight:
-    format, packed = FORMATS[name.split()[0]], _random_packed(name, (DISTINCT_QUANTIZED_EXPERTS, *shape[1:]))
-    few = pmo.QuantizedWeight.from_packed(format.name, k_order="natural", **packed).to("gpu")
+    format, few_shape = FORMATS[name.split()[0]], (DISTINCT_QUANTIZED_EXPERTS, *shape[1:])
+    if name in ENCODED:
+        few = pmo.quantize(to_paddle(random_matrix(*few_shape)), format.name, **ENCODED[name])
+    else:
+        few = pmo.QuantizedWeight.from_packed(format.name, k_order="natural", **_random_packed(name, few_shape))
     matrices, stored = to_torch(few.dequantize()), to_torch(few.data)
-    stored = stored[torch.arange(shape[0], device="cuda") % len(stored)]
+    stored = stored[torch.arange(shape[0], device=DEVICE) % len(stored)]
     return Weight(format.name, shape, stored, lambda expert: matrices[expert % len(matrices)])
 
 
-@lru_cache(maxsize=1)
-def layer_weights(shape: Shape, format: str) -> tuple[Weight, Weight]:
+def random_weights(shape: Shape, format: str) -> tuple[Weight, Weight]:
     first = (shape.experts, shape.hidden, 2 * shape.intermediate)
     second = (shape.experts, shape.intermediate, shape.hidden)
     if format == "bf16":
         return _plain_weight(first), _plain_weight(second)
     return _quantized_weight(format, first), _quantized_weight(format, second)
+
+
+layer_weights = lru_cache(maxsize=1)(random_weights)
+
+
+def make_layer(shape: Shape, weights: Sequence[Weight], rest: dict[str, torch.Tensor], **options: Any) -> pmo.nn.MoE:
+    """On copies of w1 and w2, and of the other tensors of its state_dict."""
+    state = {name: to_paddle(tensor.clone()) for name, tensor in rest.items()}
+    state |= {name: weight.copy_for_paddle() for name, weight in zip(("w1", "w2"), weights, strict=True)}
+    return pmo.nn.MoE.from_weights(state, *shape[1:], dtype="bfloat16", **options)
 
 
 @dataclass
@@ -88,10 +116,10 @@ class Batch:
     @classmethod
     def random(cls, shape: Shape, tokens: int, skewed: bool = False) -> "Batch":
         """Even routing, or with a quarter of the experts getting 80% of the pairs."""
-        x = torch.randn(tokens, shape.hidden, device="cuda", dtype=torch.bfloat16)
-        logits = torch.randn(tokens, shape.experts, device="cuda")
+        x = torch.randn(tokens, shape.hidden, device=DEVICE, dtype=torch.bfloat16)
+        logits = torch.randn(tokens, shape.experts, device=DEVICE)
         if skewed:
-            favoured = (torch.arange(shape.experts, device="cuda") % 4 == 0).float()
+            favoured = (torch.arange(shape.experts, device=DEVICE) % 4 == 0).float()
             lifts = torch.linspace(0, 4, 81).tolist()
             lift = next(c for c in lifts if favoured[(logits + c * favoured).topk(shape.top_k).indices].mean() >= 0.8)
             logits += lift * favoured
@@ -112,13 +140,16 @@ def _as_multiplied(rows: torch.Tensor, w: Weight) -> torch.Tensor:
     if w.format not in ("w8a8", "fp8"):
         return rows
     rows = rows.bfloat16().float()
-    scale = rows.abs().amax(-1, keepdim=True) / torch.tensor(448 if w.format == "fp8" else 127, device="cuda")
+    scale = rows.abs().amax(-1, keepdim=True) / torch.tensor(448 if w.format == "fp8" else 127, device=DEVICE)
     return ((rows / scale).to(torch.float8_e4m3fn).float() if w.format == "fp8" else (rows / scale).round()) * scale
 
 
 def expected_result(batch: Batch, w1: Weight, w2: Weight) -> torch.Tensor:
-    weights, ids = batch.route()
-    x = _as_multiplied(batch.x.float(), w1)
+    return expected_sum(batch.x, *batch.route(), w1, w2)
+
+
+def expected_sum(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, w1: Weight, w2: Weight) -> torch.Tensor:
+    x = _as_multiplied(x.float(), w1)
     y = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)

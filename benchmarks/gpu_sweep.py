@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import paddle
 import torch
 
 from benchmarks import gpu_peers, shapes
 from benchmarks.gpu_inputs import Batch, expected_result, layer_weights
 from benchmarks.gpu_layer import GRAPH_CALLS, ours
 from benchmarks.gpu_peers import Layer
-from benchmarks.gpu_tools import checked, paddle_graph_us, to_paddle, to_torch, torch_graph_us
+from benchmarks.gpu_tools import checked, paddle_graph_us, release_memory, to_paddle, to_torch, torch_graph_us
 from benchmarks.shapes import Shape
 
 SHAPES = [shape for shape in vars(shapes).values() if isinstance(shape, Shape)]
@@ -32,15 +31,9 @@ def batches_and_copies(shape: Shape, tokens: int) -> tuple[list[Batch], int]:
     return [Batch.random(shape, tokens) for _ in range(calls)], min(copies, calls)
 
 
-def _release_memory() -> None:
-    """The two frameworks have separate pools, and DeepSeek-V3's layer fills a quarter of an H100."""
-    torch.cuda.empty_cache()
-    paddle.device.cuda.empty_cache()
-
-
 def _sweep(shape: Shape, peers: dict[str, Layer]) -> Iterator[dict[str, Any]]:
     first = [w.stored for w in layer_weights(shape, "bf16")]
-    _release_memory()
+    release_memory()
     plain = [first, *([w.clone() for w in first] for _ in range(batches_and_copies(shape, 1)[1] - 1))]
     points = []
     for tokens in TOKENS:
@@ -52,9 +45,9 @@ def _sweep(shape: Shape, peers: dict[str, Layer]) -> Iterator[dict[str, Any]]:
             peer_us[name] = torch_graph_us(calls, brief=True)
         points.append((batches, copies, expected, peer_us))
     for name, dtype in ("bf16", torch.bfloat16), ("fp16", torch.float16):
-        _release_memory()
+        release_memory()
         weights = [[to_paddle(w.to(dtype)) for w in pair] for pair in plain]
-        _release_memory()
+        release_memory()
         for batches, copies, expected, peer_us in points:
             calls = [
                 partial(
@@ -85,8 +78,7 @@ def _sweep_quantized(shape: Shape, format: str) -> Iterator[dict[str, Any]]:
 
 def compiled_peer() -> Layer:
     """One compilation for each shape, whatever the number of tokens, and one more for a single token."""
-    torch.compiler.reset()
-    compiled = torch.compile(gpu_peers.grouped_mm, dynamic=False)
+    compiled = gpu_peers.compiled_grouped_mm()
 
     def layer(batch: Batch, w1: torch.Tensor, w2: torch.Tensor) -> torch.Tensor:
         for tensor in batch.x, batch.logits:

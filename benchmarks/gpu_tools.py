@@ -1,11 +1,13 @@
 """Timing on the GPU, and sharing tensors with PyTorch, which makes the inputs and runs the peers."""
 
+import gc
 import math
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from typing import Any
 
 import paddle
 import torch
@@ -13,6 +15,8 @@ import triton
 import triton.language as tl
 from paddle.device.cuda.graphs import CUDAGraph
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the tests run the suites, untimed
+MIB = 2**20
 SAMPLES, SAMPLE_SECONDS = 5, 0.01
 READ_BLOCK = 8192
 REST_SECONDS = 0.1  # a card at its power limit slows down, and would pass that on to whatever is timed next
@@ -21,6 +25,12 @@ REST_SECONDS = 0.1  # a card at its power limit slows down, and would pass that 
 def to_paddle(tensor: torch.Tensor) -> paddle.Tensor:
     torch.cuda.synchronize()  # the two frameworks use different streams
     return paddle.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.detach().contiguous()))
+
+
+def to_leaf(tensor: torch.Tensor) -> paddle.Tensor:
+    leaf = to_paddle(tensor)
+    leaf.stop_gradient = False
+    return leaf
 
 
 def to_torch(tensor: paddle.Tensor) -> torch.Tensor:
@@ -39,6 +49,13 @@ def checked(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: f
     if not error < tolerance:
         raise AssertionError(f"{name} has a relative error of {error}, not below {tolerance}")
     return error
+
+
+def checked_gradients(
+    name: str, found: Sequence[torch.Tensor], expected: Mapping[str, torch.Tensor], tolerance: float = 1e-2
+) -> float:
+    pairs = zip(expected.items(), found, strict=True)
+    return max(checked(f"{name}: {key}'s gradient", grad, wanted, tolerance) for (key, wanted), grad in pairs)
 
 
 def time_us(call: Callable[[], object], brief: bool = False) -> float:
@@ -95,8 +112,39 @@ def _read(data, sink, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
 def read_us(size: float) -> float:
     """One kernel reading this many bytes that are not in L2."""
     programs = round(size / (4 * READ_BLOCK))
-    data = torch.rand(max(4, math.ceil(1e9 / size)), programs * READ_BLOCK, device="cuda")
-    return torch_graph_us([partial(_read[(programs,)], part, data, READ_BLOCK, num_warps=8) for part in data])
+    data = torch.rand(math.ceil(1e9 / size), programs * READ_BLOCK, device="cuda")
+    parts = [data[number % len(data)] for number in range(max(4, len(data)))]
+    return torch_graph_us([partial(_read[(programs,)], part, data, READ_BLOCK, num_warps=8) for part in parts])
+
+
+def copies_beyond_l2(touched: float) -> int:
+    """How many copies of the weights calls must go round, if each reads so many bytes, to find none in L2."""
+    return int(2 ** max(0, math.ceil(math.log2(3 * torch.cuda.get_device_properties().L2_cache_size / touched))))
+
+
+def release_memory() -> None:
+    """The two frameworks have separate pools, and DeepSeek-V3's layer fills a quarter of an H100."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    paddle.device.cuda.empty_cache()
+
+
+def step_memory(forward: Callable[[], list[paddle.Tensor]], backward: Callable[[Any], object]) -> dict[str, int]:
+    """Beyond the inputs: what is kept between the passes besides the results, and the most held at once."""
+    cuda = paddle.device.cuda
+    release_memory()
+    # Paddle 2 cannot reset its peak, so fill up to it.
+    ballast = paddle.empty([cuda.max_memory_allocated() - cuda.memory_allocated() + 1], "uint8")
+    before = cuda.memory_allocated()
+    results = forward()
+    kept = cuda.memory_allocated() - before - sum(map(nbytes, results))
+    backward(results)
+    del ballast
+    return {"kept_mib": round(kept / MIB), "peak_mib": round((cuda.max_memory_allocated() - before) / MIB)}
+
+
+def nbytes(tensor: paddle.Tensor) -> int:
+    return int(math.prod(tensor.shape) * tensor.element_size())
 
 
 def steady_us(call: Callable[[], object], batch_seconds: float = 0.02) -> float:
