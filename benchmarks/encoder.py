@@ -16,6 +16,13 @@ SHAPE = (8, 1024, 1024)  # a quarter of w1 in a Granite 3.1 1B layer
 GPU_SHAPE = (32, 2560, 3072)  # half of w1 in an ERNIE-21B layer
 TRELLISES = ("trellis2", "trellis2.5", "trellis3", "trellis4")
 FORMATS = ("wint2", "wint2.5", "wint2.75", *TRELLISES)
+# Rounded to the nearest level, on the CPU only.
+ROUNDED: dict[str, dict[str, Any]] = {
+    "wint4 by 64": {"group_size": 64},
+    "wint4 by 32": {"group_size": 32},
+    "wint4 by 64 with zero points": {"group_size": 64, "zero_point": True},
+    **{name: {} for name in ("mxfp4", "nvfp4", "fp8_block")},
+}
 REPEATS = 3
 
 
@@ -34,9 +41,9 @@ def _plain_two_bits(w: np.ndarray) -> np.ndarray:
     return best.reshape(w.shape)
 
 
-def _best_seconds(w: np.ndarray | paddle.Tensor, format: str, hessian: np.ndarray | None = None) -> float:
+def _best_seconds(w: np.ndarray | paddle.Tensor, format: str, **options: Any) -> float:
     """Of the whole call, which waits for a GPU."""
-    return min(timeit.repeat(lambda: pmo.quantize(w, format, hessian=hessian), number=1, repeat=REPEATS))
+    return min(timeit.repeat(lambda: pmo.quantize(w, format, **options), number=1, repeat=REPEATS))
 
 
 def _hessian(rows: int) -> np.ndarray:
@@ -66,7 +73,7 @@ def gpu_rows() -> Iterator[dict[str, Any]]:
             found = pmo.QuantizedWeight(format, [1, *expert.shape], last).dequantize().numpy()
             error, seconds = (
                 _checked_error(found[0], expert.astype(np.float32), case),
-                _best_seconds(w, format, hessian),
+                _best_seconds(w, format, hessian=hessian),
             )
             yield {
                 "case": case,
@@ -91,10 +98,11 @@ def cpu_rows() -> Iterator[dict[str, Any]]:
         w = (0.02 * values).astype(ml_dtypes.bfloat16)
         exact = w.astype(np.float32)
         plain_error = _relative_mse(_plain_two_bits(exact), exact)
-        for format in FORMATS:
-            case, weight = f"quantize {format}, {name}", pmo.quantize(w, format)
+        for label in (*FORMATS, *ROUNDED):
+            format, options = label.split()[0], ROUNDED.get(label, {})
+            case, weight = f"quantize {label}, {name}", pmo.quantize(w, format, **options)
             error, bits = _checked_error(weight.dequantize().numpy(), exact, case), 8 * weight.nbytes / w.size
-            seconds = _best_seconds(w, format)
+            seconds = _best_seconds(w, format, **options)
             yield {
                 "case": case,
                 "device": "cpu",

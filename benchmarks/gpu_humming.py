@@ -41,7 +41,7 @@ def _layer(experts: int, rows: int, columns: int, config: str) -> tuple[Any, tor
     schema = layer.cuda().weight_schema
     tensors = schema.quant_tensor(random_matrix(rows, columns).T.contiguous(), schema, torch.bfloat16)
     for name, tensor in tensors.items():
-        getattr(layer, name).view(torch.uint8).copy_(tensor.contiguous().view(torch.uint8))
+        getattr(layer, name).view(experts, -1).view(torch.uint8).copy_(tensor.flatten().view(torch.uint8))
     layer.transform()
     return layer, schema.dequant_tensors(tensors).float().T
 

@@ -26,6 +26,7 @@ def main():
     from benchmarks import gpu_adapters, gpu_block, gpu_formats, gpu_layer, gpu_peers, gpu_sonic, gpu_training
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # its threads spin, which is slow beside other tests
     gpu_peers.compiled_grouped_mm = lambda: gpu_peers.grouped_mm  # compiling would take a minute
     gpu_layer.LARGE = gpu_block.LARGE = large = 32
     gpu_formats.TOKENS = (3, large)
