@@ -145,7 +145,7 @@ def test_a_kept_down_projection_that_is_out_of_order_is_expanded(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [[], ["--rule=up=keep"]])
+@pytest.mark.parametrize("rule", [[], ["--rule=up=keep"], ["--shared"]])
 def test_a_budget_of_bits_takes_it_as_its_source(tmp_path, rule):
     """The model runs packed and in its own orders, for the sensitivities, the calibration and the scales' training."""
     (text := tmp_path / "text.txt").write_text(text_models.TEXT)
