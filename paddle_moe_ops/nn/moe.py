@@ -20,7 +20,7 @@ from paddle_moe_ops.nn.experts import Sharding
 from paddle_moe_ops.nn.lora import TunableExperts
 from paddle_moe_ops.nn.matrices import Weight
 from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
-from paddle_moe_ops.nn.quantizing import Inputs, adopt_quantized, quantize_experts
+from paddle_moe_ops.nn.quantizing import Inputs, adopt_quantized, quantize_experts, wanted_formats
 from paddle_moe_ops.nn.state import KEYS, SHARED_MATRICES, stand_ins
 from paddle_moe_ops.nn.stored import require_like
 from paddle_moe_ops.ops.activations import Activation
@@ -219,14 +219,7 @@ class MoE(ChecksLoads, TunableExperts):
         """
         if self.sharding and (self.sharding.mode == "tensor" or calibration is not None):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
-        if not isinstance(shared, bool | str):
-            raise TypeError(f"shared is {shared!r} but must be True, False or a format's name")
-        formats: dict[str, Any] = {} if format is None and isinstance(shared, str) else {"w1": format, "w2": format}
-        if shared is not False:
-            if self.shared is None:
-                raise ValueError(f"shared is {shared!r} but the layer has no shared expert")
-            formats |= dict.fromkeys(("shared.w1", "shared.w2"), shared if isinstance(shared, str) else format)
-        options = EncodingOptions(group_size=group_size, zero_point=zero_point)
+        formats, options = wanted_formats(self, format, shared), EncodingOptions("natural", group_size, zero_point)
         options.check(formats.values())
         inputs = None if calibration is None else Inputs(calibration)
         adopt_quantized(self, quantize_experts(self, formats, inputs, options))

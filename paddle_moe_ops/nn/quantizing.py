@@ -33,6 +33,18 @@ class Inputs(NamedTuple):
     original: np.ndarray | None = None
 
 
+def wanted_formats(layer: Experts, format: Any, shared: bool | str) -> dict[str, str]:
+    """By the name of each weight, from the arguments of `MoE.quantize`."""
+    if not isinstance(shared, bool | str):
+        raise TypeError(f"shared is {shared!r} but must be True, False or a format's name")
+    routed = {} if format is None and isinstance(shared, str) else dict.fromkeys(QUANTIZABLE, format)
+    if shared is False:
+        return routed
+    if layer.shared is None:
+        raise ValueError(f"shared is {shared!r} but the layer has no shared expert")
+    return routed | {SHARED + name: format if shared is True else shared for name in QUANTIZABLE}
+
+
 def quantize_experts(
     layer: Experts, formats: Mapping[str, str], inputs: Inputs | None = None, options: EncodingOptions | None = None
 ) -> dict[str, Any]:
