@@ -31,6 +31,7 @@ def checked_order(name: str, order: Any, w1_format: str | None, shape: list[int]
 
 def pairs_in_order(tensors: Tensors, order: paddle.Tensor, first_expert: int = 0) -> Tensors:
     """With an axis for a token's pairs. `order` is that of the experts from `first_expert` on."""
+    tensors = Tensors(*tensors)  # SOT passes a plain tuple
     rows, weights, ids = _pairs(tensors.x, tensors.topk_weights, tensors.topk_ids, order, first_expert)
     a1 = None if tensors.lora_a1 is None else _rows_in_order(tensors.lora_a1, order)
     return Tensors(rows, *tensors[1:3], weights, ids, *tensors[5:11], a1, *tensors[12:])

@@ -244,3 +244,10 @@ def test_the_recipe_in_the_docs_learns_and_resumes(original, converted, tmp_path
     tuned = loss()
     model.disable_lora()
     assert tuned < loss()
+
+
+def test_a_converted_shared_expert_is_expanded(original, tmp_path):
+    assert checkpoints.command("quantize", original, tmp_path, "--format", "wint4", "--shared") == 0
+    assert_same_logits(pmo.load_patched(Ernie, tmp_path), pmo.load(tmp_path)(text()))
+    with pytest.raises(ValueError, match="may quantise more than its routed experts"):
+        pmo.patch(Ernie(Ernie4_5_MoeConfig.from_pretrained(str(tmp_path))), experts=tmp_path)
