@@ -30,6 +30,7 @@ test-paddleformers: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 test-paddleformers: $(VENV)/tools $(FORMERS)/with-trainer
 	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest $(foreach name,ernie training lora checkpoints,tests/integrations/test_patch_$(name).py)
 	PYTHONPATH=$(FORMERS)/0.4.1:$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/integrations/test_patch_qwen3.py
+	PYTHONPATH=$(FORMERS)/1.2.0 $(BIN)/python -m pytest tests/model/test_paddleformers_adapters.py
 
 # At -O3 and with every check, the unrolled products take ten times as long to compile.
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \

@@ -23,6 +23,7 @@ class Source:
         if revision is not None and not (isinstance(revision, str) and revision):
             raise TypeError(f"revision is {revision!r} but must be a commit's hash, a branch or a tag")
         self.folder, self._download, self._revision = Path(name).expanduser(), download, revision
+        self.name = os.fspath(name)
         self._hub_name: str | None = None
         if (self.folder / UNFINISHED).is_dir() and not (self.folder / CONFIG).exists():
             raise CheckpointError(name, "is an unfinished conversion; the command that began it resumes it")

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterator
 
 from paddle_moe_ops.cli.device import use_device
-from paddle_moe_ops.cli.models import add_model_arguments, open_model
+from paddle_moe_ops.cli.models import add_adapter_argument, add_model_arguments, open_model
 from paddle_moe_ops.cli.writing import add_sampling_arguments, check_sampling, require_room, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_adapter_argument(parser)
     parser.add_argument("--system", metavar="TEXT", help="instructions that come before the conversation")
     add_sampling_arguments(parser, max_tokens=1024)
 
@@ -21,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
 
     use_device(options.device)
     check_sampling(options)
-    stored, tokenizer = open_model(options.model, options.revision, options.dtype, options.k_order)
+    stored, tokenizer = open_model(options.model, options.revision, options.dtype, options.k_order, options.adapter)
     if (template := find_chat_template(stored.checkpoint.source, tokenizer)) is None:
         raise ValueError(f"{options.model}: has no chat template; `paddle-moe-ops generate` needs none")
     conversation, context = Conversation(template, options.system), stored.context_length

@@ -32,13 +32,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
 
 
+def add_adapter_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA adapter, from finetune, PEFT or PaddleFormers")
+
+
 def open_model(
-    name: str, revision: str | None, dtype: str | None = None, k_order: str | None = None
+    name: str, revision: str | None, dtype: str | None = None, k_order: str | None = None, adapter: str | None = None
 ) -> tuple["StoredModel", "Tokenizer"]:
     """No weight is read yet, so that a fault in the other inputs is found first."""
     from paddle_moe_ops.checkpoint.reader import Checkpoint
     from paddle_moe_ops.model.stored_model import StoredModel
     from paddle_moe_ops.model.tokenizer import load_tokenizer
 
-    stored = StoredModel(Checkpoint(name, revision=revision), dtype, k_order)
+    stored = StoredModel(Checkpoint(name, revision=revision), dtype, k_order, adapter)
     return stored, load_tokenizer(stored.checkpoint.source, stored.vocab_size)

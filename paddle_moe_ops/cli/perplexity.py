@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from paddle_moe_ops.cli.device import use_device
-from paddle_moe_ops.cli.models import add_model_arguments, open_model, revision
+from paddle_moe_ops.cli.models import add_adapter_argument, add_model_arguments, open_model, revision
 from paddle_moe_ops.ops.arguments import integer
 
 WINDOW = 512
@@ -20,6 +20,7 @@ _LINES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_adapter_argument(parser)
     parser.add_argument("--text", required=True, metavar="FILE", type=Path, help="UTF-8 text")
     parser.add_argument("--window", type=int, metavar="N", help=f"tokens that are read together (default: {WINDOW})")
     parser.add_argument("--reference", metavar="MODEL", help="also give KL divergence and top-1 agreement with this")
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
     if options.reference_revision and not options.reference:
         raise ValueError("--reference-revision is for --reference")
     text = read_text(options.text)
-    model, tokenizer = open_model(options.model, options.revision, options.dtype, options.k_order)
+    model, tokenizer = open_model(options.model, options.revision, options.dtype, options.k_order, options.adapter)
     ids, context, reference = tokenizer.encode(text), model.context_length, None
     if options.reference:
         reference, theirs = open_model(options.reference, options.reference_revision, options.dtype)

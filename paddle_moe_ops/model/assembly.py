@@ -21,19 +21,17 @@ def read_norm(weights: Weights, model: Description, name: str, width: int) -> RM
 def read_dense_mlp(weights: Weights, model: Description) -> DenseMLP:
     hidden, width = model.hidden_size, model.dense_width
     parts = {"mlp.gate_proj": width, "mlp.up_proj": width}
-    if "mlp.up_gate_proj.weight" in weights:  # Paddle's layout; the gate comes first, despite the name
-        parts = {"mlp.up_gate_proj": 2 * width}
-    return DenseMLP(weights.dense(parts, hidden), weights.dense({"mlp.down_proj": hidden}, width), model.activation)
+    gate_up = weights.dense(parts, hidden, fused="mlp.up_gate_proj")  # Paddle's; the gate is first, despite the name
+    return DenseMLP(gate_up, weights.dense({"mlp.down_proj": hidden}, width), model.activation)
 
 
 def read_attention(weights: Weights, model: Description, layer_type: str) -> Attention:
     hidden, heads, head_dim = model.hidden_size, model.heads, model.head_dim
     q, kv = heads * head_dim, model.kv_heads * head_dim
     parts, order = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}, None
-    if not weights.out_first and "self_attn.qkv_proj.weight" in weights:  # Paddle's layout
-        if kv == q:  # for which ERNIE's implementations disagree
-            raise weights.fault("self_attn.qkv_proj.weight", "has no one order with as many key heads as query heads")
-        parts = {"self_attn.qkv_proj": q + 2 * kv}
+    fused = "" if weights.out_first else "self_attn.qkv_proj"  # Paddle's layout
+    if kv == q and f"{fused}.weight" in weights:  # for which ERNIE's implementations disagree
+        raise weights.fault(f"{fused}.weight", "has no one order with as many key heads as query heads")
     if model.gated:
         parts["self_attn.q_proj"] = 2 * q
         queries, gates = _ungrouped(heads, [head_dim, head_dim])
@@ -41,7 +39,7 @@ def read_attention(weights: Weights, model: Description, layer_type: str) -> Att
     widths = {None: {}, "per_head": {"q": head_dim, "k": head_dim}, "per_layer": {"q": q, "k": kv}}[model.qk_norm]
     return Attention(
         HeadSizes(heads, model.kv_heads, head_dim),
-        weights.dense(parts, hidden, model.input_bias, order),
+        weights.dense(parts, hidden, model.input_bias, order, fused=fused),
         weights.dense({"self_attn.o_proj": hidden}, q, model.output_bias),
         norms=tuple(read_norm(weights, model, f"self_attn.{name}_norm", width) for name, width in widths.items()),
         sinks=paddle.to_tensor(weights.vector("self_attn.sinks", heads)) if model.row.sinks else None,

@@ -1,7 +1,9 @@
 """The language model."""
 
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -10,12 +12,20 @@ from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.amp import no_auto_cast
 from paddle_moe_ops._paddle.tracing import eager_under_sot
 from paddle_moe_ops.model.layer import DecoderLayer
+from paddle_moe_ops.model.lora import add_lora
 from paddle_moe_ops.model.parts import Embedding, Head
 from paddle_moe_ops.model.positions import Cache
 from paddle_moe_ops.model.sampling import Sampler
 from paddle_moe_ops.ops.arguments import integer
 
 _PREFILL_TOKENS = 256  # of a prompt at a time, since attention's memory grows with their number times the prompt's
+
+
+class Origin(NamedTuple):
+    """What a saved adapter must know of the checkpoint."""
+
+    name: str
+    model_type: str
 
 
 class Decoder(paddle.nn.Layer):
@@ -31,9 +41,10 @@ class Decoder(paddle.nn.Layer):
         head: Head,
         context_length: int,
         end_tokens: tuple[int, ...],
+        origin: Origin,
     ) -> None:
         super().__init__()
-        self.embedding, self.layers, self.head = embedding, paddle.nn.LayerList(layers), head
+        self.embedding, self.layers, self.head, self.origin = embedding, paddle.nn.LayerList(layers), head, origin
         self.vocab_size, self.context_length, self.end_tokens = embedding.weight.shape[0], context_length, end_tokens
 
     def forward(self, input_ids: Any, cache: Cache | None = None) -> paddle.Tensor:
@@ -42,6 +53,22 @@ class Decoder(paddle.nn.Layer):
 
     def new_cache(self) -> Cache:
         return Cache()
+
+    def add_lora(
+        self, rank: int, alpha: float | None = None, *, rslora: bool = False, attention: bool = False
+    ) -> "Decoder":
+        """Give the routed experts adapters as `MoE.add_lora` does, freeze all else, and return the model.
+
+        With `attention`, each of its projections gets one too.
+        """
+        add_lora(self, rank, alpha, rslora, attention)
+        return self
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapters as PEFT's two files, in place of any that the folder has."""
+        from paddle_moe_ops.model.adapter_files import save_adapter  # it needs optional packages
+
+        save_adapter(self, Path(folder).expanduser())
 
     def stream(
         self,

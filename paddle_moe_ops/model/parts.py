@@ -3,7 +3,7 @@
 Matrices are buffers, in the checkpoint's [out, in] layout, and get no gradient. Vectors are float32 parameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -51,14 +51,25 @@ def probabilities(logits: paddle.Tensor) -> np.ndarray:
 
 
 class Dense(paddle.nn.Layer):
-    def __init__(self, weight: paddle.Tensor, bias: paddle.Tensor | None = None) -> None:
+    """Several linear layers as one. `parts` has their names and outputs, and `order` rearranges all those outputs."""
+
+    def __init__(
+        self,
+        weight: paddle.Tensor,
+        inputs: int,
+        parts: Mapping[str, int],
+        bias: paddle.Tensor | None = None,
+        order: np.ndarray | None = None,
+    ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
-        self.bias = parameter(self, bias)
+        self.inputs, self.parts, self.order, self.bias = inputs, dict(parts), order, parameter(self, bias)
+        self.lora: Any = None  # a DenseAdapters
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         y = linear(x, self.weight)
-        return y if self.bias is None else y + self.bias
+        y = y if self.bias is None else y + self.bias
+        return y if self.lora is None else self.lora(x, y)
 
 
 class RMSNorm(paddle.nn.Layer):

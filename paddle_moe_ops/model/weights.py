@@ -74,22 +74,26 @@ class Weights:
         has_bias: bool = False,
         order: np.ndarray | None = None,
         unbiased: str = "",
+        fused: str = "",
     ) -> Dense:
         """One layer that computes several. `order` lists their outputs in the order that it is to give them.
 
-        The part that is named `unbiased` has no bias, whatever the others have.
+        The part that is named `unbiased` has no bias, whatever the others have. Where a layer named `fused` is stored,
+        it holds all the parts.
         """
-        weight = self.matrix(parts, inputs, self.out_first)
+        stored = {fused: sum(parts.values())} if f"{fused}.weight" in self else parts
+        weight = self.matrix(stored, inputs, self.out_first)
         biases = [
             np.zeros(outputs, np.float32) if name == unbiased else self.vector(f"{name}.bias", outputs)
-            for name, outputs in parts.items()
+            for name, outputs in stored.items()
             if has_bias
         ]
         bias = np.concatenate(biases) if biases else None
         if order is not None and not self._survey:
             values = host.as_array(weight)
             values[...], bias = values[order], None if bias is None else bias[order]
-        return Dense(host.moved(weight, paddle.get_device()), None if bias is None else paddle.to_tensor(bias))
+        weight = host.moved(weight, paddle.get_device())
+        return Dense(weight, inputs, parts, None if bias is None else paddle.to_tensor(bias), order)
 
     def refuse_unused(self, *elsewhere: str) -> None:
         """Ignoring a bias, a scale or a norm would give wrong results without a word."""

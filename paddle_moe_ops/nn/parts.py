@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import paddle
 
@@ -20,6 +21,8 @@ from paddle_moe_ops.ops.arguments import require_tensors
 from paddle_moe_ops.ops.fused_call import Options, run_fused_moe
 from paddle_moe_ops.ops.route import route
 from paddle_moe_ops.ops.signature import Tensors
+
+_FACTORS = tuple(name for name in Tensors._fields if name.startswith("lora_"))
 
 
 def create_matrix(
@@ -67,11 +70,12 @@ class SharedExpert(ExpertMatrices):
         self.w2 = create_matrix(self, "shared.w2", w2_shape, attr, dtype)
         self.gate = create_matrix(self, "shared.gate", [w1_shape[0], 1], attr, dtype) if has_gate else None
 
-    def forward(self, x: paddle.Tensor, routed: paddle.Tensor) -> paddle.Tensor:
-        """Return `routed` plus this expert's result."""
+    def forward(self, x: paddle.Tensor, routed: paddle.Tensor, lora: Any = None, gate: Any = None) -> paddle.Tensor:
+        """Return `routed` plus this expert's result. `lora` is a LoRA for one expert, and `gate` replaces its own."""
         (name, bits), (w1_format, w2_format) = name_and_bits(self.activation), self.op_formats()
-        options = Options(name, bits, w1_format, w2_format)
-        return _add_shared(routed, x, self.w1, self.w2, self.gate, self.row_order, options)
+        options = Options(name, bits, w1_format, w2_format, *((None, lora[4]) if lora else ()))
+        gate, factors = self.gate if gate is None else gate, lora[:4] if lora else ()
+        return _add_shared(routed, x, self.w1, self.w2, gate, self.row_order, options, *factors)
 
     def expert_tensors(self) -> dict[str, Weight]:
         """w1 and w2, each with an expert axis."""
@@ -133,10 +137,12 @@ def _add_shared(
     gate: paddle.Tensor | None,
     order: paddle.Tensor | None,
     options: Options,
+    *factors: paddle.Tensor,
 ) -> paddle.Tensor:
     if too_empty(x):
         return routed
     tensors = Tensors(x, _stacked(w1), _stacked(w2), *shared_routing(x, gate))
+    tensors = tensors._replace(**dict(zip(_FACTORS, factors, strict=False)))
     if order is None:
         shared = run_fused_moe(tensors, options)
     else:

@@ -89,3 +89,27 @@ CASES = {
     "granitemoe": ("granitemoe", LOCAL | GRANITE | {"tie_word_embeddings": True}, {}),
     "gpt_oss": ("gpt_oss", LOCAL | {"head_dim": 16, "sliding_window": 8}, {}),
 }
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+PEFT_OPTIONS = {
+    "stacked": {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "v_proj"], "target_parameters": STACKS},
+    "all-linear": {"r": 2, "lora_alpha": 3, "target_modules": "all-linear"},
+    "up": {"r": 2, "target_modules": [], "target_parameters": STACKS[:1]},
+    "down": {"r": 2, "target_modules": [], "target_parameters": [f"1.mlp.{STACKS[1]}"]},
+    "head": {"r": 2, "target_modules": ["lm_head"], "target_parameters": ["router.weight"]},
+    "patterns": {
+        "r": 2,
+        "use_rslora": True,
+        "target_modules": ["k_proj", "o_proj", "shared_expert.up_proj"],
+        "target_parameters": [*STACKS, "gate.weight"],
+        "rank_pattern": {"k_proj": 5, r"layers\.1\..*down_proj": 4, "gate.weight": 1},
+        "alpha_pattern": {"gate_up_proj": 3, r"^model.layers.0.self_attn.o_proj": 20},
+    },
+}
+# A case for each family, with the adapters that PEFT makes for it.
+ADAPTED = {model_type: ["all-linear"] for model_type, _, _ in CASES.values()} | {
+    "mixtral": ["all-linear", "stacked", "up", "down"],
+    "qwen2_moe": ["all-linear", "patterns"],
+    "granitemoe": ["stacked", "head"],
+    "gpt_oss": ["stacked", "down", "head"],
+}

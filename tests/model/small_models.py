@@ -82,3 +82,12 @@ def save(folder, family="ernie4_5_moe", tensors=None, **changes):
 
 def random_ids(*shape):
     return np.random.default_rng(shape).integers(VOCABULARY, size=shape)
+
+
+def with_trained_adapters(model, *arguments, **options):
+    """They are random, the same in each call, and change the logits."""
+    generator = np.random.default_rng(0)
+    for factor in model.add_lora(*arguments, **options).parameters():
+        if not factor.stop_gradient:
+            factor.set_value(generator.normal(0, 0.1, factor.shape).astype(np.float32))
+    return model
