@@ -6,16 +6,16 @@ import os
 import sys
 from collections.abc import Sequence
 
-from paddle_moe_ops.cli import bench, chat, generate, info, perplexity, quantize
+from paddle_moe_ops.cli import bench, chat, finetune, generate, info, perplexity, quantize
 
 PROGRAM = "paddle-moe-ops"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. A wrong command line exits with 2, as argparse does."""
-    parser = argparse.ArgumentParser(PROGRAM, description="Quantise, run and measure Mixture-of-Experts models.")
+    parser = argparse.ArgumentParser(PROGRAM, description="Quantise, run, tune and measure Mixture-of-Experts models.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (quantize, generate, chat, perplexity, info, bench):
+    for module in (quantize, generate, chat, perplexity, finetune, info, bench):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )
