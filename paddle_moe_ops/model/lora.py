@@ -9,6 +9,7 @@ import paddle
 from paddle_moe_ops._paddle import host
 from paddle_moe_ops._paddle.dtypes import widened
 from paddle_moe_ops._paddle.layer import ExactBufferLayer
+from paddle_moe_ops._paddle.tracing import full_like
 from paddle_moe_ops.model.parts import Dense, frozen, parameter
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn.lora import Adapters, lora_scale
@@ -42,7 +43,7 @@ class DenseAdapters(paddle.nn.Layer):
         """y, which is the layer's own result, with the updates."""
         updates = self.by_name()
         parts = [
-            updates[name](x) if name in updates else paddle.zeros_like(y[..., :width])
+            updates[name](x) if name in updates else full_like(y[..., :width], 0, paddle.float32)
             for name, width in self.widths.items()
         ]
         change = paddle.concat(parts, -1)

@@ -99,7 +99,7 @@ def test_the_loss_falls_and_each_command_shows_it(device, model, finetune, tmp_p
 
 
 def test_a_killed_run_resumes_to_the_same_bits(finetune, interrupt, tmp_path, capsys):
-    assert command(*finetune("whole", *OPTIONS)) == 0
+    assert command(*finetune("whole", *OPTIONS, "--device=cpu")) == 0
     arguments = [*map(str, finetune("killed", *OPTIONS, "--device=cpu"))]
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *arguments], capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
@@ -140,7 +140,7 @@ USER = {"role": "user", "content": "Hi"}
 BAD_LINES = {
     "is not valid JSON": '{"text": "a"',
     "each line must be one JSON object": "[1]",
-    'its keys are ["prompt"]': {"prompt": "a"},
+    'is {"prompt": "a"} but must have "text"': {"prompt": "a"},
     "and not both": chat("a") | {"text": "a"},
     '"text" is 3 but must be a string': {"text": 3},
     '"messages" is "Hi" but must be a list': {"messages": "Hi"},
@@ -172,6 +172,11 @@ def test_a_bad_record_is_named_before_the_model_is_loaded(finetune, tmp_path, ca
 )
 def test_a_bad_option_is_named(finetune, capsys, option):
     assert option.partition("=")[0] + " is " in failure(capsys, *finetune("out", option))
+
+
+def test_a_json_list_is_not_taken_for_plain_text(finetune, tmp_path, capsys):
+    (tmp_path / "chats").write_text(json.dumps([chat("a")], indent=2))
+    assert "is a JSON list" in failure(capsys, *finetune("out", "--data", tmp_path / "chats"))
 
 
 def test_a_run_that_diverges_writes_no_adapter(finetune, tmp_path, capsys):

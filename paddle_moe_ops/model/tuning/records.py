@@ -10,6 +10,7 @@ from paddle_moe_ops.model.text_file import read_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?{\s*"')
+_STARTS_AS_LIST = re.compile(r"\s*\[\s*{")
 _ROLES = ("system", "user", "assistant")
 _FOR_TEMPLATES = ("tools", "documents", "system", "chat_template_kwargs")  # elsewhere these change a chat's tokens
 
@@ -23,6 +24,8 @@ def read_records(path: Path) -> list[Record]:
     text = read_text(path)
     if path.suffix.lower() not in _JSON_SUFFIXES and not _STARTS_AS_JSON.match(text):
         return [Record(0, text)]
+    if _STARTS_AS_LIST.match(text):
+        raise ValueError(f"{path}: is a JSON list, but must have one object on each line, as `jq -c '.[]'` writes")
     records = []
     for number, line in enumerate(text.split("\n"), 1):  # splitlines would also cut at characters that JSON may hold
         try:
@@ -43,7 +46,7 @@ def _content(line: str) -> str | list[Message]:
         raise ValueError(f"is {_shown(record)}, but each line must be one JSON object")
     text, messages = record.get("text"), record.get("messages")
     if (text is None) == (messages is None):
-        raise ValueError(f'must have "text" or "messages", and not both; its keys are {_shown(list(record))}')
+        raise ValueError(f'is {_shown(record)} but must have "text" or "messages", and not both')
     if messages is None:
         return _words('"text"', text)
     if unsupported := [key for key in _FOR_TEMPLATES if record.get(key)]:
