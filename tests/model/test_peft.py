@@ -51,6 +51,15 @@ def test_we_run_pefts_adapters(device, root, case, name):
     assert_gives(pmo.load(root / case, adapter=root / case / name), root / case / name)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_kind_of_loaded_adapter_gets_gradients(root, dtype):
+    model = pmo.load(root / "qwen2_moe", dtype=dtype, adapter=root / "qwen2_moe" / "all-linear")
+    model([[3, 1, 4, 1, 5]]).square().mean().backward()
+    trained = {name: factor for name, factor in model.named_parameters() if not factor.stop_gradient}
+    assert {f"layers.1.mlp.{name}" for name in ("router.lora.a", "shared.lora.b1", "shared.gate_lora.b")} < {*trained}
+    assert all("lora" in name and factor.grad.numpy().any() for name, factor in trained.items())
+
+
 @pytest.mark.parametrize(("case", "name"), FRESH)
 def test_peft_runs_our_adapters(root, case, name):
     assert_gives(with_trained_adapters(pmo.load(root / case), **OURS[name]), root / case / name)

@@ -37,7 +37,9 @@ def read_paddleformers(folder: Path, kv_heads: int, head_dim: int) -> Iterator[F
             parts = dict(zip(("gate_proj", "up_proj"), np.array_split(b, 2, 1), strict=True))
         elif last == "qkv_proj" and b.ndim == 2:
             if _DEGREE not in config.values or not module.startswith("model."):
-                raise entry.fault("is not from PaddleFormers 1, and others differ on the order of qkv_proj's columns")
+                raise entry.fault(
+                    "is not saved as in PaddleFormers 1.2, and others differ on the order of qkv_proj's columns"
+                )
             parts = _split_heads(b, kv_heads, head_dim, entry)
         for part, columns in parts.items():
             yield Found(f"{parent}.{part}".lstrip("."), Update(a, columns, scale), entry)
