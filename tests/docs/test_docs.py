@@ -12,6 +12,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from benchmarks import __main__ as benchmarks
+from docs import write_api
 from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.checkpoint.projections import packed_name
 from tests.distributed.launcher import launch
@@ -130,3 +131,7 @@ def test_links_and_paths_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for path in re.findall(r"`((?:paddle_moe_ops|kernels|builder|tests|benchmarks|examples)/[\w./]+)`", prose):
         assert (ROOT / path).exists()
+
+
+def test_the_api_reference_follows_the_docstrings():
+    assert documents.text("docs/api.md") == write_api.page(), "run python -m docs.write_api"
