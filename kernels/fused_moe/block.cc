@@ -20,8 +20,8 @@ RouteArgs ChoiceOf(const Block& block, const BlockResults& results) {
 
 // Sends every token to the shared expert. It is so cheap that the backward pass does it again.
 RouteArgs RouteToShared(const Block& block, const BlockKernels& kernels, const Device& device) {
-  const int64_t tokens = block.routed.tokens;
-  float* const logits = device.Scratch<float>(3 * tokens);
+  const int64_t tokens = block.routed.tokens, room = RoomForLogits(tokens);
+  float* const logits = device.Scratch<float>(room + 2 * tokens);
   const RouteArgs args{.dtype = DType::kFloat32,
                        .logits = logits,
                        .tokens = tokens,
@@ -31,8 +31,8 @@ RouteArgs RouteToShared(const Block& block, const BlockKernels& kernels, const D
                        .num_groups = 1,
                        .top_groups = 1,
                        .scale = 1,
-                       .weights = logits + tokens,
-                       .ids = reinterpret_cast<int32_t*>(logits + 2 * tokens)};
+                       .weights = logits + room,
+                       .ids = reinterpret_cast<int32_t*>(logits + room + tokens)};
   if (block.shared_gate) {
     kernels.logits(*block.shared_gate, logits, device);
     kernels.route(args, device);

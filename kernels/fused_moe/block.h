@@ -36,6 +36,10 @@ struct Block {
   std::optional<RouterInputs> shared_gate;  // its one logit's sigmoid weights the shared expert
 };
 
+// The floats from the start of some logits to a routing in the same allocation. They share no cache line: kernels read
+// the routing before they wait, and could find in L1 what came there with the logits, before it was written.
+inline int64_t RoomForLogits(int64_t count) { return RoundUp(count, 32); }
+
 // What a block gives beside y. The first three are there if it has a router.
 struct BlockResults {
   float *logits, *weights;

@@ -99,8 +99,9 @@ Results Forward(const Tensors& tensors, const Attributes& attributes, bool direc
                        Data<int32_t>(out.counts), Data(out.preactivation),  Data(out.shared_preactivation),
                        Data<float>(out.lows)};
   if (block.router && !results.logits) {
-    results.logits = device.Scratch<float>(in.tokens * in.experts + 2 * in.pairs());
-    results.weights = results.logits + in.tokens * in.experts;
+    const int64_t room = RoomForLogits(in.tokens * in.experts);
+    results.logits = device.Scratch<float>(room + 2 * in.pairs());
+    results.weights = results.logits + room;
     results.ids = reinterpret_cast<int32_t*>(results.weights + in.pairs());
   }
   RunBlock(block, Data(out.y), results, KernelsFor(x), device);
