@@ -33,7 +33,7 @@ constexpr SameAxes kSameAxes[] = {
     {"moe_block", 3, 0},
     {"moe_block_grad", 0, 0},
     {"moe_block_grad", 3, 3},
-    {"moe_block_grad", 15, 22},  // router_x
+    {"moe_block_grad", 15, 20},  // router_x
     {"route", 0, 0},             // the last axis differs, but is never open
     {"route", 1, 0},
     {"route_grad", 0, 0},

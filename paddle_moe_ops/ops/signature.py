@@ -60,6 +60,8 @@ class Attributes(NamedTuple):
 
 
 DIFFERENTIABLE = tuple(name for name, kind in Tensors.__annotations__.items() if kind == Differentiable)
+# The backward pass does not take these, so they may be changed in place before it.
+UNKEPT = ("selection_bias", "token_mask")
 
 
 class Op(NamedTuple):

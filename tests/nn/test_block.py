@@ -98,6 +98,20 @@ def test_masked_tokens_are_not_counted(device):
     assert_same_bits(to_numpy(routing.counts), np.bincount(counted.ravel(), minlength=6).astype(np.int32))
 
 
+def test_the_selection_bias_and_the_mask_may_change_before_the_backward_pass(device):
+    def solve(changes):
+        layer, x = Parent(**EVERYTHING).moe, to_tensor(tokens(9), stop_gradient=False)
+        mask = to_tensor(np.ones(9, bool))
+        y, routing = layer(x, return_routing=True, token_mask=mask)
+        if changes:
+            layer.selection_bias.subtract_(routing.counts.astype("float32"))
+            mask[0] = False
+        y.backward(to_tensor(tokens(9)))
+        return to_numpy(x.grad)
+
+    assert_same_bits(solve(changes=True), solve(changes=False))
+
+
 @pytest.mark.parametrize("part", ["router", "shared"])
 def test_a_hook_on_a_part_is_called_until_it_is_removed(ops, part):
     layer, x, seen = Parent(**EVERYTHING).moe, to_tensor(tokens(9)), []

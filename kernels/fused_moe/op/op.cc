@@ -103,7 +103,7 @@ PD_BUILD_OP(pmo_fused_moe)
     .SetInferDtypeFn(op::RoutedDtypes);
 
 PD_BUILD_GRAD_OP(pmo_fused_moe)
-    .Inputs(PmoFusedMoe::InputNames("Preactivation", Grad("Y")))
+    .Inputs(PmoFusedMoe::KeptNames("Preactivation", Grad("Y")))
     .Outputs(PmoFusedMoe::GradientNames())
     .Attrs(PmoFusedMoe::AttributeNames())
     .SetKernelFn(PMO_GRADIENT_KERNEL(PmoFusedMoe::FlatBackward<op::Backward>));
@@ -122,8 +122,8 @@ PD_BUILD_OP(pmo_moe_block)
     .SetInferDtypeFn(op::BlockDtypes);
 
 PD_BUILD_GRAD_OP(pmo_moe_block)
-    .Inputs(PmoMoeBlock::InputNames("Logits", "Weights", "Ids", "Preactivation", "SharedPreactivation", "Lows",
-                                    Grad("Y"), Grad("Logits"), Grad("Weights")))
+    .Inputs(PmoMoeBlock::KeptNames("Logits", "Weights", "Ids", "Preactivation", "SharedPreactivation", "Lows",
+                                   Grad("Y"), Grad("Logits"), Grad("Weights")))
     .Outputs(PmoMoeBlock::GradientNames())
     .Attrs(PmoMoeBlock::AttributeNames())
     .SetKernelFn(PMO_GRADIENT_KERNEL(PmoMoeBlock::FlatBackward<op::Backward>));

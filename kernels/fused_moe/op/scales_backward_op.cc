@@ -47,7 +47,7 @@ std::vector<Type> InferDtype(const std::vector<Type>& inputs, const std::vector<
 namespace op = pmo::fused_moe_op;
 
 PD_BUILD_OP(pmo_scales_backward)
-    .Inputs(op::PmoFusedMoe::InputNames("Preactivation", "YGrad"))
+    .Inputs(op::PmoFusedMoe::KeptNames("Preactivation", "YGrad"))
     .Outputs({"XGrad", "TopkWeightsGrad", "W1ColumnsGrad", "W2ColumnsGrad"})
     .Attrs(op::PmoFusedMoe::AttributeNames())
     .SetKernelFn(PD_KERNEL(op::PmoFusedMoe::FlatBackward<op::ColumnGradients>))
