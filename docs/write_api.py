@@ -14,15 +14,16 @@ from paddle_moe_ops.model import Decoder
 INTRODUCTION = """# API reference
 
 `pmo` is `paddle_moe_ops`. H is a token's width, I the width inside an expert, E the number of experts and k the experts
-for each token. `python -m docs.write_api` writes this page from the docstrings.
+for each token. A *pair* is one token's choice of one expert. `python -m docs.write_api` writes this page from the
+docstrings.
 """
 MODULES = {"pmo": pmo, "pmo.nn": pmo.nn, "pmo.distributed": pmo.distributed, "pmo.compat": pmo.compat}
 # The classes' other members serve the package itself.
 METHODS = {
     pmo.nn.MoE: "forward from_pretrained from_weights quantize add_lora set_lora merge_lora expert_weights "
     "set_expert_weights choose_experts",
-    pmo.QuantizedWeight: "from_packed to_packed dequantize to",
-    Decoder: "forward generate stream add_lora save_adapter",
+    pmo.QuantizedWeight: "from_packed to_packed dequantize packed_expert dequantize_expert to",
+    Decoder: "forward new_cache generate stream add_lora save_adapter",
 }
 
 
@@ -47,7 +48,7 @@ def _signature(name: str, thing: Any) -> str:
 def _markdown(docstring: str) -> Iterator[str]:
     for paragraph in docstring.split("\n\n"):
         heading, _, body = paragraph.partition("\n")
-        if heading in ("Args:", "Returns:", "Raises:"):
+        if heading in ("Args:", "Attributes:", "Returns:", "Raises:"):
             yield f"**{heading.replace('Args', 'Arguments')}**"
             yield re.sub(r"^(\w+(?:, \w+)*): ", r"- `\1`: ", textwrap.dedent(body), flags=re.MULTILINE)
         else:

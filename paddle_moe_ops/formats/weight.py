@@ -20,6 +20,13 @@ class QuantizedWeight:
     """A quantised [E, K, N] weight for `fused_moe`. Make one with `quantize` or `from_packed`.
 
     The constructor wraps the `data` of an earlier weight. It does not read it, so it also takes static-graph values.
+
+    Attributes:
+        format: the format's name.
+        shape: [E, K, N], as before quantisation.
+        k_order, group_size: as in `quantize`. They are read from the data, so they wait for a GPU.
+        data: the one uint8 tensor that holds everything, in the stored layout.
+        nbytes: its size.
     """
 
     @eager_under_sot  # the tracer cannot follow the table's dataclass

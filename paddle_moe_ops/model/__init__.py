@@ -14,10 +14,10 @@ def load(
     k_order: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Decoder:
-    """Load an original or a converted checkpoint onto the current device. Needs the `models` extra.
+    """Load a whole model onto the current device, as a `Decoder` in evaluation mode. Needs the `models` extra.
 
     Args:
-        checkpoint: a folder, or a name on the Hugging Face hub.
+        checkpoint: a folder, or a name on the Hugging Face hub: an original, converted or published quantised model.
         dtype: float32, float16 or bfloat16, for the float matrices. The checkpoint's own by default.
         revision: a commit, branch or tag on the hub.
         k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.

@@ -32,6 +32,11 @@ class Decoder(paddle.nn.Layer):
     """Token ids [B, T] to float32 logits [B, T, vocab_size]. `load` makes one.
 
     Ids may be a tensor, an array or lists. Rows of unequal length are padded on the right, with any id.
+
+    Attributes:
+        vocab_size: the number of logits for each token.
+        context_length: the most tokens in a row, prompt and continuation together.
+        end_tokens: the ids at which generation stops. Assign `()` to never stop.
     """
 
     def __init__(
@@ -48,10 +53,11 @@ class Decoder(paddle.nn.Layer):
         self.vocab_size, self.context_length, self.end_tokens = embedding.weight.shape[0], context_length, end_tokens
 
     def forward(self, input_ids: Any, cache: Cache | None = None) -> paddle.Tensor:
-        """With a cache the tokens follow those that it holds, it gains them, and there are no gradients."""
+        """With a KV cache, the tokens continue those in it and are appended to it. No gradients are then recorded."""
         return self._logits(input_ids, cache)
 
     def new_cache(self) -> Cache:
+        """An empty KV cache for `forward`."""
         return Cache()
 
     def add_lora(

@@ -55,7 +55,7 @@ class MoE(ChecksLoads, TunableExperts):
         num_experts: E.
         top_k: experts per token.
         activation: as in `fused_moe`; the shared expert uses it too.
-        gated: whether the first product has a gate half and an up half.
+        gated: whether w1 has a gate half and an up half.
         scoring, renormalize, num_groups, top_groups, group_score, scale: as in `route`.
         selection_bias: add a float32 buffer [E] of zeros, which steers the choice of experts.
         router_bias: add a bias to the logits.
@@ -124,7 +124,7 @@ class MoE(ChecksLoads, TunableExperts):
     def from_weights(
         cls: type[_Layer], weights: Mapping[str, Weight], *sizes: int, sharding: Sharding | None = None, **options: Any
     ) -> _Layer:
-        """Build a layer round the memory of these tensors. No experts are allocated, initialised or copied.
+        """Build a layer that shares these tensors' memory. No experts are allocated, initialised or copied.
 
         Args:
             weights: every tensor of the layer, by its key in the state_dict. Each w1 and w2 may be a QuantizedWeight.
@@ -164,12 +164,12 @@ class MoE(ChecksLoads, TunableExperts):
 
         Args:
             checkpoint: a folder, or a name on the Hugging Face hub, from which only the needed shards are fetched.
-            layer: the decoder layer's number, as in the tensors' names.
-            dtype: float32, float16 or bfloat16. The checkpoint's own by default.
+            layer: the decoder layer's number, from 0, as in the tensors' names.
+            dtype: float32, float16 or bfloat16. By default the stored experts' or, if they are quantised, the config's.
             revision: a commit, branch or tag of a checkpoint on the hub. The latest commit by default.
             k_order: "natural" or "permuted", for wint2 weights whose checkpoint does not state their row order.
-            keep_quantized: whether quantised experts stay packed, or are expanded to parameters. By default block fp8
-                and gpt-oss's MXFP4 are expanded, and all else stays packed.
+            keep_quantized: whether quantised experts stay packed, or are dequantised to parameters. By default block
+                fp8 and gpt-oss's MXFP4 are dequantised, and all else stays packed.
             group, mode, tokens: as in `distributed.shard`. With a group, only this rank's share is read.
         """
         # Imported here because they build on this module, and need optional packages.
@@ -184,7 +184,10 @@ class MoE(ChecksLoads, TunableExperts):
     def forward(
         self, x: paddle.Tensor, return_routing: bool = False, token_mask: paddle.Tensor | None = None
     ) -> paddle.Tensor | tuple[paddle.Tensor, Routing]:
-        """`token_mask` has the tokens' shape. Where it is zero or False, a token is left out of `routing.counts`."""
+        """The result y, or with `return_routing` the pair of y and a `Routing`.
+
+        `token_mask` has the tokens' shape. Where it is zero or False, a token is left out of `routing.counts`.
+        """
         if fits_one_op(self) and is_still(self.choose_experts, _CHOOSE_EXPERTS):
             results = run_as_one_op(self, x, return_routing, token_mask)
             return (results[0], _routing(*results[1:])) if return_routing else results[0]

@@ -55,7 +55,7 @@ def fused_moe(
         w2: [E, I, H], likewise.
         topk_weights: [..., k] in float32 or a 16-bit float.
         topk_ids: [..., k] in int32 or int64. An id outside [0, E) means "no expert".
-        activation: a name such as "silu" or "gelu", one of `ACTIVATIONS`; or an `Activation`, to set its parameters.
+        activation: "silu", "gelu", "gelu_tanh", "relu", "relu2" or "swiglu_clamped"; or an `Activation`.
         b1: [E, 2I] or [E, I], in x's dtype.
         b2: [E, H], in x's dtype.
         expert_mask: [all experts] in bool, int32 or int64. The ids then number all experts, while the weights and
@@ -66,7 +66,7 @@ def fused_moe(
         smooth_scale: [E, I] or [E, 1, I] in float32. It multiplies the input of a w8a8 or fp8 w2 before that is
             quantised, so w2 must hold its inverse.
         out_dtype: with x_scale, the float dtype that stands for x's: that of the result, a plain w2 and the biases.
-        lora: adapters over weights of any format. They take a product's input before it is smoothed or quantised, so
+        lora: adapters over weights of any format. They take a matmul's input before it is smoothed or quantised, so
             they cannot go with x_scale.
 
     Returns:
