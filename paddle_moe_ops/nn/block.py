@@ -10,9 +10,9 @@ from paddle_moe_ops._paddle.tracing import traced_whole
 from paddle_moe_ops.nn.experts import Experts
 from paddle_moe_ops.nn.parts import Router, SharedExpert, check_tokens
 from paddle_moe_ops.ops.arguments import constant
-from paddle_moe_ops.ops.fused_call import Options, run_block
-from paddle_moe_ops.ops.losses import check_token_mask
-from paddle_moe_ops.ops.route import checked_options, warn_of_constant_weights
+from paddle_moe_ops.ops.fused_call import Options, run_block, run_fused_moe, run_router
+from paddle_moe_ops.ops.losses import check_token_mask, count_pairs
+from paddle_moe_ops.ops.route import checked_options, run_route, warn_of_constant_weights
 from paddle_moe_ops.ops.signature import Tensors
 
 _ROUTER_FORWARD, _SHARED_FORWARD = Router.forward, SharedExpert.forward
@@ -74,5 +74,21 @@ def _checked_run(
         tensors = tensors._replace(token_mask=constant(tensors.token_mask).astype("bool"))
     if top_k == 1 and renormalize and training and wanted_gradients(tensors.router_weight):
         warn_of_constant_weights()
+    eager = with_routing and paddle.in_dynamic_mode()
+    routing_trains = eager and wanted_gradients(tensors.x, tensors.router_weight, tensors.router_bias) > 0
+    if routing_trains and 0 not in tensors.x.shape:
+        return _in_steps(tensors, Options(*options), choice)
     routing = [scoring, int(renormalize), *groups, int(with_routing)]
-    return run_block(tensors, Options._make((*options, top_k, routing, scale)))
+    results = run_block(tensors, Options._make((*options, top_k, routing, scale)))
+    if eager and not routing_trains:
+        results[1].stop_gradient = results[2].stop_gradient = True
+    return results
+
+
+def _in_steps(tensors: Tensors, options: Options, choice: tuple[Any, ...]) -> list[paddle.Tensor]:
+    """The one op's results from three, so that a hook on the routing, or `paddle.grad`, finds y's gradient there."""
+    logits = run_router(tensors.x, tensors.router_weight, tensors.router_bias)
+    weights, ids = run_route(logits, tensors.selection_bias, *checked_options(*choice))
+    no_router = dict.fromkeys(("router_weight", "router_bias", "selection_bias", "token_mask"))
+    y = run_fused_moe(tensors._replace(topk_weights=weights, topk_ids=ids, **no_router), options)
+    return [y, logits, weights, ids, count_pairs(ids, logits.shape[-1], tensors.token_mask)]

@@ -55,6 +55,12 @@ def run_block(tensors: Tensors, options: Options) -> list[paddle.Tensor]:
     return [y, *routing]
 
 
+def run_router(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None) -> paddle.Tensor:
+    """The logits that `run_block` would find, to the bit. It is for eager mode, and one token or more."""
+    weight, bias = _beside(x, weight, bias)
+    return call("pmo_logits", x, weight, absent(x) if bias is None else bias, wanted_gradients(x, weight, bias))[0]
+
+
 def attributes_of(options: Options) -> Attributes:
     activation, bits, w1_format, w2_format, out_dtype, lora_scale, shared1, shared2, top_k, routing, scale = options
     return Attributes(
@@ -115,14 +121,18 @@ def _prepared(op: Op, tensors: Tensors, attributes: Attributes) -> dict[str, Any
             inputs[name] = widened(tensor)
         elif name in _IN_THE_LAYERS_DTYPE and casting:
             (inputs[name],) = auto_cast("fused_moe", tensor)
-    if tensors.router_weight is not None and inputs["x"].dtype != tensors.x.dtype:
-        inputs["router_x"] = tensors.x  # as they were before auto_cast
-    read = inputs["x"] if tensors.router_weight is None else tensors.x
     for names in (("router_weight", "router_bias"), ("shared_gate",)):
-        given = {name: inputs[name] for name in names if inputs.get(name) is not None}
-        if any(dtype_name(tensor) != dtype_name(read) for tensor in given.values()):
-            inputs |= {name: widened(tensor) for name, tensor in given.items()}
+        if inputs.get(names[0]) is not None:
+            inputs |= dict(zip(names, _beside(tensors.x, *map(inputs.get, names)), strict=True))
+            if inputs["x"].dtype != tensors.x.dtype:
+                inputs["router_x"] = tensors.x  # as they were before auto_cast
     return inputs
+
+
+def _beside(x: paddle.Tensor, *router: Any) -> list[Any]:
+    """A router's weight and bias must have the tokens' dtype, or float32."""
+    alike = all(tensor is None or dtype_name(tensor) == dtype_name(x) for tensor in router)
+    return [tensor if alike or tensor is None else widened(tensor) for tensor in router]
 
 
 def _untraced(attributes: Attributes) -> list[Any]:

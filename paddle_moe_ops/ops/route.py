@@ -45,17 +45,24 @@ def route(
         weights (float32) and ids (int32), both [..., top_k].
     """
     require_tensors(logits=logits)
+    checked = checked_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
+    weights, ids = run_route(logits, bias, *checked)
+    if top_k == 1 and renormalize and wanted_gradients(logits):
+        warn_of_constant_weights()
+    return weights, ids
+
+
+def run_route(
+    logits: paddle.Tensor, bias: paddle.Tensor | None, top_k: int, options: list[int], scale: float
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """Given what `checked_options` returns."""
     if bias is not None:
         require_tensors(bias=bias)
         bias = widened(constant(bias))
-    top_k, options, scale = checked_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
     options, group_rule = options[:-1], options[-1]  # SOT drops an item of `*options, group_rule`
-    trains = wanted_gradients(logits)
     # Earlier releases run a graph only if its last attribute is empty.
     arguments = logits, bias, top_k, *options, scale, [group_rule] if group_rule else []
-    weights, ids = (call if trains else call_for_results)("pmo_route", *arguments)
-    if trains and top_k == 1 and renormalize:
-        warn_of_constant_weights()
+    weights, ids = (call if wanted_gradients(logits) else call_for_results)("pmo_route", *arguments)
     ids.stop_gradient = True
     return weights, ids
 

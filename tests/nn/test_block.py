@@ -8,8 +8,10 @@ import pytest
 from paddle.static import InputSpec
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops import reference
 from paddle_moe_ops._paddle.version import PADDLE_2
 from paddle_moe_ops.ops import fused_call
+from tests.support.amp_on_cpu import allow_amp
 from tests.support.layer_cases import (
     EVERYTHING,
     HIDDEN,
@@ -18,10 +20,11 @@ from tests.support.layer_cases import (
     check,
     gradients,
     in_parts,
+    reference_arguments,
     tokens,
 )
 from tests.support.moe_cases import TOLERANCE
-from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
+from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
 BLOCKS = {
     "bare": {},
@@ -66,17 +69,60 @@ def test_formats_mix(device, formats):
     assert_all_close(found, gradients(in_parts(parent), tokens(9)), TOLERANCE["float32"])
 
 
+def flat_results(layer, x):
+    y, routing = layer(x, return_routing=True)
+    return y, routing.logits, routing.weights
+
+
+@pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("used", [("logits",), ("weights",), ("logits", "weights"), ("y", "logits", "weights")])
-def test_gradients_of_the_routing(device, used):
-    def solve(parent):
+def test_gradients_of_the_routing(device, used, traced):
+    def solve(parent, run):
         x = to_tensor(tokens(3, 11), stop_gradient=False)
-        y, routing = parent.moe(x, return_routing=True)
-        outputs = [(routing._asdict() | {"y": y})[name] for name in used]
+        results = dict(zip(("y", "logits", "weights"), run(parent.moe, x), strict=False))
+        outputs = [results[name] for name in used]
         incoming = [np.cos(np.arange(np.prod(out.shape), dtype=np.float32)).reshape(out.shape) for out in outputs]
         leaves = [x, parent.moe.router.weight, parent.moe.router.bias]
         return dict(enumerate(map(to_numpy, paddle.grad(outputs, leaves, [*map(to_tensor, incoming)]))))
 
-    assert_all_close(solve(Parent(**EVERYTHING)), solve(in_parts(Parent(**EVERYTHING))), TOLERANCE["float32"])
+    found = solve(Parent(**EVERYTHING), paddle.jit.to_static(flat_results, full_graph=True) if traced else flat_results)
+    expected = solve(in_parts(Parent(**EVERYTHING)), flat_results)
+    assert_all_close(found, expected, TOLERANCE["float32"])
+
+
+def test_the_returned_routing_leads_to_the_result(device):
+    parent, x = Parent(), tokens(9)
+    y, routing = parent.moe(to_tensor(x), return_routing=True)
+    (found,) = paddle.grad(y, routing.weights, to_tensor(x))
+    expected = reference.fused_moe_grad(**reference_arguments(parent.moe, x), y_grad=x)
+    assert relative_error(to_numpy(found), expected["topk_weights"]) <= TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_returning_the_routing_changes_no_bit_of_the_result(device, monkeypatch, block, casts):
+    allow_amp(monkeypatch)
+    options, x = (
+        BLOCKS[block] | {"dtype": "float32" if casts else "bfloat16"},
+        tokens(40, dtype="float32" if casts else "bfloat16"),
+    )
+
+    def solve(run):
+        parent = Parent(**options)
+        with paddle.amp.auto_cast(casts, dtype="bfloat16"):
+            return gradients(parent, x, lambda leaf: run(parent.moe, leaf))
+
+    found, expected = solve(lambda layer, leaf: flat_results(layer, leaf)[0]), solve(lambda layer, leaf: layer(leaf))
+    assert_same_bits(found["y"], expected["y"])
+    assert_all_close(found, expected, TOLERANCE["bfloat16"])
+
+
+def test_a_frozen_routers_results_have_no_gradient(device, ops):
+    layer = Parent().moe
+    layer.router.weight.stop_gradient = True
+    y, routing = layer(to_tensor(tokens(9)), return_routing=True)
+    assert ops == ["pmo_moe_block"] and not y.stop_gradient
+    assert all(field.stop_gradient for field in routing)
 
 
 @pytest.mark.parametrize("trained", ["router.weight", "router.bias", "shared.gate", "shared.w2", "b2"])
@@ -102,9 +148,9 @@ def test_the_selection_bias_and_the_mask_may_change_before_the_backward_pass(dev
     def solve(changes):
         layer, x = Parent(**EVERYTHING).moe, to_tensor(tokens(9), stop_gradient=False)
         mask = to_tensor(np.ones(9, bool))
-        y, routing = layer(x, return_routing=True, token_mask=mask)
+        y = layer(x, token_mask=mask)
         if changes:
-            layer.selection_bias.subtract_(routing.counts.astype("float32"))
+            layer.selection_bias.add_(to_tensor(np.arange(6, dtype=np.float32)))
             mask[0] = False
         y.backward(to_tensor(tokens(9)))
         return to_numpy(x.grad)

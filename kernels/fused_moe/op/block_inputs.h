@@ -6,6 +6,9 @@
 
 namespace pmo::fused_moe_op {
 
+// The bias may be absent. `name` is the weight's.
+RouterInputs CheckedRouter(const Tensor& x, const Tensor& weight, const Tensor& bias, const char* name);
+
 // Its tokens may be 0. expert_mask and num_tokens are not yet applied.
 Block CheckedBlock(const Tensors& tensors, const Attributes& attributes);
 

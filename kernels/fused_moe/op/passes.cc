@@ -12,21 +12,6 @@ using Type = paddle::DataType;
 constexpr MoeKernels kCpuKernels{cpu::FusedMoe, cpu::FusedMoeGrad, cpu::Logits, cpu::LogitsGrad};
 MoeKernels cpu_kernels = kCpuKernels;
 
-BlockKernels KernelsFor([[maybe_unused]] const Tensor& x) {
-#ifdef PADDLE_WITH_CUDA
-  if (x.is_gpu()) {
-    return {{gpu::FusedMoe, gpu::FusedMoeGrad, gpu::Logits, gpu::LogitsGrad},
-            gpu::Route,
-            gpu::RouteGrad,
-            gpu::RouteToOneExpert,
-            gpu::CountPairs,
-            gpu::LaunchTogether};
-  }
-#endif
-  return {cpu_kernels,           cpu::Route,      cpu::RouteGrad,
-          cpu::RouteToOneExpert, cpu::CountPairs, [](const std::function<void()>& body) { body(); }};
-}
-
 // Runs the forward pass again, for a graph that has kept nothing.
 void Recompute(const Block& block, const Tensor& x, const Device& device, BlockResults& results) {
   const MoeInputs& in = block.routed;
@@ -67,6 +52,21 @@ std::vector<Tensor> NewGradients(const Tensors& tensors, const Attributes& attri
 }
 
 }  // namespace
+
+BlockKernels KernelsFor([[maybe_unused]] const Tensor& x) {
+#ifdef PADDLE_WITH_CUDA
+  if (x.is_gpu()) {
+    return {{gpu::FusedMoe, gpu::FusedMoeGrad, gpu::Logits, gpu::LogitsGrad},
+            gpu::Route,
+            gpu::RouteGrad,
+            gpu::RouteToOneExpert,
+            gpu::CountPairs,
+            gpu::LaunchTogether};
+  }
+#endif
+  return {cpu_kernels,           cpu::Route,      cpu::RouteGrad,
+          cpu::RouteToOneExpert, cpu::CountPairs, [](const std::function<void()>& body) { body(); }};
+}
 
 Results Forward(const Tensors& tensors, const Attributes& attributes, bool direct) {
   const Tensor& x = tensors.x;

@@ -1,6 +1,7 @@
 // The forward and the backward pass of both fused ops, on tensors.
 #pragma once
 
+#include "kernels/fused_moe/block.h"
 #include "kernels/fused_moe/op/signature.h"
 
 namespace pmo::fused_moe_op {
@@ -9,6 +10,9 @@ namespace pmo::fused_moe_op {
 struct Results {
   Tensor y, logits, weights, ids, counts, preactivation, shared_preactivation, lows;
 };
+
+// Those of the device that x is on.
+BlockKernels KernelsFor(const Tensor& x);
 
 // A direct call keeps nothing for a gradient, and gives the routing only if its counts are wanted.
 Results Forward(const Tensors& tensors, const Attributes& attributes, bool direct);
