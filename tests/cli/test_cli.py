@@ -68,7 +68,7 @@ def test_the_check_passes_even_beside_an_unbuilt_checkout(device, tmp_path, monk
     lines = output(capfd, "info", "--check", "--device", device)
     assert any(line.startswith(f"The worst relative error on {device}") for line in lines)
     passed = {tuple(line.split()[:2]) for line in lines if line.endswith(" ok")}
-    formats = {"plain", *FORMATS} - {line.split()[0] for line in lines if "needs sm_89" in line}
+    formats = {"plain", *FORMATS, *selfcheck.OTHER_CASES} - {line.split()[0] for line in lines if "needs sm_89" in line}
     assert passed == {(format, dtype) for format in formats for dtype in FLOATS}
     assert lines[-1] == f"{len(passed)} of {len(passed)} cases passed."
 
@@ -95,6 +95,7 @@ def test_the_check_finds_one_wrong_token(monkeypatch, capsys, function, place, n
 
     monkeypatch.setattr(module, function, wrong)
     monkeypatch.setattr(selfcheck, "FORMATS", [])
+    monkeypatch.setattr(selfcheck, "OTHER_CASES", {})
     monkeypatch.setattr(selfcheck, "LIMITS", {"bfloat16": selfcheck.LIMITS["bfloat16"]})
     assert selfcheck.main() == 1
     lines = capsys.readouterr().out.splitlines()
@@ -108,6 +109,7 @@ def test_the_check_goes_on_after_a_kernel_refuses(monkeypatch, capsys):
 
     monkeypatch.setattr(pmo, "fused_moe", refuse)
     monkeypatch.setattr(selfcheck, "FORMATS", [])
+    monkeypatch.setattr(selfcheck, "OTHER_CASES", {})
     assert selfcheck.main() == 1
     assert capsys.readouterr().out.count("FAILED: RuntimeError: this build has no kernel\n") == len(FLOATS)
 

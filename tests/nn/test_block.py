@@ -102,10 +102,8 @@ def test_the_returned_routing_leads_to_the_result(device):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_returning_the_routing_changes_no_bit_of_the_result(device, monkeypatch, block, casts):
     allow_amp(monkeypatch)
-    options, x = (
-        BLOCKS[block] | {"dtype": "float32" if casts else "bfloat16"},
-        tokens(40, dtype="float32" if casts else "bfloat16"),
-    )
+    dtype = "float32" if casts else "bfloat16"
+    options, x = BLOCKS[block] | {"dtype": dtype}, tokens(40, dtype=dtype)
 
     def solve(run):
         parent = Parent(**options)
