@@ -40,8 +40,9 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sani
 UNDER_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 FLAGS_use_system_allocator=1 \
   LD_LIBRARY_PATH="$$($(abspath $(BIN))/python -c 'import paddle; print(paddle.sysconfig.get_lib())')" \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
-SANITIZED_TESTS := random_layers random_operators quantize calibration eight_bit fused_moe_faults autograd lora
-SANITIZED_SOURCES := setup.py pyproject.toml builder kernels paddle_moe_ops tests
+SANITIZED_TESTS := random_layers random_operators quantize calibration eight_bit fused_moe_faults autograd lora \
+  trellis scaled_formats
+SANITIZED_SOURCES := setup.py pyproject.toml builder docs kernels paddle_moe_ops tests
 # In a copy, so that the usual library stays.
 test-sanitized: $(VENV)/tools
 	rm -rf $(SANITIZED_SOURCES:%=build/sanitized/%) && mkdir -p build/sanitized

@@ -5,14 +5,15 @@
 
 #if defined(__AVX512F__)
 #define PMO_ON_INTEGERS(name, a, b) _mm512_##name(BitCast<__m512i>(a), BitCast<__m512i>(b))
+#define PMO_BYTE_SIZES _mm512_abs_epi8
 #elif defined(__AVX2__)
 #define PMO_ON_INTEGERS(name, a, b) _mm256_##name(BitCast<__m256i>(a), BitCast<__m256i>(b))
+#define PMO_BYTE_SIZES _mm256_abs_epi8
 #endif
 
 namespace pmo::PMO_ISA {
 
 constexpr int kShortLanes = 2 * kLanes;
-typedef int8_t Bytes __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));  // each two neighbours belong together
 
@@ -56,8 +57,7 @@ PMO_INLINE Shorts SaturatedSums(Shorts a, Shorts b) {
 // The squared distances between pairs of int8. Where a difference is beyond 127, it is some number from 127^2 up.
 PMO_INLINE Shorts ByteDistances(Shorts a, Shorts b) {
 #ifdef __AVX2__
-  const Bytes differences = BitCast<Bytes>(PMO_ON_INTEGERS(subs_epi8, a, b));
-  const Bytes sizes = differences < 0 ? -differences : differences;
+  const auto sizes = PMO_BYTE_SIZES(PMO_ON_INTEGERS(subs_epi8, a, b));  // C++ may not negate -128
   return BitCast<Shorts>(PMO_ON_INTEGERS(maddubs_epi16, sizes, sizes));
 #else
   const auto square = [](Shorts a, Shorts b) {
@@ -84,3 +84,4 @@ PMO_INLINE Shorts LoadRepeating(const uint16_t* from) {
 }  // namespace pmo::PMO_ISA
 
 #undef PMO_ON_INTEGERS
+#undef PMO_BYTE_SIZES
