@@ -9,6 +9,7 @@ import paddle
 from tqdm import tqdm
 
 from paddle_moe_ops._paddle import host
+from paddle_moe_ops.checkpoint.budget import ERRORS
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.formats import FORMATS, QuantizedWeight
 from paddle_moe_ops.model.calibrating.windows import first_tokens
@@ -23,23 +24,35 @@ from paddle_moe_ops.ops.scale_gradients import fused_moe_with_scales
 from paddle_moe_ops.ops.signature import Tensors
 from paddle_moe_ops.quant.scales import column_scales, set_column_scales
 
-# Adam's first rate for a scale's logarithm, over the size of the format's errors. Each step also adds noise.
-RATE = 0.04
+# The first step in a scale's logarithm, over the format's relative squared error. Each step also adds noise.
+RATE = 0.17
+WINT2_ERROR = 0.11  # the wint2.x formats differ little
+DECAYS = (0.5, 0.99)  # Adam's betas; a run is too short for the usual momentum
 MOST_PASSES = 4  # over a short text, which more would only learn by heart
 LoadBlock = Callable[[int, type[MoE]], MoE]  # a layer's quantised block, as an instance of that class
 
 
 class _Scales:
-    """Those of one weight. Adam moves `steps`, whose unit shrinks as the format's errors do."""
+    """Those of one weight, and an Adam for them that is made for a few, noisy steps."""
 
     def __init__(self, weight: QuantizedWeight) -> None:
-        self.weight, self._first = weight, column_scales(weight)
-        self._unit = 2 ** -(FORMATS[weight.format].forms[0].words / 2)
-        zeros = paddle.nn.initializer.Constant(0)
-        self.steps = paddle.create_parameter(self._first.shape, "float32", default_initializer=zeros)
+        self.weight, self._values = weight, column_scales(weight)
+        self.logs = paddle.to_tensor(np.zeros_like(self._values), stop_gradient=False)  # only its gradient is used
+        self._moments, self._steps = np.zeros((2, *self._values.shape), np.float32), 0
 
-    def apply(self) -> None:
-        set_column_scales(self.weight, self._first * np.exp(self._unit * host.as_array(self.steps)))
+    def step(self, rate: float, tokens: int) -> None:
+        gradient = host.as_array(self.logs.grad).copy()
+        self.logs.clear_grad()
+        # A few windows, chats above all, have many times the usual gradient, and would drown the others.
+        gradient = gradient / (np.abs(gradient).mean() or 1) * tokens**0.5
+        self._steps += 1
+        for moment, decay, value in zip(self._moments, DECAYS, (gradient, gradient**2), strict=True):
+            moment += (value - moment) * ((1 - decay) / (1 - decay**self._steps))
+        mean, size = self._moments[0], np.sqrt(self._moments[1])
+        # With the median for an epsilon, a scale that the text says little about moves little.
+        direction = mean / (size + np.median(size) + 1e-8)
+        self._values *= np.exp(-rate * ERRORS.get(self.weight.format, WINT2_ERROR) * direction)
+        set_column_scales(self.weight, self._values)
 
 
 class _Block(MoE):
@@ -53,7 +66,7 @@ class _Block(MoE):
     def run_op(self, tensors: Tensors, options: Options) -> paddle.Tensor:
         if not self.scales:
             return super().run_op(tensors, options)
-        log1, log2 = (self.scales[name].steps if name in self.scales else paddle.zeros([1]) for name in QUANTIZABLE)
+        log1, log2 = (self.scales[name].logs if name in self.scales else paddle.zeros([1]) for name in QUANTIZABLE)
         return fused_moe_with_scales(tensors, options, log1, log2)
 
 
@@ -81,7 +94,6 @@ def train_scales(
         trained = {(number, name): scales for number in blocks for name, scales in blocks[number].scales.items()}
         if not trained:
             return {}
-        optimizer = paddle.optimizer.Adam(RATE, beta2=0.99, parameters=[scales.steps for scales in trained.values()])
         for step in tqdm(range(steps), "training scales", unit="step", smoothing=0):
             window = step % len(windows)
             with paddle.no_grad():
@@ -90,11 +102,8 @@ def train_scales(
             gradient = probabilities(logits)
             gradient -= wanted  # that of the KL divergence
             logits.backward(host.as_tensor(gradient[None], logits.place))
-            optimizer.set_lr(RATE * (1 - step / steps))
-            optimizer.step()
-            optimizer.clear_grad()
             for scales in trained.values():
-                scales.apply()
+                scales.step(RATE * (1 - step / steps), len(windows[window]))
         return {key: column_scales(scales.weight) for key, scales in trained.items()}
 
 
