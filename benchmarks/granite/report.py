@@ -23,6 +23,11 @@ STYLES = {
     FORMATS: {"color": "#1f5fbf", "marker": "s", "markerfacecolor": "white", "linestyle": ""},
     PEER: {"color": "#e08a1e", "marker": "o"},
 }
+SIDES = {  # on which a point's label stands
+    BUDGETS: {"xytext": (-8, 0), "ha": "right", "va": "top"},
+    FORMATS: {"xytext": (0, -7), "ha": "center", "va": "top"},
+    PEER: {"xytext": (5, 5)},
+}
 
 
 def read_results(folder: Path) -> dict[str, Row]:
@@ -75,8 +80,7 @@ def draw(results: dict[str, Row]) -> Figure:
             axes.plot(*zip(*points.values(), strict=True), label=series, **style)
         for name, point in points.items():
             label = f"{'' if series == BUDGETS else name} {point[1]:.1f}".strip()
-            side = {"xytext": (-5, -4), "ha": "right", "va": "top"} if series == BUDGETS else {"xytext": (5, 5)}
-            axes.annotate(label, point, textcoords="offset points", fontsize=8, color=style["color"], **side)
+            axes.annotate(label, point, textcoords="offset points", fontsize=8, color=style["color"], **SIDES[series])
     axes.axhline(
         original["perplexity"], color="#8a8f98", linestyle="--", label=f"bfloat16: {original['perplexity']:.1f}"
     )
