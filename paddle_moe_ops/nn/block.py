@@ -9,6 +9,7 @@ from paddle_moe_ops._paddle.private import has_forward_hooks
 from paddle_moe_ops._paddle.tracing import traced_whole
 from paddle_moe_ops.nn.experts import Experts
 from paddle_moe_ops.nn.parts import Router, SharedExpert, check_tokens
+from paddle_moe_ops.ops.activations import name_and_bits
 from paddle_moe_ops.ops.arguments import constant
 from paddle_moe_ops.ops.fused_call import Options, run_block, run_fused_moe, run_router
 from paddle_moe_ops.ops.losses import check_token_mask, count_pairs
@@ -39,7 +40,7 @@ def fits_one_op(layer: Any) -> bool:
         and is_still(shared.forward, _SHARED_FORWARD)
         and not has_forward_hooks(shared)
         and shared.row_order is None
-        and shared.activation == layer.activation
+        and name_and_bits(shared.activation) == name_and_bits(layer.activation)  # SOT cannot compare their dicts
     )
 
 
