@@ -6,7 +6,7 @@ import triton.language as tl
 from kernels.codegen.tables import formats
 
 ROWS = {row.id: row for row in formats.STORED_FORMATS}
-PERMUTED_FIELD, CODE_KIND_FIELD, SCALE_TYPE_FIELD, HEADER_WORDS = map(tl.constexpr, (4, 5, 6, 32))
+PERMUTED_FIELD, CODE_KIND_FIELD, SCALE_TYPE_FIELD, GROUP_SIZE_FIELD, HEADER_WORDS = map(tl.constexpr, (4, 5, 6, 7, 32))
 FLOAT32, FLOAT16 = map(tl.constexpr, range(2))  # as DType in common/base/dtype.h
 GROUP, STRIP, WORD_STRIDE = map(tl.constexpr, (formats.GROUP_ROWS, formats.STRIP_COLUMNS, 4 * formats.STRIP_COLUMNS))
 

@@ -103,15 +103,17 @@ class Backward {
 void RunBlock(const Block& block, void* y, const BlockResults& results, const BlockKernels& kernels,
               const Device& device) {
   kernels.together([&] {
+    if (block.shared) {
+      kernels.aside([&] {
+        const RouteArgs choice = RouteToShared(block, kernels, device);
+        kernels.forward(RoutedBy(*block.shared, choice.weights, choice.ids), {y, results.shared_preactivation}, device);
+      });
+    }
     if (block.router) {
       const RouteArgs choice = ChoiceOf(block, results);
       kernels.logits(*block.router, results.logits, device);
       kernels.route(choice, device);
       if (results.counts) kernels.count_pairs(choice, block.token_mask, results.counts, device);
-    }
-    if (block.shared) {
-      const RouteArgs choice = RouteToShared(block, kernels, device);
-      kernels.forward(RoutedBy(*block.shared, choice.weights, choice.ids), {y, results.shared_preactivation}, device);
     }
     kernels.forward(RoutedExperts(block, results), {y, results.preactivation, results.lows, block.shared.has_value()},
                     device);

@@ -24,6 +24,7 @@ struct BlockKernels : MoeKernels {
   decltype(cpu::RouteToOneExpert)* route_to_one_expert;
   decltype(cpu::CountPairs)* count_pairs;
   void (*together)(const std::function<void()>& body);  // runs `body`, and may submit its launches as one
+  void (*aside)(const std::function<void()>& body);  // runs `body`, which later launches may overtake: see gpu::Aside
 };
 
 // Each part's tokens are positive, and equal.

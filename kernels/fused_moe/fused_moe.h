@@ -10,6 +10,8 @@
 // The second product's v is the activation rounded to `dtype`, times smooth_scale. Gradients pass straight through q.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/activations/table.h"
 #include "kernels/common/base/device.h"
 #include "kernels/common/base/dtype.h"
@@ -59,6 +61,7 @@ struct MoeInputs {
   bool gated() const { return w1.columns != w2.rows; }
   const ExpertWeights& WeightsOf(int product) const { return product ? w2 : w1; }
   bool adapted() const { return adapters[0].rank > 0; }
+  int64_t largest_rank() const { return std::max(adapters[0].rank, adapters[1].rank); }
   int64_t low_rank_floats() const { return pairs() * (adapters[0].rank + adapters[1].rank); }
   // One product's part of MoeOutputs::lows, or null.
   template <typename Float>

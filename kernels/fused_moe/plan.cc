@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <initializer_list>
 
 #include "kernels/common/base/errors.h"
@@ -13,7 +14,10 @@ constexpr int kMaxSplits = 4;  // MAX_SPLITS in epilogue.py
 constexpr int kColumns = 128;  // of one program with few rows
 // An expert's mean rows, beyond which one expansion through memory costs less than unpacking for each tile.
 constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
-constexpr double kMostRowsInSmallTiles = 42;     // decoding a tile of 32 rows and a short one beats a tile of 64
+constexpr double kMostRowsToDecodeBackward = 200;
+constexpr int kBackwardDecodingRows = 64;     // BLOCK_M in decode_transposed_kernel.py
+constexpr double kMostRowsInSmallTiles = 42;  // decoding a tile of 32 rows and a short one beats a tile of 64
+constexpr double kLeastRowsForBlocks = 96, kLeastWavesForBlocks = 4;
 constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
 constexpr int64_t kPrefetchedBytes = 12 << 10;
@@ -44,6 +48,7 @@ int SmallestFit(std::initializer_list<int> sizes, double rows) {
 int BlockFor(const MoeInputs& in, const Plan& plan, const ExpertWeights& w, double rows) {
   const bool float32 = in.dtype == DType::kFloat32;
   if (plan.Decodes(w)) return plan.hopper && rows > kMostRowsInSmallTiles ? 128 : SmallestFit({8, 32}, rows);
+  if (plan.blocks) return 128;
   if (!plan.aligned || (float32 && plan.Quantizes(w))) return 32;
   if (plan.Quantizes(w)) return SmallestFit({16, 128}, rows);
   return float32 ? SmallestFit({16, 64}, rows) : SmallestFit({16, 32, 64, 128}, rows);
@@ -76,11 +81,22 @@ int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
   const int64_t staged = RoundUp(in.hidden(), kStepRows) + RoundUp(in.intermediate(), kStepRows);
   const int64_t decoded_bytes =
       (plan.hopper ? 2 : 4) * (in.w1.columns + in.hidden()) + 2 * (staged + in.intermediate());
-  const int64_t plain_bytes = (SizeOf(in.dtype) + (in.w1.eight_bit() || in.w2.eight_bit())) * rows;
-  const int64_t adapter_bytes = in.adapted() * SizeOf(in.dtype) * in.w1.columns + 4 * in.low_rank_floats() / in.pairs();
-  const int64_t pair_bytes = 32 + adapter_bytes + (plan.decode ? decoded_bytes : plain_bytes);
+  const int64_t plain_bytes = (SizeOf(in.dtype) + (plan.Quantizes(in.w1) || plan.Quantizes(in.w2))) * rows;
+  const int64_t sums_bytes = (in.adapted() || plan.blocks) * SizeOf(in.dtype) * in.w1.columns;
+  const int64_t pair_bytes = 32 + sums_bytes + 10 * in.largest_rank() + (plan.decode ? decoded_bytes : plain_bytes);
   const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
   return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
+}
+
+// Rounding the rows costs exactness, so it is kept to inference, and to batches whose pace the tensor cores set.
+bool WorthQuantizingForBlocks(const MoeInputs& in, const MoeOutputs& out, const Plan& plan, const GpuProperties& gpu) {
+  static const bool refused = std::getenv("PADDLE_MOE_OPS_EXACT_FP8_BLOCK");
+  if (in.w1.format != Format::kFp8Blocks || in.w2.format != Format::kFp8Blocks || !plan.hopper || !plan.aligned)
+    return false;
+  if (refused || in.dtype == DType::kFloat32 || out.preactivation || in.adapted()) return false;
+  if (forced.decode) return forced.decode == 2;
+  const double rows = MeanRows(in, in.tokens), programs = rows * in.experts / 128 * CeilDiv(in.hidden(), 256);
+  return rows >= kLeastRowsForBlocks && programs >= kLeastWavesForBlocks * gpu.multiprocessors;
 }
 
 bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan) {
@@ -89,6 +105,23 @@ bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan)
   if (!plan.aligned || in.dtype == DType::kFloat32 || (out.preactivation && staged > INT32_MAX)) return false;
   if (forced.decode) return forced.decode > 0;
   return MeanRows(in, in.tokens) <= (plan.hopper ? kMostRowsToDecodeOnHopper : kMostRowsToDecode);
+}
+
+bool WorthDecodingBackward(const MoeInputs& in, const Plan& plan) {
+  for (const ExpertWeights& w : {in.w1, in.w2}) {
+    if (!w.quantized() || w.eight_bit() || w.columns % kStripColumns) return false;
+  }
+  if (!plan.hopper || !plan.aligned || in.dtype != DType::kBFloat16) return false;
+  return forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecodeBackward;
+}
+
+// Only Hopper's large plain products can. They round both halves to the layer's dtype, and float16 lacks the range.
+bool CanFoldAdapters(const MoeInputs& in, const Plan& plan) {
+  for (const int product : {0, 1}) {
+    const ExpertWeights& w = in.WeightsOf(product);
+    if (plan.Decodes(w) || plan.Quantizes(w) || in.adapters[product].rank % 8) return false;
+  }
+  return in.adapted() && plan.hopper && plan.tile_rows == 128 && in.dtype == DType::kBFloat16 && !in.smooth_scale;
 }
 
 // The fewer the rows, the more threads share each.
@@ -145,16 +178,17 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties&
   Require(!out.preactivation || in.pairs() <= kMostPairsAtOnce, "topk_ids has ", in.pairs(),
           " elements but must have at most 2^30 for a gradient on a GPU");
   Plan plan{.hopper = gpu.arch == 90, .aligned = IsAligned(in), .decode = true, .quantize = true};
-  plan.decode = (plan.Decodes(in.w1) || plan.Decodes(in.w2)) && WorthDecoding(in, out, plan);
+  plan.blocks = WorthQuantizingForBlocks(in, out, plan, gpu);
+  plan.decode = !plan.blocks && (plan.Decodes(in.w1) || plan.Decodes(in.w2)) && WorthDecoding(in, out, plan);
   // The gradient sorts all tokens at once, and must find the pre-activation in that order.
   plan.chunk_tokens = out.preactivation ? in.tokens : ChunkTokens(in, plan);
   plan.tile_rows = TileRows(in, plan);
-  const bool stages_hidden = plan.Decodes(in.w2) && !plan.ActivateStages(in);  // only the sort says which rows exist
-  plan.sorted = plan.chunk_tokens > 1 || stages_hidden || out.preactivation || plan.Expands(in.w1) ||
+  plan.sorted = plan.chunk_tokens > 1 || plan.blocks || out.preactivation || plan.Expands(in.w1) ||
                 plan.Expands(in.w2) || forced.tile_rows > 16;
   // fp8's product is slow enough to gather for nothing.
   plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) &&
                 RowOf(in.w1.format).operand != Operand8::kFp8e4nv && in.w1.columns >= kLeastColumnsToSpread;
+  plan.fold_adapters = CanFoldAdapters(in, plan);
   FillTheGpu(in, gpu, plan);
   return plan;
 }
@@ -162,9 +196,11 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties&
 Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const GpuProperties& gpu) {
   Plan plan{
       .chunk_tokens = in.tokens, .hopper = gpu.arch == 90, .aligned = IsAligned(in, gradients.y_grad), .sorted = true};
-  plan.tile_rows = TileRows(in, plan);
+  plan.decode = WorthDecodingBackward(in, plan);
+  plan.tile_rows = plan.decode ? kBackwardDecodingRows : TileRows(in, plan);
+  plan.fold_adapters = CanFoldAdapters(in, plan);
   plan.fuse_gradient = plan.hopper && plan.tile_rows == 128 && gradients.through_activation() && !in.b2 &&
-                       !in.smooth_scale && !in.adapted();
+                       !in.smooth_scale && !plan.AddsAdapters(in);
   // With few rows that costs next to nothing, and the routing gradient has too few terms for roundings to even out.
   plan.exact_gradient = plan.tile_rows < 128 && in.dtype != DType::kFloat32;
   return plan;

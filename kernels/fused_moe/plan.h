@@ -23,6 +23,7 @@ struct Plan {
   bool aligned;         // every row starts on 16 bytes, so loads can be vectors
   bool decode;          // weight-only formats are unpacked inside the product; otherwise they are expanded first
   bool quantize;        // rows are quantised to meet 8-bit weights; otherwise those are expanded too
+  bool blocks;          // so they are for fp8_block's, which block_product_kernel.py then multiplies
   bool sorted;          // a single token's pairs need no sort
   bool spread;          // tokens are copied to sorted rows before the first product, which then need not gather
   bool wide;            // the first product takes twice the columns in a program
@@ -30,6 +31,7 @@ struct Plan {
   bool few_rows;        // so a program quantises its row all at once
   bool fuse_gradient;   // the activation's gradient is taken inside the product before it
   bool exact_gradient;  // it is not, and that product's result stays in float32
+  bool fold_adapters;   // their second halves are further steps of the products, not kernels of their own
   int tile_rows;        // the most pairs in a tile
   int activated_rows;   // by one program of activate_kernel.py
   // For each product:
@@ -38,8 +40,9 @@ struct Plan {
   Staging staging[2];  // what makes its input
 
   bool Decodes(const ExpertWeights& w) const { return w.quantized() && !w.eight_bit() && decode; }
-  bool Quantizes(const ExpertWeights& w) const { return w.eight_bit() && quantize; }
+  bool Quantizes(const ExpertWeights& w) const { return blocks || (w.eight_bit() && quantize); }
   bool Expands(const ExpertWeights& w) const { return w.quantized() && !Decodes(w) && !Quantizes(w); }
+  bool AddsAdapters(const MoeInputs& in) const { return in.adapted() && !fold_adapters; }
   // Whether activate_kernel.py stages the second product's input, which then is never in memory in any other form.
   bool ActivateStages(const MoeInputs& in) const { return Decodes(in.w1) && Decodes(in.w2) && !in.adapted(); }
   // The variant of a product with w that holds tile_rows.
@@ -63,5 +66,5 @@ void Report(Pass pass, const Plan& plan);
 }  // namespace pmo::gpu
 
 // For tests and tuning: forces these choices in all later calls, where the inputs allow. 0 leaves one free.
-// `decode` is 1 to decode and -1 to expand.
+// `decode` is 1 to decode, -1 to expand, and 2 for `blocks`.
 PMO_EXPORT void pmo_override_plan(int decode, int tile_rows, int first_splits, int second_splits, int chunk_tokens);

@@ -15,14 +15,14 @@ thread_local Plan last_plans[2];
 // Words like name=value. One that has a value for each product gives both, with a comma between.
 std::string Describe(const Plan& plan) {
   std::ostringstream text;
-  text << "decode=" << plan.decode << " quantize=" << plan.quantize << " tile_rows=" << plan.tile_rows
-       << " splits=" << plan.splits[0] << ',' << plan.splits[1] << " chunk_tokens=" << plan.chunk_tokens
-       << " hopper=" << plan.hopper << " aligned=" << plan.aligned << " sorted=" << plan.sorted
-       << " spread=" << plan.spread << " wide=" << plan.wide << " narrow=" << plan.narrow
+  text << "decode=" << plan.decode << " quantize=" << plan.quantize << " blocks=" << plan.blocks
+       << " tile_rows=" << plan.tile_rows << " splits=" << plan.splits[0] << ',' << plan.splits[1]
+       << " chunk_tokens=" << plan.chunk_tokens << " hopper=" << plan.hopper << " aligned=" << plan.aligned
+       << " sorted=" << plan.sorted << " spread=" << plan.spread << " wide=" << plan.wide << " narrow=" << plan.narrow
        << " few_rows=" << plan.few_rows << " fuse_gradient=" << plan.fuse_gradient
-       << " exact_gradient=" << plan.exact_gradient << " activated_rows=" << plan.activated_rows
-       << " part_bytes=" << SizeOf(plan.parts[0]) << ',' << SizeOf(plan.parts[1])
-       << " staging_warps=" << plan.staging[0].warps << ',' << plan.staging[1].warps;
+       << " exact_gradient=" << plan.exact_gradient << " fold_adapters=" << plan.fold_adapters
+       << " activated_rows=" << plan.activated_rows << " part_bytes=" << SizeOf(plan.parts[0]) << ','
+       << SizeOf(plan.parts[1]) << " staging_warps=" << plan.staging[0].warps << ',' << plan.staging[1].warps;
   return text.str();
 }
 

@@ -3,13 +3,26 @@
 from contextlib import ExitStack
 
 import numpy as np
+import paddle
 import pytest
 
 import paddle_moe_ops as pmo
+from paddle_moe_ops import reference
 from paddle_moe_ops.formats import FORMATS
-from tests.support.hooks import DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
-from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, QUANTIZED, RANDOM_BITS, UNGATED, Case
-from tests.support.tensors import assert_same_bits, to_numpy, to_tensor
+from tests.support.hooks import BLOCKS, DECODE, EXPAND, confirmed_plan, forced_plan, last_plan
+from tests.support.moe_cases import (
+    ACTIVATIONS,
+    EIGHT_BIT,
+    QUANTIZED,
+    RANDOM_BITS,
+    TOLERANCE,
+    UNGATED,
+    WEIGHT_ONLY,
+    Case,
+    assert_close,
+    rounding_slack,
+)
+from tests.support.tensors import assert_same_bits, relative_error, rounded, to_numpy, to_tensor
 from tests.support.weights import TRELLISES, random_packed, random_quantized
 
 HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -127,6 +140,57 @@ def test_decoding_tiles(force, tile_rows, splits, kind):
         ragged_case(tokens, 704, 320, kind=kind).check("gpu")
 
 
+@pytest.mark.parametrize("kind", [kind for kind in QUANTIZED if kind.split("-")[0] in WEIGHT_ONLY])
+def test_decoding_in_the_backward_pass(force, kind):
+    force(DECODE)
+    for tokens, hidden, intermediate in (300, 704, 320), (9, 64, 64):
+        ragged_case(tokens, hidden, intermediate, kind=kind).safe_from_cancelling().check_gradients()
+        assert last_plan(backward=True)["decode"] == last_plan()["hopper"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "width", "ranks", "options"),
+    [
+        ("plain", 328, 200, (8, 16), {}),
+        ("plain", 64, 2048, (128, 72), {}),
+        ("plain", 136, 328, (16, 8), {"gated": False, "biases": True}),
+        ("wint4", 704, 320, (16, 16), {}),
+    ],
+)
+def test_adapters_folded_into_large_products(force, poisoned, kind, hidden, width, ranks, options):
+    force(EXPAND, 128)
+    case = Case.random(300, hidden, width, 5, 3, kind=kind, **options).with_lora(*ranks)
+    case.topk_ids[case.topk_ids == 2] = 5
+    poisoned(lambda: [case.check("gpu"), *case.check_gradients().values()])
+    assert last_plan()["fold_adapters"] == last_plan(backward=True)["fold_adapters"] == last_plan()["hopper"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("ranks", [(16, 24), (3, 8), (8, 5)])
+@pytest.mark.parametrize("tile_rows", [16, 32, 64, 128])
+def test_adapter_tiles(gpu, tile_rows, ranks, dtype):
+    with forced_plan(tile_rows=tile_rows):
+        ragged_case(301, 328, 200, dtype=dtype).with_lora(*ranks).check_gradients()
+
+
+@HALVES
+@pytest.mark.parametrize("block", [128, 64])
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 128, 64), (300, 704, 320), (4000, 1280, 256)])
+def test_fp8_blocks_meet_rows_quantised_as_for_fp8(gpu, poisoned, tokens, hidden, width, block, dtype):
+    case, rng = ragged_case(tokens, hidden, width, kind="fp8_block", dtype=dtype), np.random.default_rng(0)
+    for name in ("w1", "w2"):
+        packed = getattr(case, name).to_packed()
+        grid = [5, *(-(-size // block) for size in packed["qweight"].shape[1:])]
+        scale = to_numpy(packed["scale"]).mean() * rng.uniform(0.2, 2, grid).astype(np.float32)
+        setattr(case, name, pmo.QuantizedWeight.from_packed("fp8_block", qweight=packed["qweight"], scale=scale))
+    with forced_plan(BLOCKS):
+        (y,) = poisoned(lambda: [case.run("gpu")])
+    assert last_plan()["blocks"] == last_plan()["hopper"]
+    arguments = case.reference_arguments() | {"out_dtype": y.dtype}
+    arguments |= {"formats": ("fp8", "fp8")} if last_plan()["blocks"] else {}
+    assert_close(y, reference.fused_moe(**arguments), TOLERANCE[dtype], rounding_slack(arguments))
+
+
 @pytest.mark.parametrize("kind", QUANTIZED)
 @pytest.mark.parametrize("tile_rows", [16, 128])
 def test_expansion(force, tile_rows, kind):
@@ -201,3 +265,23 @@ def test_float16_holds_the_weighted_sum_of_results_that_it_cannot_hold(device, t
     case.topk_weights /= 20
     with forced_plan(path, tile_rows):
         case.check(device)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("bfloat16",) * 2, ("float16",) * 2, ("float32",) * 2, ("bfloat16", "float32"), ("float16", "float32")]
+)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "experts"), [(1, 2568, 64), (70, 1032, 24), (700, 520, 72), (9000, 136, 200), (600, 523, 7)]
+)
+def test_router_tiles(gpu, tokens, hidden, experts, dtypes):
+    """With sums that are whole, and cut into parts."""
+    rng, (dtype, router_dtype) = np.random.default_rng(0), dtypes
+    x, upstream = rounded(rng.standard_normal((tokens, hidden)), dtype), rng.standard_normal((tokens, experts))
+    layer = pmo.nn.MoE(hidden, 8, experts, 1, dtype=dtype, router_dtype=router_dtype, router_bias=True)
+    leaves = [to_tensor(x, stop_gradient=False), layer.router.weight, layer.router.bias]
+    logits = layer(leaves[0], return_routing=True)[1].logits
+    x, weight, bias = (to_numpy(leaf).astype(float) for leaf in leaves)
+    assert relative_error(to_numpy(logits), x @ weight + bias) <= 2e-6
+    found = paddle.grad(logits, leaves, to_tensor(upstream.astype(np.float32)))
+    for grad, expected in zip(found, (upstream @ weight.T, x.T @ upstream, upstream.sum(0)), strict=True):
+        assert relative_error(to_numpy(grad), expected) <= TOLERANCE[dtype]

@@ -24,6 +24,9 @@ ERNIE, MIXTRAL = (2560, 1536, 64, 6), (4096, 14336, 8, 2)  # H, I, E and k
         (90, "Wint2", 8192, ERNIE, dict(decode=1, tile_rows=128, splits=(1, 1), part_bytes=(2, 2))),
         (80, "Wint2", 8192, ERNIE, dict(decode=0, tile_rows=128)),
         (90, "Wint2", 16384, ERNIE, dict(decode=0)),
+        (90, "Fp8Blocks", 128, ERNIE, dict(decode=1, blocks=0)),
+        (90, "Fp8Blocks", 8192, ERNIE, dict(decode=0, blocks=1, tile_rows=128)),
+        (89, "Fp8Blocks", 8192, ERNIE, dict(decode=0, blocks=0)),
     ],
 )
 def test_the_plans_of_published_layers(arch, format, tokens, layer, expected):
@@ -46,6 +49,12 @@ def test_any_size_gets_tiles_that_exist_and_a_bounded_workspace(format):
 def test_the_gradient_of_the_activation_is_fused_only_in_large_tiles_on_hopper():
     plans = [plan_for(arch, 0, tokens, *ERNIE, backward=True) for arch, tokens in [(90, 8192), (90, 16), (80, 8192)]]
     assert [(plan["fuse_gradient"], plan["exact_gradient"]) for plan in plans] == [(1, 0), (0, 1), (0, 0)]
+
+
+def test_hopper_decodes_for_the_gradient_of_few_bfloat16_rows():
+    calls = [(90, 1024, "bfloat16"), (90, 8192, "bfloat16"), (90, 1024, "float16"), (80, 1024, "bfloat16")]
+    plans = [plan_for(arch, IDS["Wint2"], tokens, *ERNIE, dtype, backward=True) for arch, tokens, dtype in calls]
+    assert [(plan["decode"], plan["tile_rows"]) for plan in plans] == [(1, 64), (0, 128), (0, 128), (0, 128)]
 
 
 def test_a_forced_plan_holds_where_the_inputs_allow():

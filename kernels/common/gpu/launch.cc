@@ -1,9 +1,11 @@
 #include "kernels/common/gpu/launch.h"
 
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "kernels/common/gpu/driver.h"
 
@@ -40,12 +42,22 @@ void LaunchNow(const KernelLaunch& launch, ParameterValues& parameters, Target t
       "launching", name);
 }
 
+// The launches [begin, end) of a chain run beside those in [end, join).
+struct Branch {
+  int begin = 0, end = 0, join = 0;
+
+  bool exists() const { return begin < end && end < join; }
+  // The launch that this one waits for, or -1 for the stream's earlier work. `join` also waits for end - 1.
+  int Before(int place) const { return (exists() && place == end ? begin : place) - 1; }
+  bool JoinsAt(int place) const { return exists() && place == join; }
+};
+
 // Launches that are held back.
 struct Chain {
-  static constexpr int kMaxLength =
-      20;  // a whole block with adapters has about that many, unless it expands its weights
+  static constexpr int kMaxLength = 28;  // enough for a whole block with adapters, unless it expands its weights
 
   int length = 0;
+  Branch branch;
   Target target;
   KernelLaunch launches[kMaxLength];
   ParameterValues parameters[kMaxLength];
@@ -94,7 +106,11 @@ class ChainGraph {
       const CUDA_KERNEL_NODE_PARAMS node = Node(chain, place, pointers);
       CUgraphNode* const added = nodes_ + place;
       failure = PMO_DRIVER(cuGraphAddKernelNode)(added, graph_, nullptr, 0, &node);
-      if (!failure && place > 0) failure = PMO_DRIVER(cuGraphAddDependencies_v2)(graph_, added - 1, added, &edge, 1);
+      for (const int before : {chain.branch.Before(place), chain.branch.JoinsAt(place) ? chain.branch.end - 1 : -1}) {
+        if (!failure && before >= 0) {
+          failure = PMO_DRIVER(cuGraphAddDependencies_v2)(graph_, nodes_ + before, added, &edge, 1);
+        }
+      }
     }
     if (!failure) failure = PMO_DRIVER(cuGraphInstantiateWithFlags)(&ready_, graph_, 0);
     if (failure) Destroy();
@@ -115,8 +131,10 @@ class ChainGraph {
 // Each stream has its own graphs, since the runs of one graph wait for each other.
 std::shared_ptr<ChainGraph> GraphFor(const Chain& chain) {
   constexpr size_t kMaxGraphs = 256;  // a model needs a dozen, but streams may come and go
-  std::array<void*, 1 + Chain::kMaxLength> key{chain.target.stream};
-  for (int place = 0; place < chain.length; ++place) key[1 + place] = chain.launches[place].function;
+  const auto [begin, end, join] = chain.branch;
+  std::pair<std::array<void*, 1 + Chain::kMaxLength>, std::array<int, 3>> key{{chain.target.stream},
+                                                                              {begin, end, join}};
+  for (int place = 0; place < chain.length; ++place) key.first[1 + place] = chain.launches[place].function;
   static std::mutex finding;
   static auto& graphs = *new std::map<decltype(key), std::shared_ptr<ChainGraph>>;  // the driver may be gone at exit
   const std::lock_guard lock(finding);
@@ -125,11 +143,51 @@ std::shared_ptr<ChainGraph> GraphFor(const Chain& chain) {
   return graphs[key] = std::make_shared<ChainGraph>();
 }
 
+// What a capturing stream's next node will wait for.
+struct CaptureTail {
+  std::vector<CUgraphNode> nodes;
+  std::vector<CUgraphEdgeData> edges;
+
+  CaptureTail() = default;
+  explicit CaptureTail(CUstream stream) {
+    CUstreamCaptureStatus status;
+    const CUgraphNode* first_node;
+    const CUgraphEdgeData* first_edge;
+    size_t count;
+    CheckDriver(
+        PMO_DRIVER(cuStreamGetCaptureInfo_v3)(stream, &status, nullptr, nullptr, &first_node, &first_edge, &count),
+        "capturing", "a branch");
+    nodes.assign(first_node, first_node + count);
+    if (first_edge) edges.assign(first_edge, first_edge + count);
+  }
+
+  void GiveTo(CUstream stream, CUstreamUpdateCaptureDependencies_flags how) {
+    CheckDriver(PMO_DRIVER(cuStreamUpdateCaptureDependencies_v2)(stream, nodes.data(), edges.data(), nodes.size(), how),
+                "capturing", "a branch");
+  }
+};
+
+// Into the caller's graph.
+void CaptureWithBranch(Chain& chain) {
+  const CUstream stream = chain.target.stream;
+  CaptureTail trunk, branch;
+  for (int place = 0; place < chain.length; ++place) {
+    if (place == chain.branch.begin) trunk = CaptureTail(stream);
+    if (place == chain.branch.end)
+      branch = CaptureTail(stream), trunk.GiveTo(stream, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+    if (place == chain.branch.join) branch.GiveTo(stream, CU_STREAM_ADD_CAPTURE_DEPENDENCIES);
+    Target target = chain.target;
+    if (getenv("K_NOPDL") && place >= chain.branch.begin && place < chain.branch.end) target.overlap = false;
+    LaunchNow(chain.launches[place], chain.parameters[place], target);
+  }
+}
+
 bool RunAsGraph(Chain& chain) {
   // A driver before CUDA 12.3's runs this build, but cannot let a graph's kernels overlap.
   static const bool driver_can = FindInDriver("cuGraphAddDependencies_v2");
   CUstreamCaptureStatus status;
   if (!driver_can || chain.length < 2 || PMO_DRIVER(cuStreamIsCapturing)(chain.target.stream, &status)) return false;
+  if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE && chain.branch.exists()) return CaptureWithBranch(chain), true;
   return status == CU_STREAM_CAPTURE_STATUS_NONE && GraphFor(chain)->Run(chain);
 }
 
@@ -140,12 +198,13 @@ bool RunAsGraph(Chain&) { return false; }
 #endif
 
 void Flush(Chain& chain) {
+  if (chain.branch.join == chain.length) chain.branch = {};  // no launch is there to join it
   if (!RunAsGraph(chain)) {
     for (int place = 0; place < chain.length; ++place) {
       LaunchNow(chain.launches[place], chain.parameters[place], chain.target);
     }
   }
-  chain.length = 0;
+  chain.length = 0, chain.branch = {};
 }
 
 }  // namespace
@@ -184,6 +243,17 @@ void LaunchTogether(const std::function<void()>& body) {
   } even_if_it_throws;
   body();
   Flush(chain);
+}
+
+void Aside(const std::function<void()>& body) {
+  if (!open_chain || getenv("K_SERIAL")) return body();
+  open_chain->branch = {open_chain->length};
+  body();
+  open_chain->branch.end = open_chain->length;
+}
+
+void JoinAside() {
+  if (open_chain && !open_chain->branch.join) open_chain->branch.join = open_chain->length;
 }
 
 void* AfterHeldLaunches(GpuStream stream) {

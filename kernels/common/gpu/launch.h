@@ -60,6 +60,10 @@ void Submit(const KernelLaunch& launch, ParameterValues& parameters, const Devic
 // launches.
 void LaunchTogether(const std::function<void()>& body);
 
+// Within LaunchTogether, the launches of `body` may run beside all that follow them, up to JoinAside.
+void Aside(const std::function<void()>& body);
+void JoinAside();
+
 // The cudaStream_t, for work other than launches. Those that this thread holds back are submitted first.
 void* AfterHeldLaunches(GpuStream stream);
 

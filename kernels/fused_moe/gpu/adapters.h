@@ -1,10 +1,11 @@
 // Launches the adapters' products. `product` is 0 for w1's and 1 for w2's, and every `lows` is [sorted rows, rank].
 #pragma once
 
-#include "kernels/fused_moe/plan.h"
+#include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/triton/thin/adapt_kernel.h"
 #include "kernels/fused_moe/triton/thin/add_low_rank_kernel.h"
 #include "kernels/fused_moe/triton/thin/shrink_kernel.h"
+#include "kernels/fused_moe/triton/thin/sum_parts_kernel.h"
 #include "kernels/fused_moe/triton/thin/thin_grad_kernel.h"
 #include "kernels/pairs/sort.h"
 
@@ -30,30 +31,59 @@ struct Adapters {
   const SortedPairs& sorted;
   const Device& device;
 
-  // lows = scale * source @ a or, going backward, @ b^T
-  void ShrinkRows(int product, Pass pass, WideRows source, float* lows) const {
+  // What Fold needs: a factor and a `lows`, both rounded.
+  static int64_t FoldingBytes(const MoeInputs& in, const Plan& plan) {
+    return plan.fold_adapters * (FactorBytes(in) + plan.chunk_tokens * in.top_k * in.largest_rank() * SizeOf(in.dtype));
+  }
+
+  // lows = scale * source @ a or, going backward, @ b^T. It runs beside the previous kernel if it `may_overlap`: then
+  // that one must not be the sort, or write the source.
+  void ShrinkRows(int product, Pass pass, WideRows source, float* lows, bool may_overlap,
+                  void* rounded_lows = nullptr) const {
     const auto [a, b, rank] = in.adapters[product];
-    const bool backward = pass == Pass::kBackward, vectors = plan.aligned && !backward && rank % 8 == 0;
-    Shrink::Launch(device, {in.dtype, DType::kFloat32, backward, plan.aligned, vectors ? 8 : 1, 32},
-                   {.source = source.values,
-                    .matrices = backward ? b : a,
-                    .out = lows,
-                    .order = sorted.order,
-                    .tiles = sorted.tiles,
-                    .ids = in.topk_ids,
-                    .wide_ids = in.wide_ids,
-                    .experts = in.experts,
-                    .tile_rows = plan.tile_rows,
-                    .top_k = source.by_token ? in.top_k : 0,
-                    .depth = backward ? in.WeightsOf(product).columns : in.WeightsOf(product).rows,
-                    .rank = rank,
-                    .scale = in.adapter_scale,
-                    .max_tiles = sorted.max_tiles});
+    const bool backward = pass == Pass::kBackward, aligned = plan.aligned && IsAligned(lows);
+    const bool vectors = aligned && !backward && rank % 8 == 0;
+    const int64_t depth = backward ? in.WeightsOf(product).columns : in.WeightsOf(product).rows;
+    Shrink::Launch(
+        device,
+        {in.dtype, DType::kFloat32, /*terms=*/1, backward, aligned, vectors ? 8 : 1, aligned && ManyRows() ? 128 : 16},
+        {.source = source.values,
+         .matrices = backward ? b : a,
+         .out = lows,
+         .rounded_out = rounded_lows,
+         .order = sorted.order,
+         .tiles = sorted.tiles,
+         .ids = in.topk_ids,
+         .wide_ids = in.wide_ids,
+         .experts = in.experts,
+         .tile_rows = plan.tile_rows,
+         .top_k = source.by_token ? in.top_k : 0,
+         .depth = depth,
+         .rank = rank,
+         .scale = in.adapter_scale,
+         .split_depth = depth,
+         .early = may_overlap,
+         .max_tiles = sorted.max_tiles});
+  }
+
+  // Fills `lows` as ShrinkRows does, and leaves the adapter's second half to the product.
+  Folded Fold(int product, Pass pass, WideRows source, float* lows, void* room) const {
+    const auto [a, b, rank] = in.adapters[product];
+    const bool backward = pass == Pass::kBackward;
+    const int64_t rows = backward ? in.WeightsOf(product).rows : rank;
+    const int64_t columns = backward ? rank : in.WeightsOf(product).columns;
+    void* const rounded_lows = static_cast<char*>(room) + FactorBytes(in);
+    SumParts::Launch(device, {in.dtype, /*aligned=*/true},
+                     {.source = backward ? a : b, .out = room, .parts = 1, .size = in.experts * rows * columns});
+    ShrinkRows(product, pass, source, lows, /*may_overlap=*/true, rounded_lows);
+    return {triton::RaggedRows(rounded_lows, in.pairs(), rank),
+            {room, {in.experts, rows, columns}, {rows * columns, columns, 1}},
+            CeilDiv(rank, Folded::kStep)};
   }
 
   // hidden = activate(sums + lows @ b + bias), for w1. The bias and the pre-activation may be null.
   void AddAndActivate(Sums sums, const float* lows, const void* bias, void* preactivation, void* hidden) const {
-    Adapt::Launch(device, {in.dtype, sums.dtype, plan.aligned},
+    Adapt::Launch(device, {in.dtype, sums.dtype, plan.aligned, ManyRows() && sums.dtype != DType::kFloat32 ? 64 : 16},
                   {.sums = sums.values,
                    .lows = lows,
                    .matrices = in.adapters[0].b,
@@ -81,7 +111,8 @@ struct Adapters {
     const auto [a, b, rank] = in.adapters[product];
     const bool backward = pass == Pass::kBackward;
     const int64_t width = backward ? in.WeightsOf(product).rows : in.WeightsOf(product).columns;
-    AddLowRank::Launch(device, {sums.dtype, plan.aligned},
+    const int tile = ManyRows() && rank % 8 == 0 && IsAligned(lows) ? 64 : 16;
+    AddLowRank::Launch(device, {sums.dtype, DType::kFloat32, backward, plan.aligned && IsAligned(lows), tile},
                        {.lows = lows,
                         .matrices = backward ? a : b,
                         .topk_weights = topk_weights,
@@ -96,29 +127,36 @@ struct Adapters {
                         .rank = rank,
                         .width = width,
                         .out_stride = sums.splits * sums.width,
-                        .rank_stride = backward ? 1 : width,
-                        .column_stride = backward ? rank : 1,
                         .adds = true,
                         .max_tiles = sorted.max_tiles});
   }
 
   // From the product's input, weighted by the routing for w2, and what ShrinkRows made of its result's gradient.
   void GradientOfA(int product, WideRows inputs, const float* low_grads, float* out) const {
-    const int rank = in.adapters[product].rank;
-    Gradient(inputs, in.WeightsOf(product).rows, low_grads, rank, nullptr, 1, rank, out);
+    Gradient(inputs, in.WeightsOf(product).rows, low_grads, in.adapters[product].rank, nullptr, true, out);
   }
 
   // From the gradient of the product's result, and what ShrinkRows made of its input.
   void GradientOfB(int product, WideRows result_grads, const float* lows, float* out) const {
     const int64_t width = in.WeightsOf(product).columns;
-    Gradient(result_grads, width, lows, in.adapters[product].rank, product ? in.topk_weights : nullptr, width, 1, out);
+    Gradient(result_grads, width, lows, in.adapters[product].rank, product ? in.topk_weights : nullptr, false, out);
   }
 
  private:
-  void Gradient(WideRows source, int64_t width, const float* lows, int rank, const float* topk_weights,
-                int64_t rank_stride, int64_t column_stride, float* out) const {
+  static int64_t FactorBytes(const MoeInputs& in) {
+    return RoundUp(in.experts * in.largest_rank() * std::max(in.hidden(), in.w1.columns) * SizeOf(in.dtype), 256);
+  }
+
+  // The second product's follow the first's, whose size may be odd.
+  static bool IsAligned(const float* lows) { return reinterpret_cast<uintptr_t>(lows) % 16 == 0; }
+
+  bool ManyRows() const { return plan.aligned && plan.tile_rows >= 64; }
+
+  void Gradient(WideRows source, int64_t width, const float* lows, int rank, const float* topk_weights, bool transposed,
+                float* out) const {
     if (!out) return;
-    ThinGrad::Launch(device, {in.dtype, plan.aligned},
+    const bool aligned = plan.aligned && IsAligned(lows);
+    ThinGrad::Launch(device, {in.dtype, transposed, aligned, aligned && rank % 8 == 0 ? 8 : 1, 16},
                      {.source = source.values,
                       .lows = lows,
                       .topk_weights = topk_weights,
@@ -128,8 +166,6 @@ struct Adapters {
                       .top_k = source.by_token ? in.top_k : 0,
                       .width = width,
                       .rank = rank,
-                      .rank_stride = rank_stride,
-                      .column_stride = column_stride,
                       .experts = in.experts});
   }
 };

@@ -2,7 +2,7 @@
 //
 //   y_grad -> spread -> product with w2^T -> activate_grad -> product with w1^T -> combine -> x's gradient
 //
-// On sm_90, hidden_grad does the second and third in one.
+// On sm_90, hidden_grad does the second and third in one, and with few rows the products decode their weights.
 // Each weight's gradient is the product of its input's rows and its output's gradients.
 #include "kernels/fused_moe/gpu/adapters.h"
 #include "kernels/fused_moe/gpu/weights.h"
@@ -23,37 +23,40 @@ struct Backward {
   const Plan& plan;
   const Device& device;
   const SortedPairs sorted;
+  const Adapters adapters{in, plan, sorted, device};
+  float* const low_grads = device.Scratch<float>(in.pairs() * in.largest_rank());  // w2's, then w1's
+  void* const folding = device.allocate(Adapters::FoldingBytes(in, plan));
 
   void Run() const {
     const bool reaches_hidden = gradients.through_activation() || gradients.topk_weights;
     const WeightSource weights(in, plan, device, WeightSource::Allocate(in, plan, device));
-    const Adapters adapters{in, plan, sorted, device};
     // `wide` holds y_grad, then x, then x's gradient; `narrow` the activation's gradient, then the activation.
     void* wide = NewRows(in.hidden());
     void* narrow = NewRows(in.intermediate());
     void* preactivation_grad = gradients.through_activation() ? NewRows(in.w1.columns) : nullptr;
     void* weighted_hidden = gradients.w2 || gradients.adapters[1].a ? narrow : nullptr;
-    float* low_grads = device.Scratch<float>(in.pairs() * std::max(in.adapters[0].rank, in.adapters[1].rank));
 
     SpreadTokens(gradients.y_grad, wide);
+    Folded folded = reaches_hidden ? Shrink(1, {gradients.y_grad, /*by_token=*/true}) : Folded{};
     if (plan.fuse_gradient) {
-      BackThroughProductAndActivation(weights, wide, preactivation_grad, weighted_hidden);
+      BackThroughProductAndActivation(weights, wide, folded, preactivation_grad, weighted_hidden);
     } else if (reaches_hidden) {
       const Sums hidden_grad = plan.exact_gradient ? Sums{device.Scratch<float>(in.pairs() * in.intermediate()),
                                                           DType::kFloat32, in.intermediate()}
                                                    : Sums{narrow, in.dtype, in.intermediate()};
       const Results results =
           plan.exact_gradient ? Results{nullptr, static_cast<float*>(hidden_grad.values)} : Results{narrow};
-      weights.Multiply({wide}, in.w2, /*transposed=*/true, results, sorted);
-      if (in.adapted()) {
-        adapters.ShrinkRows(1, Pass::kBackward, {gradients.y_grad, /*by_token=*/true}, low_grads);
-        adapters.AddTo(1, Pass::kBackward, hidden_grad, low_grads);
-      }
+      weights.Multiply({wide}, in.w2, /*transposed=*/true, results, sorted, folded);
+      if (plan.AddsAdapters(in)) adapters.AddTo(1, Pass::kBackward, hidden_grad, low_grads);
       BackThroughActivation(results, preactivation_grad, weighted_hidden);
     } else if (gradients.w2) {
       BackThroughActivation({}, nullptr, weighted_hidden);
     }
-    if (in.adapted() && preactivation_grad) AdapterGradients(adapters, weighted_hidden, preactivation_grad, low_grads);
+    if (in.adapted() && preactivation_grad) {
+      AdapterGradients(1, {weighted_hidden}, {gradients.y_grad, /*by_token=*/true});
+      folded = Shrink(0, {preactivation_grad});
+      AdapterGradients(0, {in.x, /*by_token=*/true}, {preactivation_grad});
+    }
     if (gradients.w2) WeightGradient(in.w2, narrow, wide, gradients.w2);
     if (gradients.b2) BiasGradient(in.w2, wide, in.topk_weights, gradients.b2);
     if (gradients.w1) {
@@ -62,21 +65,22 @@ struct Backward {
     }
     if (gradients.b1) BiasGradient(in.w1, preactivation_grad, nullptr, gradients.b1);
     if (gradients.x) {
-      weights.Multiply({preactivation_grad}, in.w1, /*transposed=*/true, {wide}, sorted);
-      if (in.adapted()) adapters.AddTo(0, Pass::kBackward, {wide, in.dtype, in.hidden()}, low_grads);
+      weights.Multiply({preactivation_grad}, in.w1, /*transposed=*/true, {wide}, sorted, folded);
+      if (plan.AddsAdapters(in)) adapters.AddTo(0, Pass::kBackward, {wide, in.dtype, in.hidden()}, low_grads);
       SumTokens(wide, gradients.x);
     }
   }
 
-  // `low_grads` comes as the second product's, and leaves as the first's.
-  void AdapterGradients(const Adapters& adapters, const void* weighted_hidden, const void* preactivation_grad,
-                        float* low_grads) const {
-    const auto& [first, second] = gradients.adapters;
-    adapters.GradientOfA(1, {weighted_hidden}, low_grads, second.a);
-    adapters.GradientOfB(1, {gradients.y_grad, /*by_token=*/true}, in.LowsOf(1, gradients.lows), second.b);
-    adapters.ShrinkRows(0, Pass::kBackward, {preactivation_grad}, low_grads);
-    adapters.GradientOfA(0, {in.x, /*by_token=*/true}, low_grads, first.a);
-    adapters.GradientOfB(0, {preactivation_grad}, in.LowsOf(0, gradients.lows), first.b);
+  // Takes the gradient of a product's result through its adapter's b, if it has one, into `low_grads`.
+  Folded Shrink(int product, WideRows result_grads) const {
+    if (plan.fold_adapters) return adapters.Fold(product, Pass::kBackward, result_grads, low_grads, folding);
+    if (in.adapted()) adapters.ShrinkRows(product, Pass::kBackward, result_grads, low_grads, /*may_overlap=*/!!product);
+    return {};
+  }
+
+  void AdapterGradients(int product, WideRows inputs, WideRows result_grads) const {
+    adapters.GradientOfA(product, inputs, low_grads, gradients.adapters[product].a);
+    adapters.GradientOfB(product, result_grads, in.LowsOf(product, gradients.lows), gradients.adapters[product].b);
   }
 
   void* NewRows(int64_t width) const { return device.allocate(in.pairs() * width * SizeOf(in.dtype)); }
@@ -134,13 +138,14 @@ struct Backward {
                           .pairs = in.pairs()});
   }
 
-  void BackThroughProductAndActivation(const WeightSource& weights, const void* y_grads, void* preactivation_grad,
-                                       void* weighted_hidden) const {
+  void BackThroughProductAndActivation(const WeightSource& weights, const void* y_grads, const Folded& folded,
+                                       void* preactivation_grad, void* weighted_hidden) const {
     const int64_t terms = CeilDiv(in.intermediate(), kTermColumns);
     float* const dots = device.Scratch<float>(in.pairs() * terms);
+    const auto source_map = triton::RaggedRows(y_grads, in.pairs(), in.hidden());
     weights.ForEachChunk(in.w2, sorted, [&](const Matrices& w) {
       HiddenGrad::Launch(device, {in.dtype},
-                         {.source_map = triton::RaggedRows(y_grads, in.pairs(), in.hidden()),
+                         {.source_map = source_map,
                           .w_map = w.view,
                           .preactivation = gradients.preactivation,
                           .topk_weights = in.topk_weights,
@@ -158,7 +163,10 @@ struct Backward {
                           .gated = in.gated(),
                           .activation = static_cast<int>(in.activation.kind),
                           .parameter_a = in.activation.parameters[0],
-                          .parameter_b = in.activation.parameters[1]});
+                          .parameter_b = in.activation.parameters[1],
+                          .lows_map = folded.LowsOr(source_map),
+                          .factor_map = folded.FactorOr(w.view),
+                          .low_steps = folded.steps});
     });
     if (!gradients.topk_weights) return;
     RoutingGrad::Launch(device, {},

@@ -3,15 +3,18 @@
 //   sort ->                  up             ->                  product        -> combine   plain or expanded weights
 //   sort -> quantize_rows -> up             -> quantize_rows -> product        -> combine   w8a8 and fp8
 //   sort -> stage         -> decode_product -> activate      -> decode_product -> combine   decoded in registers
+//   sort -> quantize_rows -> spread -> block_product -> activate -> quantize_rows -> block_product -> combine fp8_block
 //
-// The two products take their paths separately, so formats mix freely. With adapters, `shrink` and `adapt` follow the
-// first product, in place of `activate`, and `shrink` and `add_low_rank` the second.
+// But for the last, the two products take their paths separately, so formats mix freely. With adapters, `shrink` and
+// `adapt` follow the first product, in place of `activate`, and `shrink` and `add_low_rank` the second. If the plan
+// folds them, `shrink` comes before each product, which does the rest.
 #include "kernels/fused_moe/gpu/adapters.h"
 #include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/gpu/workspace.h"
 #include "kernels/fused_moe/triton/activate_kernel.h"
 #include "kernels/fused_moe/triton/combine_kernel.h"
 #include "kernels/fused_moe/triton/decode_product_kernel.h"
+#include "kernels/fused_moe/triton/hopper/block_product_kernel.h"
 #include "kernels/fused_moe/triton/quantize_rows_kernel.h"
 #include "kernels/fused_moe/triton/spread_kernel.h"
 #include "kernels/fused_moe/triton/stage_kernel.h"
@@ -30,15 +33,29 @@ struct Chunk {
   const SortedPairs sorted;
 
   void Run() const {
+    plan.blocks ? MultiplyByBlocks() : MultiplyEach();
+    CombineParts();
+  }
+
+  void MultiplyByBlocks() const {
+    const Rows tokens = Quantized(0);
+    SpreadTokens(tokens);
+    MultiplyBlocks(0, {workspace.parts[1], tokens.scales});
+    ActivateParts();
+    MultiplyBlocks(1, Quantized(1));
+  }
+
+  void MultiplyEach() const {
     if (plan.Decodes(in.w1)) {
       StageRows(0);
       Decode(0);
     } else {
       const Rows tokens = in.w1.eight_bit() && !in.x_scale ? Quantized(0) : Rows{in.x, in.x_scale};
       if (plan.spread) SpreadTokens(tokens);
-      weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w); });
+      const Folded folded = FoldedAdapter(0, {in.x, /*by_token=*/true});
+      weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w, folded); });
     }
-    if (in.adapted()) {
+    if (plan.AddsAdapters(in)) {
       AdaptFirst();
     } else if (plan.Decodes(in.w1)) {
       ActivateParts();
@@ -48,10 +65,10 @@ struct Chunk {
       Decode(1);
     } else {
       const Rows hidden = in.w2.eight_bit() ? Quantized(1) : Rows{workspace.hidden};
-      weights.Multiply(hidden, in.w2, /*transposed=*/false, {workspace.parts[1], nullptr, EarlyWeights()}, sorted);
+      weights.Multiply(hidden, in.w2, /*transposed=*/false, {workspace.parts[1], nullptr, EarlyWeights()}, sorted,
+                       FoldedAdapter(1, {workspace.hidden}));
     }
-    if (in.adapted()) AdaptSecond();
-    CombineParts();
+    if (plan.AddsAdapters(in)) AdaptSecond();
   }
 
   Sums PartsOf(int product) const {
@@ -64,17 +81,22 @@ struct Chunk {
   void* UpSums() const { return out.preactivation ? out.preactivation : workspace.parts[0]; }
   float* Lows(int product) const { return in.LowsOf(product, out.lows ? out.lows : workspace.lows); }
 
+  Folded FoldedAdapter(int product, WideRows source) const {
+    if (!plan.fold_adapters) return {};
+    return Adapters{in, plan, sorted, device}.Fold(product, Pass::kForward, source, Lows(product), workspace.folding);
+  }
+
   void AdaptFirst() const {
     const Adapters adapters{in, plan, sorted, device};
     const bool decoded = plan.Decodes(in.w1);  // if not, `up` has added the bias
-    adapters.ShrinkRows(0, Pass::kForward, {in.x, /*by_token=*/true}, Lows(0));
+    adapters.ShrinkRows(0, Pass::kForward, {in.x, /*by_token=*/true}, Lows(0), /*may_overlap=*/true);
     adapters.AddAndActivate(decoded ? PartsOf(0) : Sums{UpSums(), in.dtype, in.w1.columns}, Lows(0),
                             decoded ? in.b1 : nullptr, out.preactivation, workspace.hidden);
   }
 
   void AdaptSecond() const {
     const Adapters adapters{in, plan, sorted, device};
-    adapters.ShrinkRows(1, Pass::kForward, {workspace.hidden}, Lows(1));
+    adapters.ShrinkRows(1, Pass::kForward, {workspace.hidden}, Lows(1), /*may_overlap=*/true);
     adapters.AddTo(1, Pass::kForward, PartsOf(1), Lows(1), EarlyWeights());
   }
 
@@ -90,6 +112,9 @@ struct Chunk {
                    .topk_weights = product ? EarlyWeights() : nullptr,
                    .staged = into.values,
                    .staged_scales = into.scales,
+                   .ids = product ? in.topk_ids : nullptr,
+                   .wide_ids = in.wide_ids,
+                   .experts = in.experts,
                    .weights = w.data,
                    .format = static_cast<int>(w.format),
                    .width = w.rows,
@@ -121,6 +146,27 @@ struct Chunk {
                            .out_type = static_cast<int>(plan.parts[product])});
   }
 
+  void MultiplyBlocks(int product, Rows rows) const {
+    const ExpertWeights& w = in.WeightsOf(product);
+    const QuantizedLayout stored = w.layout();
+    BlockProduct::Launch(device, {in.dtype},
+                         {.source_map = triton::RaggedRows(rows.values, in.pairs(), w.rows),
+                          .row_scales = rows.scales,
+                          .weights = w.data,
+                          .out = workspace.parts[product],
+                          .topk_weights = product ? EarlyWeights() : nullptr,
+                          .order = sorted.order,
+                          .tiles = sorted.tiles,
+                          .tile_starts = sorted.tile_starts,
+                          .counter = sorted.counter,
+                          .experts = in.experts,
+                          .top_k = product ? 0 : in.top_k,
+                          .expert_words = stored.expert_bytes / 4,
+                          .tails_offset = stored.tails_offset / 4,
+                          .groups = stored.groups,
+                          .strips = stored.strips});
+  }
+
   void ActivateParts() const {
     Activate::Launch(device, {in.dtype, plan.parts[0], plan.staging[1].whole_rows, plan.staging[1].warps},
                      {.parts = workspace.parts[0],
@@ -150,17 +196,18 @@ struct Chunk {
   Rows Quantized(int product) const {
     const ExpertWeights& w = in.WeightsOf(product);
     const Scaled into = workspace.inputs[product];
-    QuantizeRows::Launch(device, {static_cast<int>(w.format), in.dtype, plan.aligned, plan.few_rows},
-                         {.source = product ? workspace.hidden : in.x,
-                          .smooth_scale = product ? in.smooth_scale : nullptr,
-                          .out = into.values,
-                          .out_scales = into.scales,
-                          .order = product ? sorted.order : nullptr,
-                          .ids = product ? in.topk_ids : nullptr,
-                          .wide_ids = in.wide_ids,
-                          .experts = in.experts,
-                          .width = w.rows,
-                          .rows = product ? in.pairs() : in.tokens});
+    QuantizeRows::Launch(
+        device, {static_cast<int>(plan.blocks ? Format::kFp8 : w.format), in.dtype, plan.aligned, plan.few_rows},
+        {.source = product ? workspace.hidden : in.x,
+         .smooth_scale = product ? in.smooth_scale : nullptr,
+         .out = into.values,
+         .out_scales = into.scales,
+         .order = product ? sorted.order : nullptr,
+         .ids = product ? in.topk_ids : nullptr,
+         .wide_ids = in.wide_ids,
+         .experts = in.experts,
+         .width = w.rows,
+         .rows = product ? in.pairs() : in.tokens});
     return {into.values, into.scales};
   }
 
@@ -175,16 +222,17 @@ struct Chunk {
                     .tokens = in.tokens});
   }
 
-  void MultiplyUp(Rows tokens, const Matrices& w) const {
+  void MultiplyUp(Rows tokens, const Matrices& w, const Folded& folded) const {
     const int64_t width = in.intermediate();
     const auto hidden = triton::RaggedRows(workspace.hidden, in.pairs(), width);
+    const auto sorted_x = triton::RaggedRows(workspace.parts[1], in.pairs(), in.hidden());
     const auto kept = [&](int64_t column) {
       const void* start = Advanced(UpSums(), column * SizeOf(in.dtype));
       return start ? triton::RaggedRows(start, in.pairs(), width, in.w1.columns) : hidden;  // then never used
     };
     Up::Launch(device, {w.format, in.dtype, in.gated(), plan.aligned, plan.BlockM(in, in.w1), plan.wide},
                {.x = plan.spread ? nullptr : tokens.values,
-                .sorted_x_map = triton::RaggedRows(workspace.parts[1], in.pairs(), in.hidden()),
+                .sorted_x_map = sorted_x,
                 .x_scales = tokens.scales,
                 .w = w.view.data,
                 .w_map = w.view,
@@ -212,10 +260,14 @@ struct Chunk {
                 .activation = static_cast<int>(in.activation.kind),
                 .parameter_a = in.activation.parameters[0],
                 .parameter_b = in.activation.parameters[1],
+                .lows_map = folded.LowsOr(sorted_x),
+                .factor_map = folded.FactorOr(w.view),
+                .low_steps = folded.steps,
                 .max_tiles = sorted.max_tiles});
   }
 
   void CombineParts() const {
+    if (out.adds_to_y) JoinAside();
     Combine::Launch(device, {in.dtype, plan.parts[1], plan.aligned, plan.splits[1] > 1},
                     {.parts = workspace.parts[1],
                      .rows = sorted.rows,

@@ -5,6 +5,7 @@
 
 #include "kernels/fused_moe/plan.h"
 #include "kernels/fused_moe/triton/expand_kernel.h"
+#include "kernels/fused_moe/triton/hopper/decode_transposed_kernel.h"
 #include "kernels/fused_moe/triton/product_kernel.h"
 #include "kernels/pairs/sort.h"
 
@@ -29,6 +30,19 @@ struct Results {
   void* rounded;                        // in the layer's dtype
   float* exact = nullptr;               // instead, if given; only for a transposed product in tiles of under 128 rows
   const float* topk_weights = nullptr;  // if given, they multiply a float16 result before it is rounded
+};
+
+// An adapter's second half, which a large product on Hopper takes as its last steps along K.
+struct Folded {
+  static constexpr int kStep = 64;
+
+  triton::TensorView<4> lows;
+  triton::TensorView<3> factor;
+  int64_t steps = 0;
+
+  // With no steps, the kernel still takes two valid maps.
+  triton::TensorView<4> LowsOr(const triton::TensorView<4>& rows) const { return steps ? lows : rows; }
+  triton::TensorView<3> FactorOr(const triton::TensorView<3>& matrices) const { return steps ? factor : matrices; }
 };
 
 class WeightSource {
@@ -79,14 +93,17 @@ class WeightSource {
   }
 
   // Multiplies each sorted row by its expert's matrix.
-  void Multiply(Rows rows, const ExpertWeights& w, bool transposed, Results out, const SortedPairs& sorted) const {
+  void Multiply(Rows rows, const ExpertWeights& w, bool transposed, Results out, const SortedPairs& sorted,
+                const Folded& folded = {}) const {
+    if (plan_.Decodes(w)) return DecodeBackward(rows, w, out, sorted);
     const int64_t depth = transposed ? w.columns : w.rows, width = transposed ? w.rows : w.columns;
+    const auto source_map = triton::RaggedRows(rows.values, in_.pairs(), depth);
     ForEachChunk(w, sorted, [&](const Matrices& matrices) {
       Product::Launch(device_,
                       {matrices.format, in_.dtype, transposed || matrices.scales, plan_.aligned, plan_.BlockM(in_, w),
                        plan_.narrow},
                       {.source = rows.values,
-                       .source_map = triton::RaggedRows(rows.values, in_.pairs(), depth),
+                       .source_map = source_map,
                        .row_scales = rows.scales,
                        .w = matrices.view.data,
                        .w_map = matrices.view,
@@ -108,11 +125,31 @@ class WeightSource {
                        .expert_stride = matrices.view.strides[0],
                        .depth = depth,
                        .width = width,
+                       .lows_map = folded.LowsOr(source_map),
+                       .factor_map = folded.FactorOr(matrices.view),
+                       .low_steps = folded.steps,
                        .max_tiles = sorted.max_tiles});
     });
   }
 
  private:
+  // Going forward, such a product takes staged rows, and does not come here.
+  void DecodeBackward(Rows rows, const ExpertWeights& w, Results out, const SortedPairs& sorted) const {
+    const QuantizedLayout stored = w.layout();
+    DecodeTransposed::Launch(device_, {static_cast<int>(w.format)},
+                             {.source = rows.values,
+                              .weights = w.data,
+                              .out = out.rounded,
+                              .exact_out = out.exact,
+                              .tiles = sorted.tiles,
+                              .expert_words = stored.expert_bytes / 4,
+                              .tails_offset = stored.tails_offset / 4,
+                              .columns_offset = stored.columns_offset / 4,
+                              .groups = stored.groups,
+                              .strips = stored.strips,
+                              .max_tiles = sorted.max_tiles});
+  }
+
   static Matrices Plain(const ExpertWeights& w, const void* data, int first, int count) {
     return {0, {data, {count, w.rows, w.columns}, {w.rows * w.columns, w.columns, 1}}, nullptr, first, first + count};
   }

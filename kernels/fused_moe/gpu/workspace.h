@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "kernels/fused_moe/plan.h"
+#include "kernels/fused_moe/gpu/adapters.h"
 #include "kernels/pairs/sort.h"
 
 namespace pmo::gpu {
@@ -28,6 +28,7 @@ struct Workspace {
   void* hidden = nullptr;  // [sorted rows, intermediate], unless `activate` stages it
   void* parts[2] = {};     // [sorted rows, splits, columns] of the second product, and of a first that another finishes
   float* lows = nullptr;   // as in MoeOutputs, unless they are kept there
+  void* folding = nullptr;
 
   Workspace(const MoeInputs& in, const MoeOutputs& out, const Plan& plan, const Device& device) {
     Cut(in, out, plan, static_cast<char*>(device.allocate(Cut(in, out, plan, nullptr))));
@@ -52,8 +53,11 @@ struct Workspace {
     }
     if (in.adapted() && !out.preactivation) {
       lows = take_floats(pairs * (in.adapters[0].rank + in.adapters[1].rank));
-      if (!plan.Decodes(in.w1)) parts[0] = take(pairs * in.w1.columns * SizeOf(in.dtype));
     }
+    if (plan.blocks || (plan.AddsAdapters(in) && !plan.Decodes(in.w1) && !out.preactivation)) {
+      parts[0] = take(pairs * in.w1.columns * SizeOf(in.dtype));
+    }
+    folding = take(Adapters::FoldingBytes(in, plan));
     if (!plan.ActivateStages(in)) hidden = take(pairs * in.intermediate() * SizeOf(in.dtype));
     if (!plan.Decodes(in.w2)) parts[1] = take(pairs * in.hidden() * SizeOf(in.dtype));
     return used;

@@ -61,11 +61,12 @@ BlockKernels KernelsFor([[maybe_unused]] const Tensor& x) {
             gpu::RouteGrad,
             gpu::RouteToOneExpert,
             gpu::CountPairs,
-            gpu::LaunchTogether};
+            gpu::LaunchTogether,
+            gpu::Aside};
   }
 #endif
-  return {cpu_kernels,           cpu::Route,      cpu::RouteGrad,
-          cpu::RouteToOneExpert, cpu::CountPairs, [](const std::function<void()>& body) { body(); }};
+  constexpr auto run = [](const std::function<void()>& body) { body(); };
+  return {cpu_kernels, cpu::Route, cpu::RouteGrad, cpu::RouteToOneExpert, cpu::CountPairs, run, run};
 }
 
 Results Forward(const Tensors& tensors, const Attributes& attributes, bool direct) {

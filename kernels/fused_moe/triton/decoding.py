@@ -59,13 +59,13 @@ def load_tail(tails, step, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _joined(registers, PTX: tl.constexpr):
+def joined(registers, PTX: tl.constexpr):
     """Adds an axis for the two halves, then one for each bit of the register's number, highest first."""
     if len(registers) == 1:
         low, high = halves(registers[0], PTX)
         return tl.join(low, high)
     else:
-        return tl.join(_joined(registers[0::2], PTX), _joined(registers[1::2], PTX))
+        return tl.join(joined(registers[0::2], PTX), joined(registers[1::2], PTX))
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def operand(registers, PTX: tl.constexpr):
     """COUNT registers a column as a [columns, 8 * COUNT] matrix. The tensor cores want this layout, so it is free."""
     COUNT: tl.constexpr = len(registers)
     # Axes: warp, column set, group, column (2 bits), half, register.
-    weights = _joined(registers, PTX).reshape(WARPS, 8, 4, 2, 2, 2, COUNT)
+    weights = joined(registers, PTX).reshape(WARPS, 8, 4, 2, 2, 2, COUNT)
     return opaque(weights.permute(3, 0, 4, 1, 6, 2, 5).reshape(WARPS * STRIP, 8 * COUNT), PTX)
 
 

@@ -53,8 +53,8 @@ def eight_bit_variants(large: Variant) -> list[Variant]:
 
 
 def grid(tiles: str) -> str:
-    """One program for each tile of the result or, if it is persistent, one for each multiprocessor."""
-    return f"PERSISTENT ? multiprocessors : {tiles}"
+    """One program for each tile of the result or, if it is persistent, at most one for each multiprocessor."""
+    return f"PERSISTENT ? std::min({tiles}, multiprocessors) : {tiles}"
 
 
 @triton.jit

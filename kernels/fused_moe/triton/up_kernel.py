@@ -73,16 +73,17 @@ _USUAL = [
 ]
 # Memory serves longer pieces of a row faster, and a gated tile reads two.
 _WIDE = grouped.small_tiles((16, 256, 64, 8, 5), (32, 256, 64, 8, 3), (64, 256, 64, 8, 4))
+_ROWS, _WEIGHTS = "OPERAND[1, 1, 64, 128 if FORMAT else 64]", "OPERAND[1, 128 if FORMAT else 64, 128]"
 _RESULTS = "DTYPE[1, 1, 64, 128]"
 KERNEL = Kernel(
     up,
     arguments=dict(
-        x="*OPERAND%16?", sorted_x_map="OPERAND[1, 1, 64, 128 if FORMAT else 64]", x_scales="*fp32",
-        w="*OPERAND%16?", w_map="OPERAND[1, 128 if FORMAT else 64, 128]",
+        x="*OPERAND%16?", sorted_x_map=_ROWS, x_scales="*fp32", w="*OPERAND%16?", w_map=_WEIGHTS,
         w_scales="*fp32%16", bias="*DTYPE%16?", preactivation="*DTYPE%16?", kept_gate_map=_RESULTS,
         kept_up_map=_RESULTS, hidden="*DTYPE%16", hidden_map=_RESULTS, tiles="*i32%16", tile_starts="*i32",
         order="*i32", counter="*i32", ids="*i32", wide_ids="i32", experts="i32", first_expert="i32", end_expert="i32",
         pairs="i32", top_k="i32", expert_stride="i64%64?", depth="i32%8?", width="i32%8?", **activate.ARGUMENTS,
+        lows_map=_ROWS, factor_map=_WEIGHTS, low_steps="i32",
     ),
     variants=variants([*variants(_WIDE, WIDE=[True]), *variants(_USUAL, WIDE=[False])], GATED=[True, False]),
     keys=["FORMAT", "DTYPE", "GATED", "ALIGNED", "BLOCK_M", "WIDE"],

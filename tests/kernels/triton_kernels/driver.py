@@ -49,13 +49,16 @@ def _sort(ids, wide_ids, pairs, experts, tile_rows, max_tiles, *addresses):
 
 
 class Driver:
-    """`log` lists what has run: a kernel's name, or a mark's place in its script and its stream."""
+    """`log` lists what has run: a kernel's name, or a mark's place in its script and its stream.
+
+    `edges` has, for each new graph's launches, the place of one and of another that waits for it.
+    """
 
     def __init__(self, library, copy, lacking=()):
         self.library = ctypes.CDLL(str(shutil.copy(library, copy)))  # which remembers the driver's functions
         self.library.open_gpu.restype = c_void_p
         self.log, self.graph_launches, self.failure, self.run = [], 0, None, interpret
-        self._graphs = []
+        self._graphs, self.edges = [], []
         handle, nodes, out = ctypes.c_int64, POINTER(_Node), POINTER(ctypes.c_int64)
         functions = {
             "cuGetErrorString": (lambda: None,),
@@ -66,7 +69,7 @@ class Driver:
             "cuStreamIsCapturing": (lambda _, status: status.__setitem__(0, 0), handle, POINTER(c_int)),
             "cuGraphCreate": (self._create_graph, out),
             "cuGraphAddKernelNode_v2": (self._add_node, out, handle),
-            "cuGraphAddDependencies_v2": (lambda: None,),
+            "cuGraphAddDependencies_v2": (lambda _, a, b: self.edges.append((a[0] - 1, b[0] - 1)), handle, out, out),
             "cuGraphInstantiateWithFlags": (lambda ready, graph: ready.__setitem__(0, graph), out, handle),
             "cuGraphExecKernelNodeSetParams_v2": (self._set_node, handle, handle, nodes),
             "cuGraphLaunch": (self._launch_graph, handle, handle),

@@ -39,11 +39,16 @@ PMO_EXPORT const MoeKernels* open_gpu(int arch, int multiprocessors, void* (*dri
   return &kernels;
 }
 
-// Follows a script. A digit launches a mark on that stream, brackets are LaunchTogether, and `w` is other work.
+// Follows a script. A digit launches a mark on that stream, round brackets are LaunchTogether, square ones Aside,
+// `j` is JoinAside and `w` other work.
 PMO_EXPORT const char* follow(const char* script, void (*work)()) {
-  for (; *script && *script != ')'; ++script) {
+  for (; *script && *script != ')' && *script != ']'; ++script) {
     if (*script == '(') {
       LaunchTogether([&] { script = follow(script + 1, work); });
+    } else if (*script == '[') {
+      Aside([&] { script = follow(script + 1, work); });
+    } else if (*script == 'j') {
+      JoinAside();
     } else if (*script == 'w') {
       AfterHeldLaunches(GpuStream());
       work();

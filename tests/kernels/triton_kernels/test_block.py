@@ -63,16 +63,16 @@ def test_a_whole_block(interpreted, dtype, count, options, shared_format):
     gpu = interpreted(80)
     with paddle.no_grad():
         check(parent, x)
-    assert gpu.log[0] == "shrink"
+    assert "shrink" in gpu.log
     assert_all_close(gradients(parent, x), expected, TOLERANCE[dtype] * (1 if count > 1 else 3))
 
 
 @pytest.mark.parametrize(("dtype", "multiprocessors"), [("float16", 1), ("float16", 132), ("float32", 1)])
 def test_a_wide_router(interpreted, dtype, multiprocessors):
-    layer, x = pmo.nn.MoE(64, 8, 72, 1, dtype=dtype, renormalize=False), tokens(70, dtype=dtype)
+    layer, x = pmo.nn.MoE(512, 8, 72, 1, dtype=dtype, renormalize=False), np.tile(tokens(70, dtype=dtype), 8)
     gpu = interpreted(80, multiprocessors)
     run = gpu.run
-    gpu.run = lambda kernel, *rest: kernel.name == "shrink" and run(kernel, *rest)
+    gpu.run = lambda kernel, *rest: kernel.name in ("shrink", "sum_parts") and run(kernel, *rest)
     with paddle.no_grad():
         _, routing = layer(to_tensor(x), return_routing=True)
     assert relative_error(to_numpy(routing.logits), x.astype(float) @ to_numpy(layer.router.weight)) <= 1e-6

@@ -214,7 +214,7 @@ def test_a_driver_older_than_the_build_launches_one_by_one(library, tmp_path, la
     assert gpu.graph_launches == graphs
 
 
-@pytest.mark.parametrize("script", ["(11w11)", "(11(11)11)1", "(1(w1)1)", "(112211)", f"({23 * '1'}w)", "1(1)w"])
+@pytest.mark.parametrize("script", ["(11w11)", "(11(11)11)1", "(1(w1)1)", "(112211)", f"({31 * '1'}w)", "1(1)w"])
 def test_nothing_overtakes_a_held_launch(interpreted, script):
     """A digit is a launch on that stream, brackets hold launches back, and `w` is other work."""
     gpu, text = interpreted(80), ctypes.create_string_buffer(script.encode())
@@ -223,3 +223,21 @@ def test_nothing_overtakes_a_held_launch(interpreted, script):
     assert gpu.log == [
         step if step == "w" else (start + place, int(step)) for place, step in enumerate(script) if step not in "()"
     ]
+
+
+@pytest.mark.parametrize(
+    ("script", "edges"),
+    [
+        ("([11]11j11)", [(0, 1), (1, 4), (2, 3), (3, 4), (4, 5)]),
+        ("(1[1]1j1j1)", [(0, 1), (0, 2), (1, 3), (2, 3), (3, 4)]),
+        ("([1]11)", [(0, 1), (1, 2)]),
+        ("([1]11j)", [(0, 1), (1, 2)]),
+        ("([1]w1j1)", [(0, 1)]),
+        ("(1[w1]1j1)", [(0, 2), (1, 2)]),
+    ],
+)
+def test_a_branch_runs_beside_the_launches_before_its_join(library, tmp_path, script, edges):
+    """Square brackets hold the branch, and `j` joins it. One that is cut off from its join runs in turn."""
+    with Driver(library, tmp_path / "host.so").in_place_of_the_cpu(80) as gpu:
+        gpu.library.follow(script.encode(), ctypes.CFUNCTYPE(None)(lambda: None))
+    assert sorted(gpu.edges) == edges

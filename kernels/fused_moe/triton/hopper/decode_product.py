@@ -19,7 +19,7 @@ ROW_LOADS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS.value, 1], [1, 
 
 
 @gluon.constexpr_function
-def _result_layout(rows: int) -> gl.DistributedLinearLayout:
+def result_layout(rows: int) -> gl.DistributedLinearLayout:
     """Where decoding.by_row leaves the sums: a thread has four neighbouring columns."""
     registers = [[0, 1], [0, 2], [1, 0], *([1 << bit, 0] for bit in range(3, rows.bit_length() - 1))]
     lanes = [[2, 0], [4, 0], [0, 4], [0, 8], [0, 16]]
@@ -50,7 +50,7 @@ def _run_tile(
     source, weights, sizes, result, work,
     FORMAT: gl.constexpr, ROWS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr, BATCH: gl.constexpr,
 ):  # fmt: skip
-    RESULTS: gl.constexpr = _result_layout(ROWS)
+    RESULTS: gl.constexpr = result_layout(ROWS)
     staged, staged_scales, _, _, _, rows = source
     groups, strips, _, columns_offset = sizes
     _, first_strip, _, first_step, end_step = work

@@ -103,29 +103,30 @@ def hidden_grad(
     weighted_hidden,  # [sorted rows, width] or null
     dots,  # [sorted rows, blocks of HALF_N columns]: the terms of each routing weight's gradient
     tiles, tile_starts, order, counter, first_expert, end_expert, depth, width, gated, activation,
-    parameter_a, parameter_b, BAND: gl.constexpr,
+    parameter_a, parameter_b, lows_map, factor_map, low_steps, BAND: gl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
-    blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
+    blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3]) + low_steps
     schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
     routing = (topk_weights, order, gl.allocate_shared_memory(gl.float32, (2, HALF_M), PLAIN))
     layer = preactivation, width, gated, (activation, parameter_a, parameter_b)
     outputs = preactivation_grad, weighted_hidden, dots
     follow_previous_kernel(True)
-    problem = (schedule, (source_map, w_map, first_expert), layer, routing, outputs)
+    problem = (schedule, (source_map, w_map, first_expert, lows_map, factor_map, low_steps), layer, routing, outputs)
     pipeline.run(
         describe, load_operands, _finish, _resume, problem, tile_count * blocks, counter, w_map.dtype, w_map.dtype,
         FLIP_LEFT=False, FLIP_RIGHT=True, GATHER=False, PARTS=1 + 2 * PIECES, blank=_blank,
     )  # fmt: skip
 
 
+_ROWS, _WEIGHTS = "DTYPE[1, 1, 64, 64]", "DTYPE[1, 256, 64]"
 KERNEL = Kernel(
     hidden_grad,
     arguments=dict(
-        source_map="DTYPE[1, 1, 64, 64]", w_map="DTYPE[1, 256, 64]", preactivation="*DTYPE%16", topk_weights="*fp32",
+        source_map=_ROWS, w_map=_WEIGHTS, preactivation="*DTYPE%16", topk_weights="*fp32",
         preactivation_grad="*DTYPE%16", weighted_hidden="*DTYPE%16", dots="*fp32", tiles="*i32%16",
         tile_starts="*i32", order="*i32", counter="*i32", first_expert="i32", end_expert="i32", depth="i32%8",
-        width="i32%8", gated="i32", **ARGUMENTS,
+        width="i32%8", gated="i32", **ARGUMENTS, lows_map=_ROWS, factor_map=_WEIGHTS, low_steps="i32",
     ),
     variants=variants([pipeline.TILE], DTYPE=["fp16", "bf16"]),
     keys=["DTYPE"],

@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from kernels.fused_moe.triton.grouped import split_columns
 
 STAGES, HALF_M, BLOCK_N, HALF_N, FIELDS = map(gl.constexpr, (4, 64, 256, 128, 8))
-RIGHT_BYTES, STAGE_BYTES = gl.constexpr(32768), gl.constexpr(49152)
+LEFT_BYTES, RIGHT_BYTES, STAGE_BYTES = map(gl.constexpr, (16384, 32768, 49152))
 EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS.value], [32], [4], [0]))
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # of a warpgroup's threads
 # 384 threads start with 168 registers each, and trade them.
@@ -43,6 +43,11 @@ def _await(barriers, position, LAP: gl.constexpr):
     stage = position & (STAGES - 1)
     mbarrier.wait(barriers.index(stage), (position >> 2) + LAP & 1)
     return stage
+
+
+@gluon.jit
+def await_stage(ring, position):
+    return _await(ring[3], position, 0)
 
 
 @gluon.jit
@@ -99,8 +104,8 @@ def _announce(ring, position, tile):
 
 
 @gluon.jit
-def _next_tile(ring, position):
-    note = ring[2].index(_await(ring[3], position, 0)).load(EVERY_THREAD)
+def next_tile(ring, position):
+    note = ring[2].index(await_stage(ring, position)).load(EVERY_THREAD)
     tile = ()
     for i in gl.static_range(FIELDS):
         tile += (gl.sum(gl.where(gl.arange(0, FIELDS, EVERY_THREAD) == i, note, 0)),)
@@ -108,7 +113,7 @@ def _next_tile(ring, position):
 
 
 @gluon.jit
-def _load_tiles(describe: gl.constexpr, load_tile: gl.constexpr, problem, works, counter, ring, GATHER: gl.constexpr):
+def load_tiles(describe: gl.constexpr, load_tile: gl.constexpr, problem, works, counter, ring, GATHER: gl.constexpr):
     position, work = gl.to_tensor(0), gl.program_id(0)
     while work < works:
         tile = describe(problem, work)
@@ -125,7 +130,7 @@ def _load_tiles(describe: gl.constexpr, load_tile: gl.constexpr, problem, works,
 
 
 @gluon.jit
-def _release(ring, position, wanted):
+def release(ring, position, wanted):
     gl.thread_barrier()  # one thread speaks for four warps
     mbarrier.arrive(ring[4].index(position & (STAGES - 1)), pred=wanted)
 
@@ -142,41 +147,41 @@ def _multiply(
     FLIP_RIGHT: gl.constexpr,
 ):  # fmt: skip
     """A tile's sums. Between its steps, this resumes the `last` one."""
-    left, right, _, full, _ = ring
+    left, right = ring[:2]
     tile, held, parts, staging = last
     total = gl.zeros(
         (HALF_M, BLOCK_N), gl.int32 if left.dtype.is_int() else gl.float32, _sum_layout(left.dtype, BLOCK_N)
     )
     total, part = hopper.warpgroup_mma_init(total), gl.to_tensor(0)
     for step in range(steps):
-        stage = _await(full, position + step, 0)
+        stage = await_stage(ring, position + step)
         a, b = left.index(2 * stage + HALF), right.index(stage)
         a, b = a.permute((1, 0)) if FLIP_LEFT else a, b.permute((1, 0)) if FLIP_RIGHT else b
         total = hopper.warpgroup_mma(a, b, total, is_async=True)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [total]))
-        _release(ring, position + step - 1, step > 0)
+        release(ring, position + step - 1, step > 0)
         while part * steps < (step + 1) * parts:  # spread evenly over the steps
             held = resume(problem, tile, HALF, held, part, staging)
             part += 1
     sums = hopper.warpgroup_mma_wait(0, [total])
-    _release(ring, position + steps - 1, True)
+    release(ring, position + steps - 1, True)
     return split_columns(sums.to(gl.float32))
 
 
 @gluon.jit
 def _multiply_fp8(ring, position, steps, HALF: gl.constexpr):
     """The tensor cores keep only about 14 bits of a sum of fp8 products, so each stage's is added up outside them."""
-    left, right, _, full, _ = ring
+    left, right = ring[:2]
     part = gl.zeros((HALF_M, HALF_N), gl.float32, _sum_layout(left.dtype, HALF_N))
     first, second = part, part
     for step in range(steps):
-        stage = _await(full, position + step, 0)
+        stage = await_stage(ring, position + step)
         a, b = left.index(2 * stage + HALF), right.index(stage)
         b = b._reinterpret(b.dtype, (2, HALF_N, b.shape[1]), b.layout)
         part = hopper.warpgroup_mma(a, b.index(0).permute((1, 0)), part, use_acc=False)
         first += part
         part = hopper.warpgroup_mma(a, b.index(1).permute((1, 0)), part, use_acc=False)
-        _release(ring, position + step, True)
+        release(ring, position + step, True)
         second += part
     return first, second
 
@@ -187,7 +192,7 @@ def _multiply_tiles(
     PARTS: gl.constexpr, FLIP_LEFT: gl.constexpr, FLIP_RIGHT: gl.constexpr,
 ):  # fmt: skip
     position, parts, staging = gl.to_tensor(0), gl.to_tensor(0), staging.index(HALF)
-    tile = _next_tile(ring, position)
+    tile = next_tile(ring, position)
     last = [gl.to_tensor(0) for _ in tile]  # not `tile` itself, which Triton would take to be unchanged by the loop
     held = blank(split_columns(gl.zeros((HALF_M, BLOCK_N), staging.dtype, _sum_layout(ring[0].dtype, BLOCK_N)))[0])
     while tile[0] > 0:
@@ -204,13 +209,29 @@ def _multiply_tiles(
                 last, parts = tile, gl.to_tensor(PARTS)
         else:  # an expert with few rows: the other half gets the tensor cores to itself
             for step in range(tile[0]):
-                _await(ring[3], position + step, 0)
-                _release(ring, position + step, True)
+                await_stage(ring, position + step)
+                release(ring, position + step, True)
         position += tile[0]
-        tile = _next_tile(ring, position)
+        tile = next_tile(ring, position)
     for part in range(parts):
         held = resume(problem, last, HALF, held, part, staging)
     tma.store_wait(0)
+
+
+@gluon.jit
+def open_ring(OPERAND: gl.constexpr, FLIP_RIGHT: gl.constexpr, GATHER: gl.constexpr):
+    BLOCK_K: gl.constexpr = 1024 // OPERAND.primitive_bitwidth
+    RIGHT: gl.constexpr = (STAGES, BLOCK_N, BLOCK_K) if FLIP_RIGHT else (STAGES, BLOCK_K, BLOCK_N)
+    left = gl.allocate_shared_memory(OPERAND, (2 * STAGES, HALF_M, BLOCK_K), _swizzled(OPERAND))
+    right = gl.allocate_shared_memory(OPERAND, RIGHT, _swizzled(OPERAND))
+    notes = gl.allocate_shared_memory(gl.int32, (STAGES, FIELDS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    full = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), 129 if GATHER else 1)
+        mbarrier.init(empty.index(stage), 2)
+    hopper.fence_async_shared()
+    return left, right, notes, full, empty
 
 
 @gluon.jit
@@ -221,24 +242,13 @@ def run(
     GATHER: gl.constexpr, PARTS: gl.constexpr = 2, blank: gl.constexpr = _two_halves,
 ):  # fmt: skip
     """A flipped operand is stored as its transpose. If GATHER, all 128 loading threads arrive at a stage's barrier."""
-    BLOCK_K: gl.constexpr = 1024 // OPERAND.primitive_bitwidth
-    RIGHT: gl.constexpr = (STAGES, BLOCK_N, BLOCK_K) if FLIP_RIGHT else (STAGES, BLOCK_K, BLOCK_N)
-    left = gl.allocate_shared_memory(OPERAND, (2 * STAGES, HALF_M, BLOCK_K), _swizzled(OPERAND))
-    right = gl.allocate_shared_memory(OPERAND, RIGHT, _swizzled(OPERAND))
+    ring = open_ring(OPERAND, FLIP_RIGHT, GATHER)
     staging = gl.allocate_shared_memory(RESULT, (2, HALF_M, HALF_N), _swizzled(RESULT))
-    notes = gl.allocate_shared_memory(gl.int32, (STAGES, FIELDS), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 129 if GATHER else 1)
-        mbarrier.init(empty.index(stage), 2)
-    hopper.fence_async_shared()
-    ring = (left, right, notes, full, empty)
     gl.warp_specialize(
         [
             (_multiply_tiles, (finish, resume, blank, problem, ring, staging, 0, PARTS, FLIP_LEFT, FLIP_RIGHT)),
             (_multiply_tiles, (finish, resume, blank, problem, ring, staging, 1, PARTS, FLIP_LEFT, FLIP_RIGHT)),
-            (_load_tiles, (describe, load_tile, problem, works, counter, ring, GATHER)),
+            (load_tiles, (describe, load_tile, problem, works, counter, ring, GATHER)),
         ],
         [4, 4],
         [224, 56] if GATHER else [232, 40],

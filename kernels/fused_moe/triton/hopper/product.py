@@ -21,9 +21,10 @@ def describe(problem, work):
         work - (start - first_tile) * blocks, count, blocks, gl.cdiv(count, gl.cdiv(count, band))
     )
     # The tiles share the rows evenly. A short one would run ahead, and its weights leave L2 before the others came.
+    # Only where three halves hold the rows does the second tile leave one idle.
     first_row, last = gl.load(tiles + 4 * start + 1), tiles + 4 * (start + count - 1)
     rows = gl.load(last + 1) + gl.load(last + 2) - first_row
-    each = gl.cdiv(rows, count)
+    each = gl.where(rows <= 3 * HALF_M, 2 * HALF_M, gl.cdiv(rows, count))
     return steps, gl.minimum(each, rows - tile * each), first_row + tile * each, expert, block
 
 
@@ -40,16 +41,23 @@ def rows_of(like, HALF: gl.constexpr):
 
 
 @gluon.jit
-def load_operands(problem, tile, ring, position):
-    source_map, w_map, first_expert = problem[1]
-    steps, rows, first_row, expert, block = tile
+def _load_steps(source_map, w_map, expert, steps, tile, ring, position):
+    _, rows, first_row, _, block = tile
     for step in range(steps):
         top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
         k = step * top.shape[1]
         corner = (block * BLOCK_N, k) if weights.shape[0] == BLOCK_N else (k, block * BLOCK_N)
-        pipeline.load(w_map, (expert - first_expert, corner[0], corner[1]), weights, barrier)
+        pipeline.load(w_map, (expert, corner[0], corner[1]), weights, barrier)
         pipeline.load(source_map, in_run(first_row, rows, 0, k), top, barrier)
         pipeline.load(source_map, in_run(first_row, rows, HALF_M, k), bottom, barrier)
+
+
+@gluon.jit
+def load_operands(problem, tile, ring, position):
+    """An adapter's second half makes the last steps. The copy engine fills them up with zeros."""
+    source_map, w_map, first_expert, lows_map, factor_map, low_steps = problem[1]
+    _load_steps(source_map, w_map, tile[3] - first_expert, tile[0] - low_steps, tile, ring, position)
+    _load_steps(lows_map, factor_map, tile[3], low_steps, tile, ring, position + tile[0] - low_steps)
 
 
 @gluon.jit
@@ -82,13 +90,13 @@ def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
 @gluon.jit
 def large_product(
     source_map, row_scales, w_map, w_scales, out_map, topk_weights, order, tiles, tile_starts, counter, first_expert,
-    end_expert, expert_stride, depth, width, TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
+    end_expert, expert_stride, depth, width, lows_map, factor_map, low_steps, TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
-    blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3])
+    blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3]) + low_steps
     schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
     epilogue = (out_map, row_scales, w_scales, expert_stride, width, topk_weights, order)
-    problem = (schedule, (source_map, w_map, first_expert), epilogue)
+    problem = (schedule, (source_map, w_map, first_expert, lows_map, factor_map, low_steps), epilogue)
     follow_previous_kernel(True)
     pipeline.run(
         describe, load_operands, _finish, _store, problem, tile_count * blocks, counter, w_map.dtype, out_map.dtype,

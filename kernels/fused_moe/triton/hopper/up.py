@@ -22,19 +22,31 @@ def _halves(block, width, GATED: gl.constexpr):
 
 
 @gluon.jit
-def _load_weights(problem, tile, k, weights, barrier):
-    _, _, w_map, _, first_expert, _, _, width = problem[1]
-    columns, _ = _halves(tile[4], width, problem[4])
+def _load_weights(problem, tile, w_map, expert, k, weights, barrier):
+    columns, _ = _halves(tile[4], problem[1][7], problem[4])
     halves = weights._reinterpret(weights.dtype, (2, w_map.block_shape[1], HALF_N), weights.layout)
     for i in gl.static_range(2):
         corner = (columns[i], k) if weights.shape[0] == BLOCK_N else (k, columns[i])
-        pipeline.load(w_map, (tile[3] - first_expert, corner[0], corner[1]), halves.index(i), barrier)
+        pipeline.load(w_map, (expert, corner[0], corner[1]), halves.index(i), barrier)
+
+
+@gluon.jit
+def _load_sorted(problem, tile, source_map, w_map, expert, steps, ring, position):
+    _, rows, first_row = tile[:3]
+    for step in range(steps):
+        top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
+        k = step * top.shape[1]
+        _load_weights(problem, tile, w_map, expert, k, weights, barrier)
+        pipeline.load(source_map, in_run(first_row, rows, 0, k), top, barrier)
+        pipeline.load(source_map, in_run(first_row, rows, HALF_M, k), bottom, barrier)
+        async_copy.mbarrier_arrive(barrier, increment_count=False)
 
 
 @gluon.jit
 def _load(problem, tile, ring, position):
-    x, sorted_x_map, _, order, _, top_k, depth, _ = problem[1]
-    steps, rows, first_row = tile[:3]
+    x, sorted_x_map, w_map, order, first_expert, top_k, depth, _ = problem[1]
+    lows_map, factor_map, low_steps = problem[5]
+    steps, rows, first_row, expert = tile[0] - low_steps, tile[1], tile[2], tile[3] - first_expert
     BLOCK_K: gl.constexpr = ring[0].shape[2]
     if present(x):
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, BLOCK_K // 8], [4, 8], [4, 1], [1, 0])
@@ -44,18 +56,14 @@ def _load(problem, tile, ring, position):
         for step in range(steps):
             top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.RIGHT_BYTES)
             k = step * BLOCK_K
-            _load_weights(problem, tile, k, weights, barrier)
+            _load_weights(problem, tile, w_map, expert, k, weights, barrier)
             inside = (k_range < depth - k)[None, :]
             async_copy.async_copy_global_to_shared(top, tokens[0] + k, (row < rows)[:, None] & inside)
             async_copy.async_copy_global_to_shared(bottom, tokens[1] + k, (row < rows - HALF_M)[:, None] & inside)
             async_copy.mbarrier_arrive(barrier, increment_count=False)
     else:
-        for step in range(steps):
-            top, bottom, weights, barrier = pipeline.claim(ring, position + step, pipeline.STAGE_BYTES)
-            _load_weights(problem, tile, step * BLOCK_K, weights, barrier)
-            pipeline.load(sorted_x_map, in_run(first_row, rows, 0, step * BLOCK_K), top, barrier)
-            pipeline.load(sorted_x_map, in_run(first_row, rows, HALF_M, step * BLOCK_K), bottom, barrier)
-            async_copy.mbarrier_arrive(barrier, increment_count=False)
+        _load_sorted(problem, tile, sorted_x_map, w_map, expert, steps, ring, position)
+    _load_sorted(problem, tile, lows_map, factor_map, tile[3], low_steps, ring, position + steps)
 
 
 @gluon.jit
@@ -117,17 +125,17 @@ def large_up(
     x,  # null to read sorted_x_map instead, where Plan::spread has put the tokens
     sorted_x_map, x_scales, w_map, w_scales, bias, preactivation, kept_gate_map, kept_up_map, hidden_map, tiles,
     tile_starts, order, counter, first_expert, end_expert, top_k, expert_stride, depth, width, activation,
-    parameter_a, parameter_b, GATED: gl.constexpr, BAND: gl.constexpr,
+    parameter_a, parameter_b, lows_map, factor_map, low_steps, GATED: gl.constexpr, BAND: gl.constexpr,
 ):  # fmt: skip
     EIGHT_BITS: gl.constexpr = w_map.dtype.primitive_bitwidth == 8
     follow_previous_kernel(True)
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, HALF_N if GATED else BLOCK_N), gl.cdiv(depth, w_map.block_shape[1])
-    schedule = (tiles, tile_starts, first_tile, blocks, steps, gl.to_tensor(BAND))
+    schedule = (tiles, tile_starts, first_tile, blocks, steps + low_steps, gl.to_tensor(BAND))
     inputs = (x, sorted_x_map, w_map, order, first_expert, top_k, depth // 64 * 64 if EIGHT_BITS else depth, width)
     finishing = (x_scales, w_scales, expert_stride, bias, (activation, parameter_a, parameter_b))
     outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
     pipeline.run(
-        describe, _load, _finish, _store, (schedule, inputs, finishing, outputs, GATED), tile_count * blocks, counter,
-        w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
+        describe, _load, _finish, _store, (schedule, inputs, finishing, outputs, GATED, (lows_map, factor_map, low_steps)),
+        tile_count * blocks, counter, w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
     )  # fmt: skip

@@ -1,4 +1,1 @@
-"""Products of which one size is small: an adapter's rank, or a router's number of experts.
-
-Memory sets their pace, so they can afford float32 operands.
-"""
+"""Products of which one size is small: an adapter's rank, or a router's number of experts. Memory sets their pace."""

@@ -22,21 +22,23 @@ def adapt(
     parameter_b,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    follow_previous_kernel(HOPPER)
-    expert, first_row, rows = parts.find_rows(tiles, ids, wide_ids, experts, tile_rows, BLOCK_M)
+    LAYER: tl.constexpr = hidden.dtype.element_ty
+    expert, first_row, rows, column = parts.find_work(tiles, ids, wide_ids, experts, tile_rows, width, BLOCK_M, BLOCK_N)
     if rows <= 0:
+        follow_previous_kernel(HOPPER)
         return
     exists, row = tl.arange(0, BLOCK_M)[:, None] < rows, (first_row + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
-    column, columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], (1 + gated) * width
+    column, columns = column[None, :], (1 + gated) * width
     stored = column < width
     sums, lows = sums + row * splits * part_width + column, lows + row * rank
     matrices += expert * rank * columns + column
+    for_gate = parts.open_matrix(matrices, stored, columns, rank, 16)
+    for_up = parts.open_matrix(matrices + width, stored & (gated != 0), columns, rank, 16)
+    follow_previous_kernel(HOPPER)
     gate = sum_splits(sums, part_width, splits, exists & stored)
-    gate += parts.low_rank_product(lows, exists, matrices, stored, columns, rank, hidden)
-    up = gate
-    if gated:
-        up = sum_splits(sums + width, part_width, splits, exists & stored)
-        up += parts.low_rank_product(lows, exists, matrices + width, stored, columns, rank, hidden)
+    up = sum_splits(sums + width, part_width, splits, exists & stored & (gated != 0))
+    gate += parts.low_rank_product(lows, exists, for_gate, rank, LAYER)
+    up += parts.low_rank_product(lows, exists, for_up, rank, LAYER)
     layer = bias, preactivation, width, gated, (activation, parameter_a, parameter_b)
     values, _ = epilogue(layer, expert, column, gate, up, keep_by_pointer, (row, exists & stored))
     tl.store(hidden + row * width + column, values, exists & stored)
@@ -51,12 +53,13 @@ KERNEL = Kernel(
     ),
     variants=variants(
         [
-            *variants([dict(DTYPE=dtype, PARTS=dtype) for dtype in ("fp32", "fp16", "bf16")], ALIGNED=[True, False]),
-            *variants(DTYPE=["fp16", "bf16"], PARTS=["fp32"], ALIGNED=[True]),
+            *variants([dict(DTYPE=dtype, PARTS=dtype) for dtype in ("fp32", "fp16", "bf16")], ALIGNED=[True, False], BLOCK_M=[16]),
+            *variants(DTYPE=["fp16", "bf16"], PARTS=["fp32"], ALIGNED=[True], BLOCK_M=[16]),
+            *variants([dict(DTYPE=dtype, PARTS=dtype) for dtype in ("fp16", "bf16")], ALIGNED=[True], BLOCK_M=[64]),
         ],
-        BLOCK_M=[32], BLOCK_N=[64], num_warps=[4],
+        BLOCK_N=[64], num_warps=[4], num_stages=[1],
     ),
-    keys=["DTYPE", "PARTS", "ALIGNED"],
-    grid=[parts.ROW_PROGRAMS, "CeilDiv(width, BLOCK_N)"],
+    keys=["DTYPE", "PARTS", "ALIGNED", "BLOCK_M"],
+    grid=[parts.grid("width")],
     launch_arguments=["max_tiles"],
 )  # fmt: skip

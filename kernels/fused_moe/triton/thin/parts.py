@@ -8,44 +8,71 @@ from kernels.fused_moe.triton.pairs import looked_up, read_tile
 
 # With null `ids` there is no routing: one tile holds all `tile_rows` tokens, and one matrix serves them.
 ROUTING = dict(order="*i32", tiles="*i32%16", ids="*i32", wide_ids="i32", experts="i32", tile_rows="i32")
-ROW_PROGRAMS = "max_tiles * CeilDiv(tile_rows, BLOCK_M)"
-RANK_STEP = tl.constexpr(16)  # the least depth or width of a product on the tensor cores
+
+
+def grid(columns: str) -> str:
+    return f"max_tiles * CeilDiv(tile_rows, BLOCK_M) * CeilDiv({columns}, BLOCK_N)"
 
 
 @triton.jit
-def find_rows(tiles, ids, wide_ids, experts, tile_rows, BLOCK_M: tl.constexpr):
-    """This program's expert, first sorted row and number of rows, which may be 0 or less."""
-    pieces = tl.cdiv(tile_rows, BLOCK_M)
+def find_work(tiles, ids, wide_ids, experts, tile_rows, columns, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """This program's expert, first sorted row, number of rows, which may be 0 or less, and columns."""
+    pieces, blocks = tl.cdiv(tile_rows, BLOCK_M), tl.cdiv(columns, BLOCK_N)
+    piece, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     expert, first_row, rows = tl.zeros_like(pieces), tl.zeros_like(pieces), tile_rows
     if present(ids):
-        expert, first_row, rows = read_tile(tiles, tl.program_id(0) // pieces, ids, wide_ids, experts)
-    skipped = tl.program_id(0) % pieces * BLOCK_M
-    return expert.to(tl.int64), first_row + skipped, rows - skipped
+        expert, first_row, rows = read_tile(tiles, piece // pieces, ids, wide_ids, experts)
+    skipped = piece % pieces * BLOCK_M
+    return expert.to(tl.int64), first_row + skipped, rows - skipped, block * BLOCK_N + tl.arange(0, BLOCK_N)
 
 
 @triton.jit
 def source_rows(order, row, top_k):
     """Where these sorted rows lie in a source that has a row for each token or, if top_k is 0, for each of them."""
-    return tl.where(top_k > 0, looked_up(order, row) // tl.maximum(top_k, 1), row).to(tl.int64)
+    pair, divisor = looked_up(order, row).to(tl.uint32), tl.maximum(top_k, 1).to(tl.uint32)
+    return tl.where(top_k > 0, (pair // divisor).to(tl.int32), row).to(tl.int64)
 
 
 @triton.jit
-def dot(a, b, total, layer_tensor):
-    """As exact as float32. Only a float32 layer goes without the tensor cores, as in its other products."""
+def dot(a, b, total, LAYER: tl.constexpr, TERMS: tl.constexpr = 1):
+    """In a bfloat16 layer, `b` is rounded to it and `a` is cut into TERMS of it, of which three are exact.
+
+    In the others it is as exact as float32. Only a float32 layer goes without the tensor cores, as in its other products.
+    """
     if a.dtype == b.dtype and a.dtype != tl.float32:
-        return tl.dot(a, b, total)
+        total = tl.dot(a, b, total)
+    elif tl.bfloat16 == LAYER:
+        for _ in tl.static_range(TERMS - 1):
+            term = (a.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            total, a = tl.dot(term.to(LAYER), b.to(LAYER), total), a - term
+        total = tl.dot(a.to(LAYER), b.to(LAYER), total)
     else:
-        PRECISION: tl.constexpr = "ieee" if layer_tensor.dtype.element_ty == tl.float32 else "tf32x3"
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
+        PRECISION: tl.constexpr = "ieee" if tl.float32 == LAYER else "tf32x3"
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit
-def low_rank_product(lows, live, matrices, stored, rank_stride, rank, layer_tensor):
-    """The product of the rows that start at `lows`, a column of pointers, and the columns that start at `matrices`."""
-    total = tl.zeros((lows.shape[0], matrices.shape[1]), tl.float32)
-    for first in range(0, rank, RANK_STEP):
-        step = first + tl.arange(0, RANK_STEP)
-        left = tl.load(lows + step[None, :], live & (step < rank)[None, :], other=0.0)
-        right = tl.load(matrices + step[:, None] * rank_stride, (step < rank)[:, None] & stored, other=0.0)
-        total = dot(left, right, total, layer_tensor)
+def open_matrix(columns, stored, rank_stride, rank, BLOCK_K: tl.constexpr):
+    """For `low_rank_product`, given a row of pointers. It starts the first loads, which need not await a kernel."""
+    step = tl.arange(0, BLOCK_K)[:, None]
+    return (
+        columns + step * rank_stride,
+        stored,
+        rank_stride,
+        tl.load(columns + step * rank_stride, (step < rank) & stored, 0.0),
+    )
+
+
+@triton.jit
+def low_rank_product(lows, live, matrix, rank, LAYER: tl.constexpr):
+    """The rows that start at `lows`, a column of pointers, times an open matrix."""
+    places, stored, rank_stride, right = matrix
+    BLOCK_K: tl.constexpr = right.shape[0]
+    step, total = tl.arange(0, BLOCK_K), tl.zeros((lows.shape[0], right.shape[1]), tl.float32)
+    total = dot(tl.load(lows + step[None, :], live & (step < rank)[None, :], other=0.0), right, total, LAYER)
+    for first in range(BLOCK_K, rank, BLOCK_K):
+        inside = step < rank - first
+        left = tl.load(lows + first + step[None, :], live & inside[None, :], other=0.0)
+        total = dot(left, tl.load(places + first * rank_stride, inside[:, None] & stored, other=0.0), total, LAYER)
     return total

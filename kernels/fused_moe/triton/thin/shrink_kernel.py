@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernels.codegen.declaration import Kernel, variants
+from kernels.codegen.declaration import Kernel, Variant, variants
 from kernels.common.gpu.device_functions import follow_previous_kernel, present
 from kernels.fused_moe.triton.thin import parts
 
@@ -13,48 +13,74 @@ def shrink(
     source,  # [tokens or sorted rows, depth]
     matrices,  # [experts, depth, rank], or the last two swapped if TRANSPOSED
     bias,  # [rank] or null
-    out,  # [sorted rows, rank]
+    out,  # [splits, sorted rows, rank]
+    rounded_out,  # the same in the source's dtype, or null
     order, tiles, ids, wide_ids, experts, tile_rows, top_k, depth, rank, scale,
-    TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, HOPPER: tl.constexpr,
+    split_depth,  # only a router's is less than the depth
+    early,  # the inputs are older than the previous kernel, so this runs beside it
+    TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, TERMS: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    follow_previous_kernel(HOPPER)
-    expert, first_row, rows = parts.find_rows(tiles, ids, wide_ids, experts, tile_rows, BLOCK_M)
+    if early == 0:
+        follow_previous_kernel(HOPPER)
+    rank, split = rank // RANK_UNIT * RANK_UNIT, tl.program_id(1)  # that tells of its alignment
+    expert, first_row, rows, column = parts.find_work(tiles, ids, wide_ids, experts, tile_rows, rank, BLOCK_M, BLOCK_N)
     if rows <= 0:
+        follow_previous_kernel(HOPPER)
         return
-    rank = rank // RANK_UNIT * RANK_UNIT  # that tells of its alignment
-    row, k_range = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_K)
-    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    # The sums are transposed, since the left operand is the one that can be converted in registers.
+    row, k_range = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
     k_stride, column_stride = (1, depth) if TRANSPOSED else (rank, 1)
-    a = source + parts.source_rows(order, first_row + tl.minimum(row, rows - 1), top_k) * depth + k_range[None, :]
-    b = matrices + expert * depth * rank + k_range[:, None] * k_stride + column.to(tl.int64) * column_stride
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k in range(0, depth, BLOCK_K):
-        inside = k_range < depth - k
-        left = tl.load(a + k, (row < rows) & inside[None, :], other=0.0)
-        right = tl.load(b + tl.cast(k, tl.int64) * k_stride, inside[:, None] & (column < rank), other=0.0)
-        total = parts.dot(left, right, total, source)
-    total = total * scale + tl.load(bias + column, (column < rank) & present(bias), other=0.0).to(tl.float32)
-    tl.store(out + (first_row + row).to(tl.int64) * rank + column, total, (row < rows) & (column < rank))
+    matrices += expert * depth * rank
+    in_matrix = column[:, None] * column_stride + k_range[None, :] * k_stride
+    source += parts.source_rows(order, first_row + tl.minimum(row, rows - 1), top_k)[:, None] * depth + k_range[None, :]
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for k in range(split * split_depth, tl.minimum((split + 1) * split_depth, depth), BLOCK_K):
+        inside = (k_range < depth - k)[None, :]
+        left = tl.load(matrices + k * k_stride + in_matrix, (column < rank)[:, None] & inside, other=0.0)
+        right = tl.load(source + k, inside & (row < rows)[:, None], other=0.0)
+        total = parts.dot(left, right.T, total, right.dtype, TERMS)
+    offset = tl.load(bias + column, (column < rank) & (present(bias) & (split == 0)), other=0.0).to(tl.float32)
+    values, start = total.T * scale + offset[None, :], (split * tile_rows + first_row).to(tl.int64) * rank
+    place, stored = row[:, None] * rank + column[None, :], (row < rows)[:, None] & (column < rank)[None, :]
+    follow_previous_kernel(HOPPER)
+    tl.store(out + start + place, values, stored)
+    if TERMS == 1 and present(rounded_out):
+        tl.store(rounded_out + start + place, values, stored)
+
+
+def _tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Variant:
+    return dict(BLOCK_M=rows, BLOCK_N=columns, BLOCK_K=depth, num_warps=warps, num_stages=stages, ALIGNED=True)
+
+
+def _variants(types: list[Variant], *choices: list[Variant]) -> list[Variant]:
+    """Products in float32 take more registers and compile slowly, so they go in short steps."""
+    quick = [each for each in types if each["DTYPE"] == "bf16" or each["MATRIX"] == "fp16"]
+    slow = variants([each for each in types if each not in quick], *choices, BLOCK_K=[32])
+    return [*variants(quick, *choices), *slow]
 
 
 _FLOAT32 = variants(DTYPE=["fp32", "fp16", "bf16"], MATRIX=["fp32"])
-_ANY = [*_FLOAT32, *(dict(DTYPE=dtype, MATRIX=dtype) for dtype in ("fp16", "bf16"))]
-_USUAL = dict(BLOCK_M=32, BLOCK_N=16, BLOCK_K=64, num_warps=2, num_stages=6)
-_LARGE = dict(BLOCK_M=64, BLOCK_N=64, BLOCK_K=32, num_warps=4, num_stages=4)  # for a router with many tokens
-_SCALAR = _USUAL | dict(ALIGNED=False, RANK_UNIT=1, BLOCK_K=32)
+_HALVES: list[Variant] = [dict(DTYPE=dtype, MATRIX=dtype) for dtype in ("fp16", "bf16")]
+_SCALAR = {**_tile(16, 16, 32, 2, 3), "ALIGNED": False, "RANK_UNIT": 1}
+_FEW_LOGITS = variants([_tile(16, 16, 64, 2, 5)], RANK_UNIT=[8, 1])
+_ROUTERS = [
+    *_variants([*_FLOAT32, *_HALVES], [*_FEW_LOGITS, {**_tile(64, 64, 64, 4, 4), "RANK_UNIT": 8}, _SCALAR]),
+    *variants(_HALVES, [_tile(128, 128, 64, 8, 3)], RANK_UNIT=[8]),
+]
+_FORMS: list[Variant] = [*variants(TRANSPOSED=[False], RANK_UNIT=[8, 1]), dict(TRANSPOSED=True, RANK_UNIT=1)]
+_ADAPTERS = [
+    *_variants(_FLOAT32, [_tile(16, 16, 256, 4, 3), _tile(128, 16, 64, 4, 3)], _FORMS),
+    *variants(_FLOAT32, [_SCALAR], TRANSPOSED=[False, True]),
+]
 KERNEL = Kernel(
     shrink,
     arguments=dict(
-        source="*DTYPE%16?", matrices="*MATRIX%16?", bias="*MATRIX", out="*fp32", **parts.ROUTING, top_k="i32",
-        depth="i32%8?", rank="i32", scale="fp32",
+        source="*DTYPE%16?", matrices="*MATRIX%16?", bias="*MATRIX", out="*fp32%16?", rounded_out="*DTYPE%16?", **parts.ROUTING,
+        top_k="i32", depth="i32%8?", rank="i32", scale="fp32", split_depth="i32%8?", early="i32",
     ),
-    variants=[
-        *variants(_ANY, [_USUAL, _LARGE], TRANSPOSED=[False], ALIGNED=[True], RANK_UNIT=[8]),
-        *variants(_ANY, [_USUAL | dict(ALIGNED=True, RANK_UNIT=1), _SCALAR], TRANSPOSED=[False]),
-        *variants(_FLOAT32, [_USUAL | dict(ALIGNED=True, RANK_UNIT=1), _SCALAR], TRANSPOSED=[True]),
-    ],
-    keys=["DTYPE", "MATRIX", "TRANSPOSED", "ALIGNED", "RANK_UNIT", "BLOCK_M"],
-    grid=[parts.ROW_PROGRAMS, "CeilDiv(rank, BLOCK_N)"],
+    variants=[*variants(_ROUTERS, TRANSPOSED=[False], TERMS=[3]), *variants(_ADAPTERS, TERMS=[1])],
+    keys=["DTYPE", "MATRIX", "TERMS", "TRANSPOSED", "ALIGNED", "RANK_UNIT", "BLOCK_M"],
+    grid=[parts.grid("rank"), "CeilDiv(depth, split_depth)"],
     launch_arguments=["max_tiles"],
 )  # fmt: skip
