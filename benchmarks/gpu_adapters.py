@@ -17,6 +17,7 @@ from benchmarks.gpu_tools import (
     checked_gradients,
     copies_beyond_l2,
     nbytes,
+    paddle_graph_us,
     release_memory,
     step_memory,
     time_us,
@@ -69,12 +70,15 @@ def measure_training(shape: Shape, format: str, tokens: int) -> dict[str, Any]:
     case = f"{shape.name}, {format}, {tokens}, rank {RANK}, with backward"
     expected = _expected_gradients(batch, weights, factors, y_grad)
     error = checked_gradients(case, [to_torch(grad) for grad in backward(forward())], expected)
-    us, without_us = time_us(lambda: backward(forward())), time_us(lambda: backward([frozen()], inputs=leaves[:2]))
+    steps = (lambda: backward(forward())), (lambda: backward([frozen()], inputs=leaves[:2]))
+    # Under 8192 tokens an eager step waits for the host, and a graph shows what the GPU takes.
+    us, without_us = (time_us(step) if tokens >= LARGE else paddle_graph_us([step]) for step in steps)
     peers = {}
     if format == "bf16":
         tensors = {"w1": weights[0].stored, "w2": weights[1].stored, **factors}
         peers["compiled"] = partial(peer_step_us, gpu_peers.compiled_grouped_mm(), batch, tensors, y_grad, expected)
     row = {"case": case, "device": "gpu", "us": us, "without_us": without_us, "error": error}
+    row["eager_us"] = time_us(steps[0]) if tokens < LARGE else None
     return row | step_memory(forward, backward) | gpu_peers.timed(peers)
 
 

@@ -18,6 +18,12 @@ RouteArgs ChoiceOf(const Block& block, const BlockResults& results) {
   return args;
 }
 
+void Choose(RouterInputs router, RouteArgs args, float* logits, const BlockKernels& kernels, const Device& device) {
+  router.unsummed = kernels.route_sums_parts ? &args.parts : nullptr;
+  kernels.logits(router, logits, device);
+  kernels.route(args, device);
+}
+
 // Sends every token to the shared expert. It is so cheap that the backward pass does it again.
 RouteArgs RouteToShared(const Block& block, const BlockKernels& kernels, const Device& device) {
   const int64_t tokens = block.routed.tokens, room = RoomForLogits(tokens);
@@ -34,8 +40,7 @@ RouteArgs RouteToShared(const Block& block, const BlockKernels& kernels, const D
                        .weights = logits + room,
                        .ids = reinterpret_cast<int32_t*>(logits + room + tokens)};
   if (block.shared_gate) {
-    kernels.logits(*block.shared_gate, logits, device);
-    kernels.route(args, device);
+    Choose(*block.shared_gate, args, logits, kernels, device);
   } else {
     kernels.route_to_one_expert(args, device);
   }
@@ -111,8 +116,7 @@ void RunBlock(const Block& block, void* y, const BlockResults& results, const Bl
     }
     if (block.router) {
       const RouteArgs choice = ChoiceOf(block, results);
-      kernels.logits(*block.router, results.logits, device);
-      kernels.route(choice, device);
+      Choose(*block.router, choice, results.logits, kernels, device);
       if (results.counts) kernels.count_pairs(choice, block.token_mask, results.counts, device);
     }
     kernels.forward(RoutedExperts(block, results), {y, results.preactivation, results.lows, block.shared.has_value()},

@@ -23,6 +23,7 @@ struct BlockKernels : MoeKernels {
   decltype(cpu::RouteGrad)* route_grad;
   decltype(cpu::RouteToOneExpert)* route_to_one_expert;
   decltype(cpu::CountPairs)* count_pairs;
+  bool route_sums_parts;
   void (*together)(const std::function<void()>& body);  // runs `body`, and may submit its launches as one
   void (*aside)(const std::function<void()>& body);  // runs `body`, which later launches may overtake: see gpu::Aside
 };

@@ -10,13 +10,15 @@
 namespace pmo::gpu {
 namespace {
 
-constexpr int kMaxSplits = 4;  // MAX_SPLITS in epilogue.py
-constexpr int kColumns = 128;  // of one program with few rows
+constexpr int kMaxSplits = 4;     // MAX_SPLITS in epilogue.py
+constexpr int kMaxLowSplits = 8;  // MAX_LOW_SPLITS in thin/parts.py
+constexpr int kColumns = 128;     // of one program with few rows
 // An expert's mean rows, beyond which one expansion through memory costs less than unpacking for each tile.
 constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
-constexpr double kMostRowsToDecodeBackward = 200;
-constexpr int kBackwardDecodingRows = 64;     // BLOCK_M in decode_transposed_kernel.py
-constexpr double kMostRowsInSmallTiles = 42;  // decoding a tile of 32 rows and a short one beats a tile of 64
+constexpr double kMostRowsToDecodeBackward = 176;
+constexpr int kBackwardDecodingRows = 64;            // BLOCK_M in decode_transposed_kernel.py
+constexpr double kMostRowsInSmallTiles = 42;         // decoding a tile of 32 rows and a short one beats a tile of 64
+constexpr double kMostSharedRowsInSmallTiles = 256;  // in large ones, it would keep a few multiprocessors for long
 constexpr double kLeastRowsForBlocks = 96, kLeastWavesForBlocks = 4;
 constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
@@ -59,7 +61,9 @@ int TileRows(const MoeInputs& in, const Plan& plan) {
   const double mean = MeanRows(in, plan.chunk_tokens);
   // Spare rows cost decoding the most, and 16-bit products next to nothing.
   const double usual = mean + std::sqrt(mean) * (plan.decode ? 0.5 : plan.Quantizes(in.w1) ? 1 : 2);
-  const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, usual);
+  const bool shared =
+      in.all_experts == 1 && mean <= kMostSharedRowsInSmallTiles && !plan.decode && !plan.Quantizes(in.w1);
+  const double rows = forced.tile_rows ? forced.tile_rows : std::min<double>(plan.chunk_tokens, shared ? 64 : usual);
   return std::min(BlockFor(in, plan, in.w1, rows), BlockFor(in, plan, in.w2, rows));
 }
 
@@ -82,7 +86,7 @@ int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
   const int64_t decoded_bytes =
       (plan.hopper ? 2 : 4) * (in.w1.columns + in.hidden()) + 2 * (staged + in.intermediate());
   const int64_t plain_bytes = (SizeOf(in.dtype) + (plan.Quantizes(in.w1) || plan.Quantizes(in.w2))) * rows;
-  const int64_t sums_bytes = (in.adapted() || plan.blocks) * SizeOf(in.dtype) * in.w1.columns;
+  const int64_t sums_bytes = in.adapted() * SizeOf(in.dtype) * in.w1.columns;
   const int64_t pair_bytes = 32 + sums_bytes + 10 * in.largest_rank() + (plan.decode ? decoded_bytes : plain_bytes);
   const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
   return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
@@ -93,7 +97,7 @@ bool WorthQuantizingForBlocks(const MoeInputs& in, const MoeOutputs& out, const 
   static const bool refused = std::getenv("PADDLE_MOE_OPS_EXACT_FP8_BLOCK");
   if (in.w1.format != Format::kFp8Blocks || in.w2.format != Format::kFp8Blocks || !plan.hopper || !plan.aligned)
     return false;
-  if (refused || in.dtype == DType::kFloat32 || out.preactivation || in.adapted()) return false;
+  if (refused || in.dtype == DType::kFloat32 || out.preactivation || in.adapted() || !in.gated()) return false;
   if (forced.decode) return forced.decode == 2;
   const double rows = MeanRows(in, in.tokens), programs = rows * in.experts / 128 * CeilDiv(in.hidden(), 256);
   return rows >= kLeastRowsForBlocks && programs >= kLeastWavesForBlocks * gpu.multiprocessors;
@@ -115,13 +119,14 @@ bool WorthDecodingBackward(const MoeInputs& in, const Plan& plan) {
   return forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecodeBackward;
 }
 
-// Only Hopper's large plain products can. They round both halves to the layer's dtype, and float16 lacks the range.
+// Only Hopper's large 16-bit products can. They round both halves to the layer's dtype, and float16 lacks the range.
 bool CanFoldAdapters(const MoeInputs& in, const Plan& plan) {
   for (const int product : {0, 1}) {
     const ExpertWeights& w = in.WeightsOf(product);
-    if (plan.Decodes(w) || plan.Quantizes(w) || in.adapters[product].rank % 8) return false;
+    if (plan.Quantizes(w) || in.adapters[product].rank % 8) return false;
   }
-  return in.adapted() && plan.hopper && plan.tile_rows == 128 && in.dtype == DType::kBFloat16 && !in.smooth_scale;
+  const bool large = plan.tile_rows >= (plan.decode ? kBackwardDecodingRows : 128);
+  return in.adapted() && plan.hopper && large && in.dtype == DType::kBFloat16 && !in.smooth_scale;
 }
 
 // The fewer the rows, the more threads share each.
@@ -189,6 +194,10 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties&
   plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) &&
                 RowOf(in.w1.format).operand != Operand8::kFp8e4nv && in.w1.columns >= kLeastColumnsToSpread;
   plan.fold_adapters = CanFoldAdapters(in, plan);
+  // A few programs would take longer over a whole factor than the product does. The gradient wants whole sums.
+  if (plan.tile_rows <= 32 && plan.chunk_tokens * in.top_k <= 2 * gpu.multiprocessors && !out.preactivation) {
+    plan.low_splits = kMaxLowSplits;
+  }
   FillTheGpu(in, gpu, plan);
   return plan;
 }

@@ -34,6 +34,7 @@ struct Plan {
   bool fold_adapters;   // their second halves are further steps of the products, not kernels of their own
   int tile_rows;        // the most pairs in a tile
   int activated_rows;   // by one program of activate_kernel.py
+  int low_splits = 1;   // along K, of the first half of an adapter
   // For each product:
   int splits[2];       // along K
   DType parts[2];      // of the sums that it leaves to the next kernel
@@ -43,8 +44,8 @@ struct Plan {
   bool Quantizes(const ExpertWeights& w) const { return blocks || (w.eight_bit() && quantize); }
   bool Expands(const ExpertWeights& w) const { return w.quantized() && !Decodes(w) && !Quantizes(w); }
   bool AddsAdapters(const MoeInputs& in) const { return in.adapted() && !fold_adapters; }
-  // Whether activate_kernel.py stages the second product's input, which then is never in memory in any other form.
-  bool ActivateStages(const MoeInputs& in) const { return Decodes(in.w1) && Decodes(in.w2) && !in.adapted(); }
+  // Whether activate_kernel.py stages the second product's input.
+  bool ActivateStages(const MoeInputs& in) const { return Decodes(in.w1) && Decodes(in.w2); }
   // The variant of a product with w that holds tile_rows.
   int BlockM(const MoeInputs& in, const ExpertWeights& w) const;
 };

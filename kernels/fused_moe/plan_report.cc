@@ -21,8 +21,9 @@ std::string Describe(const Plan& plan) {
        << " sorted=" << plan.sorted << " spread=" << plan.spread << " wide=" << plan.wide << " narrow=" << plan.narrow
        << " few_rows=" << plan.few_rows << " fuse_gradient=" << plan.fuse_gradient
        << " exact_gradient=" << plan.exact_gradient << " fold_adapters=" << plan.fold_adapters
-       << " activated_rows=" << plan.activated_rows << " part_bytes=" << SizeOf(plan.parts[0]) << ','
-       << SizeOf(plan.parts[1]) << " staging_warps=" << plan.staging[0].warps << ',' << plan.staging[1].warps;
+       << " low_splits=" << plan.low_splits << " activated_rows=" << plan.activated_rows
+       << " part_bytes=" << SizeOf(plan.parts[0]) << ',' << SizeOf(plan.parts[1])
+       << " staging_warps=" << plan.staging[0].warps << ',' << plan.staging[1].warps;
   return text.str();
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/base/device.h"
-#include "kernels/common/base/dtype.h"
+#include "kernels/route/route.h"
 
 namespace pmo {
 
@@ -15,6 +15,7 @@ struct RouterInputs {
   const void* bias;    // [experts] in weight_dtype, or null
   int64_t tokens, hidden;
   int experts;
+  LogitParts* unsummed = nullptr;  // if given, a GPU may fill it in, and leave the logits for Route to write
 };
 
 // Each has the shape and dtype of its input. A null one is not wanted.

@@ -9,17 +9,37 @@ namespace {
 
 constexpr int kTokensPerBlock = 4;
 
-// Replaces group_keys[g] by the rank key of group g.
+__device__ float SumParts(const RouteArgs& args, int64_t place) {
+  float parts[LogitParts::kMost], sum = 0;
+#pragma unroll
+  for (int i = 0; i < LogitParts::kMost; ++i) {
+    parts[i] = i < args.parts.count ? args.parts.values[i * args.tokens * args.experts + place] : 0.0f;
+  }
+#pragma unroll
+  for (const float part : parts) sum += part;
+  return sum;
+}
+
+// Replaces group_keys[g] by the rank key of group g. Where groups are few, a team of lanes shares each.
 __device__ void ScoreGroups(const RouteArgs& args, const float* choices, uint32_t* group_keys, int lane) {
-  const int size = args.experts / args.num_groups;
-  for (int group = lane; group < args.num_groups; group += kWarpSize) {
+  const int size = args.experts / args.num_groups, team_bits = max(__clz(args.num_groups - 1) - 27, 0);
+  const int team = 1 << team_bits;
+  for (int first = 0; first < args.num_groups; first += kWarpSize) {
+    const int group = first + (lane >> team_bits);
     float best = -INFINITY, second = -INFINITY;
-    for (int i = 0; i < size; ++i) {
+    for (int i = lane & (team - 1); i < size && group < args.num_groups; i += team) {
       const float choice = fmaxf(choices[group * size + i], -INFINITY);  // NaN ranks as -inf
       second = fmaxf(second, fminf(best, choice));
       best = fmaxf(best, choice);
     }
-    group_keys[group] = RankKey(size > 1 && args.group_score == GroupScore::kTop2 ? best + second : best);
+    for (int distance = 1; distance < team; distance *= 2) {
+      const float other = __shfl_xor_sync(kWholeWarp, best, distance);
+      second = fmaxf(fmaxf(second, __shfl_xor_sync(kWholeWarp, second, distance)), fminf(best, other));
+      best = fmaxf(best, other);
+    }
+    if (group < args.num_groups && (lane & (team - 1)) == 0) {
+      group_keys[group] = RankKey(size > 1 && args.group_score == GroupScore::kTop2 ? best + second : best);
+    }
   }
 }
 
@@ -31,7 +51,7 @@ __device__ bool AmongBestGroups(const RouteArgs& args, const uint32_t* group_key
   return ahead < args.top_groups;
 }
 
-template <int kPerLane>
+template <int kPerLane, bool kSumsParts = false>
 __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const RouteArgs args) {
   constexpr int kWidth = kPerLane * kWarpSize;
   __shared__ float shared_values[kTokensPerBlock][kWidth];
@@ -45,9 +65,17 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarpSize + lane;
-    logits[i] = expert < args.experts ? LoadLogit(args.logits, args.dtype, token * args.experts + expert) : -INFINITY;
+    const int64_t place = token * args.experts + expert;
+    logits[i] = expert >= args.experts ? -INFINITY
+                : kSumsParts           ? SumParts(args, place)
+                                       : LoadLogit(args.logits, args.dtype, place);
     biases[i] = expert < args.experts && args.bias ? args.bias[expert] : 0.0f;
     largest = fmaxf(largest, logits[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (!kSumsParts || i * kWarpSize + lane >= args.experts) break;
+    StoreLogit(const_cast<void*>(args.logits), DType::kFloat32, token * args.experts + i * kWarpSize + lane, logits[i]);
   }
   // Ranking by logit leaves the softmax's division to the chosen few.
   const bool grouped = args.num_groups > 1, ranks_scores = args.bias || grouped;
@@ -77,12 +105,16 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
     __syncwarp();
     ScoreGroups(args, values, shared_group_keys[warp], lane);
     __syncwarp();
+    for (int group = lane; group < args.num_groups; group += kWarpSize) {
+      values[group] = AmongBestGroups(args, shared_group_keys[warp], group);
+    }
+    __syncwarp();
     const int size = args.experts / args.num_groups;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int group = min(i * kWarpSize + lane, args.experts - 1) / size;
-      if (!AmongBestGroups(args, shared_group_keys[warp], group)) keys[i] = kNeverChosen;
+      if (!values[min(i * kWarpSize + lane, args.experts - 1) / size]) keys[i] = kNeverChosen;
     }
+    __syncwarp();
   }
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) values[i * kWarpSize + lane] = scores[i];
@@ -102,14 +134,20 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
   }
 }
 
+auto KernelFor(const RouteArgs& args) {
+  if (args.parts.values)
+    return args.experts <= 64 ? RouteKernel<2, true> : RouteKernel<LogitParts::kMostExperts / kWarpSize, true>;
+  return args.experts <= 64    ? RouteKernel<2>
+         : args.experts <= 128 ? RouteKernel<4>
+         : args.experts <= 256 ? RouteKernel<8>
+         : args.experts <= 512 ? RouteKernel<16>
+                               : RouteKernel<kMaxExperts / kWarpSize>;
+}
+
 }  // namespace
 
 void Route(const RouteArgs& args, const Device& device) {
-  const auto kernel = args.experts <= 64    ? RouteKernel<2>
-                      : args.experts <= 128 ? RouteKernel<4>
-                      : args.experts <= 384 ? RouteKernel<12>
-                                            : RouteKernel<kMaxExperts / kWarpSize>;
-  Launch(kernel, CeilDiv(args.tokens, kTokensPerBlock), kTokensPerBlock * kWarpSize, 0, device, args);
+  Launch(KernelFor(args), CeilDiv(args.tokens, kTokensPerBlock), kTokensPerBlock * kWarpSize, 0, device, args);
 }
 
 }  // namespace pmo::gpu

@@ -13,6 +13,14 @@ constexpr int kMaxTopK = 32;
 enum class Scoring : int { kSoftmax = 0, kSigmoid = 1, kNone = 2 };
 enum class GroupScore : int { kTop2 = 0, kMax = 1 };
 
+// [count, tokens, experts], whose sum in order is the logits. Adding them up in Route saves a launch.
+struct LogitParts {
+  static constexpr int kMost = 16, kMostExperts = 128;
+
+  const float* values = nullptr;
+  int count = 0;
+};
+
 // Experts are ranked by score + bias; with no bias and no groups, by logit, which cannot tie by underflow.
 // NaN ranks as -inf, and ties go to the lower number, among groups too. A group's rank is the sum of its two best
 // (its best alone under kMax, and in groups of one). Experts of other groups are never chosen:
@@ -31,6 +39,7 @@ struct RouteArgs {
   int32_t* ids;                    // [tokens, top_k]
   int32_t* ids_by_slot = nullptr;  // on the GPU, if given: the same as [top_k, tokens]
   GroupScore group_score = GroupScore::kTop2;
+  LogitParts parts = {};  // on the GPU, if given: then `logits`, in float32, is written
 };
 
 constexpr float kSoftmaxSumFloor = 1e-12f;  // ERNIE's moe_norm_min

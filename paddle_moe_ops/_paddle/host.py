@@ -42,7 +42,7 @@ def expert_array(value: Array, expert: int) -> np.ndarray:
     """value[expert], without bringing the other experts off a GPU."""
     if isinstance(value, np.ndarray):
         return value[expert]
-    return as_array(value._slice(expert, expert + 1))[0] if value.is_contiguous() else as_array(value[expert])
+    return as_array(rows(value, expert, expert + 1))[0] if value.is_contiguous() else as_array(value[expert])
 
 
 def as_tensor(array: np.ndarray, place: Place) -> paddle.Tensor:
@@ -82,7 +82,8 @@ def contiguous(tensor: paddle.Tensor) -> paddle.Tensor:
 
 def rows(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """A view of part of a contiguous tensor's first axis, in any dtype and with no gradient."""
-    return tensor._slice(start, stop)
+    # Tensor._slice would copy it to the current device.
+    return paddle.base.core.eager.Tensor(tensor.get_tensor()._slice(start, stop), tensor.place)
 
 
 def fill(tensor: paddle.Tensor, value: Array) -> None:

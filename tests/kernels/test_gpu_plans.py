@@ -155,10 +155,15 @@ def test_decoding_in_the_backward_pass(force, kind):
         ("plain", 64, 2048, (128, 72), {}),
         ("plain", 136, 328, (16, 8), {"gated": False, "biases": True}),
         ("wint4", 704, 320, (16, 16), {}),
+        ("wint4", 704, 320, (16, 8), {"path": DECODE, "biases": True}),
+        ("trellis2", 128, 2112, (40, 128), {"path": DECODE, "w2_kind": "wint2"}),
+        ("wint4", 128, 64, (16, 16), {"path": DECODE, "w2_kind": "plain"}),
+        ("plain", 128, 64, (16, 16), {"path": DECODE, "w2_kind": "wint8"}),
     ],
 )
 def test_adapters_folded_into_large_products(force, poisoned, kind, hidden, width, ranks, options):
-    force(EXPAND, 128)
+    options = dict(options)
+    force(options.pop("path", EXPAND), 128)
     case = Case.random(300, hidden, width, 5, 3, kind=kind, **options).with_lora(*ranks)
     case.topk_ids[case.topk_ids == 2] = 5
     poisoned(lambda: [case.check("gpu"), *case.check_gradients().values()])

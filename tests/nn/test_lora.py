@@ -73,7 +73,9 @@ def test_casts_leave_the_factors_in_float32(monkeypatch, cast):
 
 def test_under_auto_cast(device, monkeypatch):
     allow_amp(monkeypatch)
-    parent, x = Parent(rank=4, **EVERYTHING), tokens(40)
+    # bfloat16 holds these exactly, since Paddle 2.6's cast on the CPU truncates.
+    parent, exact = (Parent(rank=4, dtype="bfloat16", **EVERYTHING).to(dtype="float32") for _ in range(2))
+    x = tokens(40, dtype="bfloat16").astype(np.float32)
 
     def run(leaf):
         with paddle.amp.auto_cast(dtype="bfloat16"):
@@ -81,7 +83,7 @@ def test_under_auto_cast(device, monkeypatch):
 
     found = gradients(parent, x, run)
     assert (found["y"].dtype.name, found["moe.lora.a1"].dtype.name) == ("bfloat16", "float32")
-    assert_all_close(found, gradients(Parent(rank=4, **EVERYTHING), x), TOLERANCE["bfloat16"])
+    assert_all_close(found, gradients(exact, x), TOLERANCE["bfloat16"])
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])

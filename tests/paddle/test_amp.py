@@ -9,7 +9,7 @@ import paddle_moe_ops as pmo
 from paddle_moe_ops._paddle.dtypes import dtype_name
 from paddle_moe_ops._paddle.version import PADDLE_2
 from tests.support.amp_on_cpu import HALVES, allow_amp
-from tests.support.layer_cases import EVERYTHING, Parent, arrays, assert_all_close, gradients, tokens
+from tests.support.layer_cases import EVERYTHING, Parent, arrays, assert_all_close, gradients, in_parts, tokens
 from tests.support.moe_cases import TOLERANCE, Case
 from tests.support.tensors import assert_same_bits, relative_error, to_numpy, to_tensor
 
@@ -27,12 +27,12 @@ def under(function, **settings):
     return run
 
 
-def widened_copy(dtype, format=None):
+def widened_copy(dtype, format=None, prepare=lambda parent: parent):
     """A float32 layer and tokens that `dtype` holds exactly, and the gradients of the same layer built in `dtype`."""
     narrow, x = Parent(format=format, dtype=dtype, **EVERYTHING), tokens(3, 11, dtype=dtype)
     parent = Parent(**EVERYTHING)
     parent.set_state_dict({name: a if a.dtype == np.uint8 else np.float32(a) for name, a in arrays(narrow).items()})
-    return parent, x.astype(np.float32), gradients(narrow, x)
+    return prepare(parent), x.astype(np.float32), gradients(prepare(narrow), x)
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -58,11 +58,13 @@ def test_the_black_list_and_a_disabled_auto_cast(device):
 
 @pytest.mark.parametrize("format", [None, "wint2"])
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_layer_at_o1(device, dtype, format):
-    parent, x, expected = widened_copy(dtype, format)
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_layer_at_o1(device, dtype, format, whole):
+    parent, x, expected = widened_copy(dtype, format) if whole else widened_copy(dtype, format, in_parts)
     actual = gradients(parent, x, under(parent, dtype=dtype))
     assert {name for name, array in actual.items() if array.dtype != np.float32} == {"y"}
-    assert_same_bits(actual["y"], expected["y"])
+    if device == "cpu" or not whole:  # on a GPU, the op sums a 16-bit router's logits in another order
+        assert_same_bits(actual["y"], expected["y"])
     assert_all_close(actual, expected, TOLERANCE[dtype])
 
 

@@ -76,7 +76,9 @@ def expected(moe, x):
     state, x = {name: array.astype(np.float64) for name, array in arrays(moe).items()}, x.astype(np.float64)
     if "shared.w1" in state:
         weights = sigmoid(x @ state["shared.gate"]) if "shared.gate" in state else np.ones((*x.shape[:-1], 1))
-        shared = [to_numpy(w.dequantize()) if hasattr(w, "format") else to_numpy(w)[None] for w in moe.shared.expert_weights()]
+        shared = [
+            to_numpy(w.dequantize()) if hasattr(w, "format") else to_numpy(w)[None] for w in moe.shared.expert_weights()
+        ]
         y += reference.fused_moe(x, *shared, weights, np.zeros(weights.shape, int), activation=moe.activation)
     return y
 

@@ -1,6 +1,5 @@
 #include "kernels/common/gpu/launch.h"
 
-#include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -176,9 +175,7 @@ void CaptureWithBranch(Chain& chain) {
     if (place == chain.branch.end)
       branch = CaptureTail(stream), trunk.GiveTo(stream, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
     if (place == chain.branch.join) branch.GiveTo(stream, CU_STREAM_ADD_CAPTURE_DEPENDENCIES);
-    Target target = chain.target;
-    if (getenv("K_NOPDL") && place >= chain.branch.begin && place < chain.branch.end) target.overlap = false;
-    LaunchNow(chain.launches[place], chain.parameters[place], target);
+    LaunchNow(chain.launches[place], chain.parameters[place], chain.target);
   }
 }
 
@@ -246,7 +243,7 @@ void LaunchTogether(const std::function<void()>& body) {
 }
 
 void Aside(const std::function<void()>& body) {
-  if (!open_chain || getenv("K_SERIAL")) return body();
+  if (!open_chain) return body();
   open_chain->branch = {open_chain->length};
   body();
   open_chain->branch.end = open_chain->length;

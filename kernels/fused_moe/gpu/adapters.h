@@ -1,4 +1,5 @@
-// Launches the adapters' products. `product` is 0 for w1's and 1 for w2's, and every `lows` is [sorted rows, rank].
+// Launches the adapters' products. `product` is 0 for w1's and 1 for w2's.
+// Every `lows` is [splits, sorted rows, rank].
 #pragma once
 
 #include "kernels/fused_moe/gpu/weights.h"
@@ -46,7 +47,7 @@ struct Adapters {
     const int64_t depth = backward ? in.WeightsOf(product).columns : in.WeightsOf(product).rows;
     Shrink::Launch(
         device,
-        {in.dtype, DType::kFloat32, /*terms=*/1, backward, aligned, vectors ? 8 : 1, aligned && ManyRows() ? 128 : 16},
+        {in.dtype, DType::kFloat32, /*terms=*/1, backward, aligned, vectors ? 8 : 1, aligned ? ShrinkTile() : 16},
         {.source = source.values,
          .matrices = backward ? b : a,
          .out = lows,
@@ -61,7 +62,8 @@ struct Adapters {
          .depth = depth,
          .rank = rank,
          .scale = in.adapter_scale,
-         .split_depth = depth,
+         .split_depth = SplitDepth(depth),
+         .split_stride = SplitStride(product),
          .early = may_overlap,
          .max_tiles = sorted.max_tiles});
   }
@@ -70,25 +72,30 @@ struct Adapters {
   Folded Fold(int product, Pass pass, WideRows source, float* lows, void* room) const {
     const auto [a, b, rank] = in.adapters[product];
     const bool backward = pass == Pass::kBackward;
+    if (plan.Decodes(in.WeightsOf(product))) {
+      // The previous kernel has staged or spread the tokens, or else has made the source.
+      ShrinkRows(product, pass, source, lows, /*may_overlap=*/source.by_token);
+      return {lows, backward ? a : b, rank};
+    }
     const int64_t rows = backward ? in.WeightsOf(product).rows : rank;
     const int64_t columns = backward ? rank : in.WeightsOf(product).columns;
     void* const rounded_lows = static_cast<char*>(room) + FactorBytes(in);
     SumParts::Launch(device, {in.dtype, /*aligned=*/true},
                      {.source = backward ? a : b, .out = room, .parts = 1, .size = in.experts * rows * columns});
     ShrinkRows(product, pass, source, lows, /*may_overlap=*/true, rounded_lows);
-    return {triton::RaggedRows(rounded_lows, in.pairs(), rank),
-            {room, {in.experts, rows, columns}, {rows * columns, columns, 1}},
-            CeilDiv(rank, Folded::kStep)};
+    return {.lows = triton::RaggedRows(rounded_lows, in.pairs(), rank),
+            .factor = {room, {in.experts, rows, columns}, {rows * columns, columns, 1}},
+            .steps = CeilDiv(rank, Folded::kStep)};
   }
 
-  // hidden = activate(sums + lows @ b + bias), for w1. The bias and the pre-activation may be null.
-  void AddAndActivate(Sums sums, const float* lows, const void* bias, void* preactivation, void* hidden) const {
-    Adapt::Launch(device, {in.dtype, sums.dtype, plan.aligned, ManyRows() && sums.dtype != DType::kFloat32 ? 64 : 16},
-                  {.sums = sums.values,
-                   .lows = lows,
+  // hidden = activate(sums + lows @ b), for w1. If it `keeps`, the sums become that pre-activation.
+  void AddAndActivate(void* sums, const float* lows, bool keeps, void* hidden) const {
+    Adapt::Launch(device, {in.dtype, plan.aligned, ManyRows() && in.dtype != DType::kFloat32 ? 64 : 16},
+                  {.lows = lows,
+                   .low_splits = Splits(in.w1.rows),
+                   .low_stride = SplitStride(0),
                    .matrices = in.adapters[0].b,
-                   .bias = bias,
-                   .preactivation = preactivation,
+                   .sums = sums,
                    .hidden = hidden,
                    .tiles = sorted.tiles,
                    .ids = in.topk_ids,
@@ -96,8 +103,7 @@ struct Adapters {
                    .experts = in.experts,
                    .tile_rows = plan.tile_rows,
                    .rank = in.adapters[0].rank,
-                   .splits = sums.splits,
-                   .part_width = sums.width,
+                   .keeps = keeps,
                    .width = in.intermediate(),
                    .gated = in.gated(),
                    .activation = static_cast<int>(in.activation.kind),
@@ -114,6 +120,8 @@ struct Adapters {
     const int tile = ManyRows() && rank % 8 == 0 && IsAligned(lows) ? 64 : 16;
     AddLowRank::Launch(device, {sums.dtype, DType::kFloat32, backward, plan.aligned && IsAligned(lows), tile},
                        {.lows = lows,
+                        .low_splits = Splits(in.WeightsOf(product).rows),
+                        .low_stride = SplitStride(product),
                         .matrices = backward ? a : b,
                         .topk_weights = topk_weights,
                         .column_factors = backward && product ? in.smooth_scale : nullptr,
@@ -149,6 +157,16 @@ struct Adapters {
 
   // The second product's follow the first's, whose size may be odd.
   static bool IsAligned(const float* lows) { return reinterpret_cast<uintptr_t>(lows) % 16 == 0; }
+
+  int64_t SplitDepth(int64_t depth) const { return RoundUp(CeilDiv(depth, plan.low_splits), kStepRows); }
+  int64_t Splits(int64_t depth) const { return CeilDiv(depth, SplitDepth(depth)); }
+  int64_t SplitStride(int product) const { return plan.low_splits > 1 ? in.pairs() * in.adapters[product].rank : 0; }
+
+  // Larger tiles read a factor less often, and smaller ones fill the GPU.
+  int ShrinkTile() const {
+    const int64_t multiprocessors = PropertiesOf(device).multiprocessors;
+    return !ManyRows() ? 16 : plan.tile_rows == 128 && in.pairs() >= 2 * 128 * multiprocessors ? 128 : 64;
+  }
 
   bool ManyRows() const { return plan.aligned && plan.tile_rows >= 64; }
 

@@ -3,11 +3,11 @@
 //   sort ->                  up             ->                  product        -> combine   plain or expanded weights
 //   sort -> quantize_rows -> up             -> quantize_rows -> product        -> combine   w8a8 and fp8
 //   sort -> stage         -> decode_product -> activate      -> decode_product -> combine   decoded in registers
-//   sort -> quantize_rows -> spread -> block_product -> activate -> quantize_rows -> block_product -> combine fp8_block
+//   sort -> quantize_rows -> spread -> block_product -> quantize_rows -> block_product -> combine fp8_block
 //
 // But for the last, the two products take their paths separately, so formats mix freely. With adapters, `shrink` and
-// `adapt` follow the first product, in place of `activate`, and `shrink` and `add_low_rank` the second. If the plan
-// folds them, `shrink` comes before each product, which does the rest.
+// `add_low_rank` follow each product, or `shrink` and `adapt` follow `up`. If the plan folds them, `shrink` comes
+// before each product, which does the rest.
 #include "kernels/fused_moe/gpu/adapters.h"
 #include "kernels/fused_moe/gpu/weights.h"
 #include "kernels/fused_moe/gpu/workspace.h"
@@ -41,7 +41,6 @@ struct Chunk {
     const Rows tokens = Quantized(0);
     SpreadTokens(tokens);
     MultiplyBlocks(0, {workspace.parts[1], tokens.scales});
-    ActivateParts();
     MultiplyBlocks(1, Quantized(1));
   }
 
@@ -52,23 +51,20 @@ struct Chunk {
     } else {
       const Rows tokens = in.w1.eight_bit() && !in.x_scale ? Quantized(0) : Rows{in.x, in.x_scale};
       if (plan.spread) SpreadTokens(tokens);
-      const Folded folded = FoldedAdapter(0, {in.x, /*by_token=*/true});
+      const Folded folded = FoldedAdapter(0);
       weights.ForEachChunk(in.w1, sorted, [&](const Matrices& w) { MultiplyUp(tokens, w, folded); });
     }
-    if (plan.AddsAdapters(in)) {
-      AdaptFirst();
-    } else if (plan.Decodes(in.w1)) {
-      ActivateParts();
-    }
+    if (plan.AddsAdapters(in)) AddAdapter(0);
+    if (plan.Decodes(in.w1)) ActivateParts();
     if (plan.Decodes(in.w2)) {
       if (!plan.ActivateStages(in)) StageRows(1);
       Decode(1);
     } else {
       const Rows hidden = in.w2.eight_bit() ? Quantized(1) : Rows{workspace.hidden};
       weights.Multiply(hidden, in.w2, /*transposed=*/false, {workspace.parts[1], nullptr, EarlyWeights()}, sorted,
-                       FoldedAdapter(1, {workspace.hidden}));
+                       FoldedAdapter(1));
     }
-    if (plan.AddsAdapters(in)) AdaptSecond();
+    if (plan.AddsAdapters(in)) AddAdapter(1);
   }
 
   Sums PartsOf(int product) const {
@@ -79,25 +75,25 @@ struct Chunk {
 
   // Where `up` leaves its sums, if they are needed again.
   void* UpSums() const { return out.preactivation ? out.preactivation : workspace.parts[0]; }
-  float* Lows(int product) const { return in.LowsOf(product, out.lows ? out.lows : workspace.lows); }
+  float* Lows(int product) const { return out.lows ? in.LowsOf(product, out.lows) : workspace.lows; }
 
-  Folded FoldedAdapter(int product, WideRows source) const {
+  WideRows InputOf(int product) const { return {product ? workspace.hidden : in.x, /*by_token=*/!product}; }
+
+  Folded FoldedAdapter(int product) const {
     if (!plan.fold_adapters) return {};
-    return Adapters{in, plan, sorted, device}.Fold(product, Pass::kForward, source, Lows(product), workspace.folding);
+    return Adapters{in, plan, sorted, device}.Fold(product, Pass::kForward, InputOf(product), Lows(product),
+                                                   workspace.folding);
   }
 
-  void AdaptFirst() const {
+  // After the product. What follows `up` must activate anew.
+  void AddAdapter(int product) const {
     const Adapters adapters{in, plan, sorted, device};
-    const bool decoded = plan.Decodes(in.w1);  // if not, `up` has added the bias
-    adapters.ShrinkRows(0, Pass::kForward, {in.x, /*by_token=*/true}, Lows(0), /*may_overlap=*/true);
-    adapters.AddAndActivate(decoded ? PartsOf(0) : Sums{UpSums(), in.dtype, in.w1.columns}, Lows(0),
-                            decoded ? in.b1 : nullptr, out.preactivation, workspace.hidden);
-  }
-
-  void AdaptSecond() const {
-    const Adapters adapters{in, plan, sorted, device};
-    adapters.ShrinkRows(1, Pass::kForward, {workspace.hidden}, Lows(1), /*may_overlap=*/true);
-    adapters.AddTo(1, Pass::kForward, PartsOf(1), Lows(1), EarlyWeights());
+    adapters.ShrinkRows(product, Pass::kForward, InputOf(product), Lows(product), /*may_overlap=*/true);
+    if (product || plan.Decodes(in.w1)) {
+      adapters.AddTo(product, Pass::kForward, PartsOf(product), Lows(product), product ? EarlyWeights() : nullptr);
+    } else {
+      adapters.AddAndActivate(UpSums(), Lows(0), out.preactivation, workspace.hidden);
+    }
   }
 
   // An expert's result may be beyond float16 when its share of the sum is not, so it is weighted before it is rounded.
@@ -124,6 +120,7 @@ struct Chunk {
   void Decode(int product) const {
     const ExpertWeights& w = in.WeightsOf(product);
     const QuantizedLayout stored = w.layout();
+    const Folded folded = FoldedAdapter(product);
     DecodeProduct::Launch(device, {static_cast<int>(w.format), plan.BlockM(in, w)},
                           {.staged = workspace.inputs[product].values,
                            .staged_scales = workspace.inputs[product].scales,
@@ -143,28 +140,36 @@ struct Chunk {
                            .strips = stored.strips,
                            .splits = plan.splits[product],
                            .steps_each = CeilDiv(CeilDiv(w.rows, kStepRows), plan.splits[product]),
-                           .out_type = static_cast<int>(plan.parts[product])});
+                           .out_type = static_cast<int>(plan.parts[product]),
+                           .lows = folded.exact_lows,
+                           .factor = folded.exact_factor,
+                           .rank = folded.rank,
+                           .width = w.columns});
   }
 
   void MultiplyBlocks(int product, Rows rows) const {
     const ExpertWeights& w = in.WeightsOf(product);
     const QuantizedLayout stored = w.layout();
-    BlockProduct::Launch(device, {in.dtype},
+    BlockProduct::Launch(device, {in.dtype, /*up=*/!product},
                          {.source_map = triton::RaggedRows(rows.values, in.pairs(), w.rows),
                           .row_scales = rows.scales,
                           .weights = w.data,
-                          .out = workspace.parts[product],
+                          .bias = in.b1,
+                          .out = product ? workspace.parts[1] : workspace.hidden,
                           .topk_weights = product ? EarlyWeights() : nullptr,
                           .order = sorted.order,
                           .tiles = sorted.tiles,
                           .tile_starts = sorted.tile_starts,
                           .counter = sorted.counter,
                           .experts = in.experts,
-                          .top_k = product ? 0 : in.top_k,
+                          .top_k = in.top_k,
                           .expert_words = stored.expert_bytes / 4,
                           .tails_offset = stored.tails_offset / 4,
                           .groups = stored.groups,
-                          .strips = stored.strips});
+                          .strips = stored.strips,
+                          .activation = static_cast<int>(in.activation.kind),
+                          .parameter_a = in.activation.parameters[0],
+                          .parameter_b = in.activation.parameters[1]});
   }
 
   void ActivateParts() const {
@@ -175,7 +180,7 @@ struct Chunk {
                       .hidden = workspace.hidden,
                       .order = sorted.order,
                       .topk_weights = EarlyWeights(),
-                      .staged = workspace.inputs[1].values,
+                      .staged = plan.ActivateStages(in) ? workspace.inputs[1].values : nullptr,
                       .staged_scales = workspace.inputs[1].scales,
                       .weights = in.w2.data,
                       .format = static_cast<int>(in.w2.format),

@@ -10,7 +10,7 @@ namespace pmo::gpu {
 namespace {
 
 // A sum that is cut into parts fills the GPU, but another kernel must add them up.
-constexpr int64_t kLeastPartLength = 256, kMostParts = 16;
+constexpr int64_t kLeastPartLength = 256;
 
 bool IsAligned(const RouterInputs& in, const float* logits) {
   const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
@@ -18,7 +18,7 @@ bool IsAligned(const RouterInputs& in, const float* logits) {
 }
 
 int64_t PartsFor(int64_t length, int64_t programs, int64_t wanted_programs) {
-  return std::clamp<int64_t>(std::min(wanted_programs / programs, length / kLeastPartLength), 1, kMostParts);
+  return std::clamp<int64_t>(std::min(wanted_programs / programs, length / kLeastPartLength), 1, LogitParts::kMost);
 }
 
 void Sum(const float* parts, int64_t count, int64_t size, void* out, DType dtype, const Device& device) {
@@ -42,7 +42,7 @@ void GradientOfTokens(const RouterInputs& in, const RouterGradients& gradients, 
 
 void GradientOfParameters(const RouterInputs& in, const RouterGradients& gradients, const Device& device) {
   const bool aligned = IsAligned(in, gradients.logits_grad), vectors = aligned && in.experts % 8 == 0;
-  const int tile = vectors && in.experts > 16 ? 64 : 16;
+  const int tile = !vectors || in.experts <= 16 ? 16 : in.experts > 64 && in.dtype == DType::kBFloat16 ? 128 : 64;
   const int64_t size = in.hidden * in.experts, programs = CeilDiv(in.experts, tile) * CeilDiv(in.hidden, 256);
   const int64_t parts = PartsFor(in.tokens, programs, 2 * PropertiesOf(device).multiprocessors);
   float* const weight = device.Scratch<float>(gradients.weight ? parts * size : 0);
@@ -68,7 +68,8 @@ void Logits(const RouterInputs& in, float* logits, const Device& device) {
   const bool aligned = IsAligned(in, logits), vectors = aligned && in.experts % 8 == 0;
   const bool largest = in.weight_dtype != DType::kFloat32 && in.experts > 64 && programs(128) >= multiprocessors;
   const int tile = !vectors || 4 * programs(16) <= multiprocessors ? 16 : largest ? 128 : 64;
-  const int64_t depth = RoundUp(CeilDiv(in.hidden, PartsFor(in.hidden, programs(tile), 2 * multiprocessors)), 64);
+  const int64_t depth =
+      RoundUp(CeilDiv(in.hidden, PartsFor(in.hidden, programs(tile), 2 * multiprocessors)), kLeastPartLength);
   const int64_t parts = CeilDiv(in.hidden, depth), size = in.tokens * in.experts;
   float* const out = parts > 1 ? device.Scratch<float>(parts * size) : logits;
   Shrink::Launch(device, {in.dtype, in.weight_dtype, /*terms=*/3, /*transposed=*/false, aligned, vectors ? 8 : 1, tile},
@@ -81,8 +82,14 @@ void Logits(const RouterInputs& in, float* logits, const Device& device) {
                   .rank = in.experts,
                   .scale = 1,
                   .split_depth = depth,
+                  .split_stride = size,
                   .max_tiles = 1});
-  if (parts > 1) Sum(out, parts, size, logits, DType::kFloat32, device);
+  if (parts == 1) return;
+  if (in.unsummed && in.experts <= LogitParts::kMostExperts) {
+    *in.unsummed = {out, static_cast<int>(parts)};
+  } else {
+    Sum(out, parts, size, logits, DType::kFloat32, device);
+  }
 }
 
 void LogitsGrad(const RouterInputs& in, const RouterGradients& gradients, const Device& device) {

@@ -32,10 +32,12 @@ struct Results {
   const float* topk_weights = nullptr;  // if given, they multiply a float16 result before it is rounded
 };
 
-// An adapter's second half, which a large product on Hopper takes as its last steps along K.
+// An adapter's second half, for a product on Hopper to add. A plain one takes it, rounded, as its last steps along K.
 struct Folded {
   static constexpr int kStep = 64;
 
+  const float *exact_lows = nullptr, *exact_factor = nullptr;
+  int rank = 0;
   triton::TensorView<4> lows;
   triton::TensorView<3> factor;
   int64_t steps = 0;
@@ -95,7 +97,7 @@ class WeightSource {
   // Multiplies each sorted row by its expert's matrix.
   void Multiply(Rows rows, const ExpertWeights& w, bool transposed, Results out, const SortedPairs& sorted,
                 const Folded& folded = {}) const {
-    if (plan_.Decodes(w)) return DecodeBackward(rows, w, out, sorted);
+    if (plan_.Decodes(w)) return DecodeBackward(rows, w, out, sorted, folded);
     const int64_t depth = transposed ? w.columns : w.rows, width = transposed ? w.rows : w.columns;
     const auto source_map = triton::RaggedRows(rows.values, in_.pairs(), depth);
     ForEachChunk(w, sorted, [&](const Matrices& matrices) {
@@ -134,13 +136,17 @@ class WeightSource {
 
  private:
   // Going forward, such a product takes staged rows, and does not come here.
-  void DecodeBackward(Rows rows, const ExpertWeights& w, Results out, const SortedPairs& sorted) const {
+  void DecodeBackward(Rows rows, const ExpertWeights& w, Results out, const SortedPairs& sorted,
+                      const Folded& folded) const {
     const QuantizedLayout stored = w.layout();
     DecodeTransposed::Launch(device_, {static_cast<int>(w.format)},
                              {.source = rows.values,
                               .weights = w.data,
                               .out = out.rounded,
                               .exact_out = out.exact,
+                              .lows = folded.exact_lows,
+                              .factor = folded.exact_factor,
+                              .rank = folded.rank,
                               .tiles = sorted.tiles,
                               .expert_words = stored.expert_bytes / 4,
                               .tails_offset = stored.tails_offset / 4,

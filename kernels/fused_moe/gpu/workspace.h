@@ -25,9 +25,9 @@ struct Scaled {
 struct Workspace {
   void* sort = nullptr;
   Scaled inputs[2];
-  void* hidden = nullptr;  // [sorted rows, intermediate], unless `activate` stages it
+  void* hidden = nullptr;  // [sorted rows, intermediate], unless the staged form is enough
   void* parts[2] = {};     // [sorted rows, splits, columns] of the second product, and of a first that another finishes
-  float* lows = nullptr;   // as in MoeOutputs, unless they are kept there
+  float* lows = nullptr;   // each product's in turn, unless MoeOutputs keeps them
   void* folding = nullptr;
 
   Workspace(const MoeInputs& in, const MoeOutputs& out, const Plan& plan, const Device& device) {
@@ -52,13 +52,13 @@ struct Workspace {
       }
     }
     if (in.adapted() && !out.preactivation) {
-      lows = take_floats(pairs * (in.adapters[0].rank + in.adapters[1].rank));
+      lows = take_floats(plan.low_splits * pairs * in.largest_rank());
     }
-    if (plan.blocks || (plan.AddsAdapters(in) && !plan.Decodes(in.w1) && !out.preactivation)) {
+    if (plan.AddsAdapters(in) && !plan.Decodes(in.w1) && !out.preactivation) {
       parts[0] = take(pairs * in.w1.columns * SizeOf(in.dtype));
     }
     folding = take(Adapters::FoldingBytes(in, plan));
-    if (!plan.ActivateStages(in)) hidden = take(pairs * in.intermediate() * SizeOf(in.dtype));
+    if (!plan.ActivateStages(in) || in.adapted()) hidden = take(pairs * in.intermediate() * SizeOf(in.dtype));
     if (!plan.Decodes(in.w2)) parts[1] = take(pairs * in.hidden() * SizeOf(in.dtype));
     return used;
   }

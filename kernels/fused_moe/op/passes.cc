@@ -61,12 +61,13 @@ BlockKernels KernelsFor([[maybe_unused]] const Tensor& x) {
             gpu::RouteGrad,
             gpu::RouteToOneExpert,
             gpu::CountPairs,
+            /*route_sums_parts=*/true,
             gpu::LaunchTogether,
             gpu::Aside};
   }
 #endif
   constexpr auto run = [](const std::function<void()>& body) { body(); };
-  return {cpu_kernels, cpu::Route, cpu::RouteGrad, cpu::RouteToOneExpert, cpu::CountPairs, run, run};
+  return {cpu_kernels, cpu::Route, cpu::RouteGrad, cpu::RouteToOneExpert, cpu::CountPairs, false, run, run};
 }
 
 Results Forward(const Tensors& tensors, const Attributes& attributes, bool direct) {

@@ -14,13 +14,16 @@ from kernels.fused_moe.triton.pairs import expert_of, looked_up, weight_of
 
 @triton.jit
 def _activated(source, column):
-    parts, splits, part_width, layer, row, expert = source
+    parts, splits, part_width, layer, hidden, row, expert = source
     width, gated = layer[2:4]
     inside = column < width
     parts += row * splits * part_width + column
     gate = sum_splits(parts, part_width, splits, inside)
     up = sum_splits(parts + width, part_width, splits, inside & (gated != 0))
-    return epilogue(layer, expert, column, gate, up, keep_by_pointer, (row, inside))[0]
+    values, _ = epilogue(layer, expert, column, gate, up, keep_by_pointer, (row, inside))
+    if present(hidden):
+        tl.store(hidden + row * width + column, values, inside)
+    return values
 
 
 @triton.jit
@@ -35,17 +38,18 @@ def activate(
     parts,  # [sorted rows, splits, part_width]
     bias,  # [experts, width, or twice that if gated] or null
     preactivation,  # [sorted rows, as bias] or null
-    hidden,  # [sorted rows, width]; or null, and then the result is staged for `weights`
+    hidden,  # [sorted rows, width] or null
     order,  # null with no sort
     topk_weights,  # [pairs], which the staged rows are multiplied by; or null
-    staged, staged_scales, weights, format,
+    staged,  # the same for `weights`, or null
+    staged_scales, weights, format,
     ids, wide_ids, experts, splits, part_width, width, gated, activation, parameter_a, parameter_b, pairs, rows_each,
     WHOLE_ROWS: tl.constexpr,  # only if staging
     BLOCK_N: tl.constexpr, HELD: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     run, first = staging.row_and_column(width, WHOLE_ROWS)
     first_row, end_row = run * rows_each, tl.minimum((run + 1) * rows_each, pairs)
-    rows_met = tl.arange(0, BLOCK_N) if present(hidden) else staging.staging_order(weights, format, BLOCK_N)
+    rows_met = staging.staging_order(weights, format, BLOCK_N) if present(staged) else tl.arange(0, BLOCK_N)
     form = rows_met, has_rotation(format)
     routing = order, topk_weights, ids, wide_ids, experts
     expert, weight = _routing_of_row(routing, first_row, end_row)
@@ -58,10 +62,9 @@ def activate(
     for number in range(first_row, end_row):
         row, following = tl.cast(number, tl.int64), _routing_of_row(routing, number + 1, end_row)
         if expert >= 0:
-            source = parts, splits, part_width, layer, row, expert
-            if not WHOLE_ROWS and present(hidden):
-                column = first + tl.arange(0, BLOCK_N)
-                tl.store(hidden + row * width + column, _activated(source, column), column < width)
+            source = parts, splits, part_width, layer, hidden, row, expert
+            if not WHOLE_ROWS and not present(staged):
+                _activated(source, first + tl.arange(0, BLOCK_N))
             else:
                 staging.store_staged(
                     _activated, source, staged, staged_scales, row, weight, first, width, form, HELD, WHOLE_ROWS

@@ -83,7 +83,7 @@ KERNEL = Kernel(
         staged="*fp16%16", staged_scales="*fp32", weights="*i32%16", out="*fp32%16", tiles="*i32%16", order="*i32",
         ids="*i32", wide_ids="i32", experts="i32", max_tiles="i32", rows_per_pair="i32", expert_words="i32%32",
         tails_offset="i32%32", columns_offset="i32%32", groups="i32", strips="i32", splits="i32", steps_each="i32",
-        out_type="i32",
+        out_type="i32", lows="*fp32%16", factor="*fp32", rank="i32%8", width="i32",
     ),
     variants=[
         *(variant for format in WEIGHT_ONLY for variant in _for_hopper(format)),

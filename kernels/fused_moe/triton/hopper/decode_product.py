@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from kernels.common.gpu.device_functions import follow_previous_kernel
@@ -46,8 +47,34 @@ def _store(values, result, column, live):
 
 
 @gluon.jit
+def _add_low_rank(values, adapter, rows, first_column):
+    """An adapter's second half, in bfloat16. The sums return to the tensor cores, which moves nothing."""
+    lows, factor, rank, width = adapter
+    ROWS: gl.constexpr = values.shape[0]
+    SUMS: gl.constexpr = decode_loop.sum_layout(ROWS)
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    total = values.reshape(ROWS, WARPS, 8, 2, 2).permute(3, 1, 4, 2, 0).reshape(WARPS * STRIP, ROWS)
+    total = gl.convert_layout(total, SUMS, assert_trivial=True)
+    place = gl.arange(0, WARPS * STRIP, gl.SliceLayout(1, LEFT))[:, None]  # as decoding.operand orders the columns
+    column = first_column + (place >> 4 & 3) * STRIP + (place & 7) * 4 + (place >> 6) * 2 + (place >> 3 & 1)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, BY_THREAD))[:, None]
+    buffer = gl.allocate_shared_memory(gl.bfloat16, (ROWS, 16), gl.NVMMASharedLayout(32, 16, rank=2))
+    for first in range(0, rank, 16):
+        k = first + gl.arange(0, 16, gl.SliceLayout(0, LEFT))[None, :]
+        left = gl.load(factor + (k * width + column), (k < rank) & (column < width), other=0.0)
+        step = first + gl.arange(0, 16, gl.SliceLayout(0, BY_THREAD))[None, :]
+        right = gl.load(lows + (row * rank + step), (row < rows) & (step < rank), other=0.0)
+        gl.thread_barrier()
+        buffer.store(right.to(gl.bfloat16))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        total = hopper.warpgroup_mma(left.to(gl.bfloat16), buffer.permute((1, 0)), total)
+    return gl.convert_layout(decoding.by_row(total), values.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def _run_tile(
-    source, weights, sizes, result, work,
+    source, weights, sizes, adapter, result, work,
     FORMAT: gl.constexpr, ROWS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr, BATCH: gl.constexpr,
 ):  # fmt: skip
     RESULTS: gl.constexpr = result_layout(ROWS)
@@ -81,7 +108,10 @@ def _run_tile(
             total = decode_loop.multiply(x, columns, rings, first_step, end_step, groups, FORMAT, CODES, BATCH)
     values = gl.convert_layout(decoding.by_row(total), RESULTS, assert_trivial=True)
     values *= gl.convert_layout(x_scale, gl.SliceLayout(1, RESULTS))[:, None]
-    _store(values * (super_scale * (1 / unit(FORMAT)))[None, :], result, column, column < strips * STRIP)
+    values *= (super_scale * (1 / unit(FORMAT)))[None, :]
+    if ROWS > 32:
+        values = _add_low_rank(values, adapter, rows, first_strip * STRIP)
+    _store(values, result, column, column < strips * STRIP)
 
 
 @gluon.jit
@@ -89,6 +119,7 @@ def pipelined_decode_product(
     staged, staged_scales, weights, out, tiles, order, ids, wide_ids, experts, max_tiles, rows_per_pair, expert_words,
     tails_offset, columns_offset, groups, strips, splits, steps_each,
     out_type,  # tiles of more than 32 rows must have 16 bits
+    lows, factor, rank, width,  # [sorted rows, rank] and [experts, rank, width], for those tiles; the rank may be 0
     FORMAT: gl.constexpr, BLOCK_M: gl.constexpr, BAND: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr,
     BATCH: gl.constexpr,
 ):  # fmt: skip
@@ -104,6 +135,7 @@ def pipelined_decode_product(
         (groups, strips, tails_offset, columns_offset),
     )
     weights += expert.to(gl.int64) * expert_words
+    adapter = lows + first_row.to(gl.int64) * rank, factor + expert.to(gl.int64) * rank * width, rank, width
     for HALVED in gl.static_range(1 if BLOCK_M == FEW_ROWS else 2):  # a tile that is half empty runs at half the size
         if BLOCK_M == FEW_ROWS or (2 * rows <= BLOCK_M) == HALVED:
-            _run_tile(source, weights, sizes, result, work, FORMAT, BLOCK_M >> HALVED, PARTS, STAGES, BATCH)
+            _run_tile(source, weights, sizes, adapter, result, work, FORMAT, BLOCK_M >> HALVED, PARTS, STAGES, BATCH)

@@ -15,7 +15,7 @@ from kernels.formats.layout import GROUP, STRIP, WORD_STRIDE, words_per_group
 from kernels.fused_moe.triton import decoding
 from kernels.fused_moe.triton.decoding import WARPS
 from kernels.fused_moe.triton.pairs import read_tile
-from kernels.fused_moe.triton.thin.parts import dot
+from kernels.fused_moe.triton.thin.parts import dot, low_rank_product, open_matrix
 
 
 @triton.jit
@@ -51,7 +51,9 @@ def decode_transposed(
     weights,  # [experts, expert_words]
     out,  # [sorted rows, groups * GROUP]
     exact_out,  # the same in float32, which is filled instead unless it is null
-    tiles, expert_words, tails_offset, columns_offset, groups, strips,
+    lows,  # [sorted rows, rank]; their product with an adapter's factor is added
+    factor,  # [experts, groups * GROUP, rank], where the rank may be 0
+    rank, tiles, expert_words, tails_offset, columns_offset, groups, strips,
     FORMAT: tl.constexpr, BLOCK_M: tl.constexpr, PTX: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = out.dtype.element_ty
@@ -87,10 +89,14 @@ def decode_transposed(
 
     quarters = [(_by_group(totals[i]), _slots_to_rows(weights, i, FORMAT).to(DTYPE)) for i in (0, 1, 2, 3)]
     for group in tl.static_range(4):
-        values = zeros
+        values, channel = zeros, (4 * step + group) * GROUP + tl.arange(0, GROUP)[None, :]
+        if rank > 0:
+            factors = factor + (expert.to(tl.int64) * groups * GROUP + channel) * rank
+            matrix = open_matrix(factors, channel < groups * GROUP, 1, rank, 16)
+            values = low_rank_product(lows + row * rank, (1, 0), live, matrix, rank, DTYPE)
         for i in tl.static_range(4):
             values = dot(quarters[i][0][group], quarters[i][1], values, DTYPE, 2)
-        place = row * (groups * GROUP) + (4 * step + group) * GROUP + tl.arange(0, GROUP)[None, :]
+        place = row * (groups * GROUP) + channel
         if present(exact_out):
             tl.store(exact_out + place, values, live & (4 * step + group < groups))
         else:
@@ -100,10 +106,14 @@ def decode_transposed(
 KERNEL = Kernel(
     decode_transposed,
     arguments=dict(
-        source="*DTYPE%16", weights="*i32%16", out="*DTYPE%16", exact_out="*fp32%16", tiles="*i32%16",
+        source="*DTYPE%16", weights="*i32%16", out="*DTYPE%16", exact_out="*fp32%16", lows="*fp32%16",
+        factor="*fp32%16", rank="i32%8", tiles="*i32%16",
         expert_words="i32%32", tails_offset="i32%32", columns_offset="i32%32", groups="i32", strips="i32",
     ),
-    variants=variants([dict(DTYPE="bf16", BLOCK_M=64, PTX=True, num_warps=4, num_stages=2, only_arch=90)], FORMAT=WEIGHT_ONLY),
+    variants=variants(
+        [dict(FORMAT=format, num_stages=3 if words_per_group(format) <= 8 else 2) for format in WEIGHT_ONLY],
+        [dict(DTYPE="bf16", BLOCK_M=64, PTX=True, num_warps=4, only_arch=90)],
+    ),
     keys=["FORMAT"],
     grid=["max_tiles * CeilDiv(groups, 4)"],
     launch_arguments=["max_tiles"],

@@ -11,7 +11,7 @@ from kernels.fused_moe.triton.thin import parts
 
 @triton.jit
 def add_low_rank(
-    lows,  # [sorted rows, rank]
+    lows, low_splits, low_stride,
     matrices,  # [experts, rank, width], or the last two swapped if TRANSPOSED
     topk_weights,  # [pairs], which multiply the product; or null
     column_factors,  # [experts, width], which first multiply what `out` holds; or null
@@ -36,7 +36,9 @@ def add_low_rank(
     matrix = parts.open_matrix(matrices, stored, rank_stride, rank, BLOCK_K)
     follow_previous_kernel(HOPPER)
     earlier = tl.load(place, live & stored & (adds != 0), other=0.0)
-    total = parts.low_rank_product(lows + row.to(tl.int64) * rank, live, matrix, rank, earlier.dtype)
+    total = parts.low_rank_product(
+        lows + row.to(tl.int64) * rank, (low_splits, low_stride), live, matrix, rank, earlier.dtype
+    )
     if present(topk_weights):
         total *= weight_of(topk_weights, looked_up(order, tl.where(live, row, first_row)), live)
     earlier = earlier.to(tl.float32)
@@ -48,12 +50,12 @@ def add_low_rank(
 _FLOAT32 = variants(DTYPE=["fp32", "fp16", "bf16"], MATRIX=["fp32"])
 _HALVES: list[Variant] = [dict(DTYPE=dtype, MATRIX=dtype) for dtype in ("fp16", "bf16")]
 _FEW = variants([dict(BLOCK_M=16, BLOCK_N=128, BLOCK_K=16, RANK_UNIT=1)], ALIGNED=[True, False])
-_MANY = dict(BLOCK_M=64, BLOCK_N=128, BLOCK_K=16, RANK_UNIT=8, ALIGNED=True)
-_DEEP = dict(BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, RANK_UNIT=8, ALIGNED=True, num_warps=8, num_stages=2)
+_MANY = dict(BLOCK_M=64, BLOCK_N=64, BLOCK_K=16, RANK_UNIT=8, ALIGNED=True)
+_DEEP = dict(BLOCK_M=128, BLOCK_N=128, BLOCK_K=32, RANK_UNIT=8, ALIGNED=True, num_warps=8, num_stages=3)
 KERNEL = Kernel(
     add_low_rank,
     arguments=dict(
-        lows="*fp32%16?", matrices="*MATRIX%16?", topk_weights="*fp32", column_factors="*fp32", out="*DTYPE%16?",
+        **parts.LOWS, matrices="*MATRIX%16?", topk_weights="*fp32", column_factors="*fp32", out="*DTYPE%16?",
         **parts.ROUTING, rank="i32", width="i32%8?", out_stride="i32%8?", adds="i32",
     ),
     variants=[

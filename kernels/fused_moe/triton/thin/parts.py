@@ -8,6 +8,8 @@ from kernels.fused_moe.triton.pairs import looked_up, read_tile
 
 # With null `ids` there is no routing: one tile holds all `tile_rows` tokens, and one matrix serves them.
 ROUTING = dict(order="*i32", tiles="*i32%16", ids="*i32", wide_ids="i32", experts="i32", tile_rows="i32")
+LOWS = dict(lows="*fp32%16?", low_splits="i32", low_stride="i32")  # [low_splits, sorted rows, rank], to be summed
+MAX_LOW_SPLITS = tl.constexpr(8)
 
 
 def grid(columns: str) -> str:
@@ -41,11 +43,14 @@ def dot(a, b, total, LAYER: tl.constexpr, TERMS: tl.constexpr = 1):
     """
     if a.dtype == b.dtype and a.dtype != tl.float32:
         total = tl.dot(a, b, total)
+    elif tl.bfloat16 == LAYER and TERMS == 1:
+        total = tl.dot(a.to(LAYER), b.to(LAYER), total)
     elif tl.bfloat16 == LAYER:
+        part = tl.zeros_like(total)  # the tensor cores truncate, which would bias a long sum of small terms
         for _ in tl.static_range(TERMS - 1):
             term = (a.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-            total, a = tl.dot(term.to(LAYER), b.to(LAYER), total), a - term
-        total = tl.dot(a.to(LAYER), b.to(LAYER), total)
+            part, a = tl.dot(term.to(LAYER), b.to(LAYER), part), a - term
+        total += tl.dot(a.to(LAYER), b.to(LAYER), part)
     else:
         PRECISION: tl.constexpr = "ieee" if tl.float32 == LAYER else "tf32x3"
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
@@ -65,14 +70,24 @@ def open_matrix(columns, stored, rank_stride, rank, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def low_rank_product(lows, live, matrix, rank, LAYER: tl.constexpr):
-    """The rows that start at `lows`, a column of pointers, times an open matrix."""
+def _load_lows(places, mask, splits):
+    count, stride = splits
+    total = tl.load(places, mask, other=0.0)
+    if places.shape[0] <= 16:  # only few rows are split
+        for split in tl.static_range(1, MAX_LOW_SPLITS):
+            total += tl.load(places + split * stride, mask & (split < count), other=0.0)
+    return total
+
+
+@triton.jit
+def low_rank_product(lows, splits, live, matrix, rank, LAYER: tl.constexpr):
+    """The rows that start at `lows`, a column of pointers, times an open matrix. `splits` is a count and a stride."""
     places, stored, rank_stride, right = matrix
     BLOCK_K: tl.constexpr = right.shape[0]
     step, total = tl.arange(0, BLOCK_K), tl.zeros((lows.shape[0], right.shape[1]), tl.float32)
-    total = dot(tl.load(lows + step[None, :], live & (step < rank)[None, :], other=0.0), right, total, LAYER)
+    total = dot(_load_lows(lows + step[None, :], live & (step < rank)[None, :], splits), right, total, LAYER)
     for first in range(BLOCK_K, rank, BLOCK_K):
         inside = step < rank - first
-        left = tl.load(lows + first + step[None, :], live & inside[None, :], other=0.0)
+        left = _load_lows(lows + first + step[None, :], live & inside[None, :], splits)
         total = dot(left, tl.load(places + first * rank_stride, inside[:, None] & stored, other=0.0), total, LAYER)
     return total

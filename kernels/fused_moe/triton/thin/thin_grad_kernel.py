@@ -49,15 +49,19 @@ def thin_grad(
 
 _THIN = variants(
     [
-        *variants([dict(DTYPE="bf16", BLOCK_N=128, BLOCK_K=64, ALIGNED=True)], RANK_UNIT=[8, 1]),
+        *variants([dict(DTYPE="bf16", BLOCK_N=256, BLOCK_K=32, ALIGNED=True)], RANK_UNIT=[8, 1]),
         *variants([dict(BLOCK_N=64, BLOCK_K=32)], DTYPE=["fp32", "fp16"], ALIGNED=[True], RANK_UNIT=[8, 1]),
         *variants([dict(BLOCK_N=64, BLOCK_K=32)], DTYPE=["fp32", "fp16", "bf16"], ALIGNED=[False], RANK_UNIT=[1]),
     ],
     TRANSPOSED=[False, True], BLOCK_M=[16], num_warps=[4], num_stages=[4],
 )  # fmt: skip
 _LARGE = variants(
-    [dict(DTYPE="bf16", BLOCK_N=256, BLOCK_K=64), *variants(DTYPE=["fp32", "fp16"], BLOCK_N=[64], BLOCK_K=[32])],
-    [dict(BLOCK_M=64, ALIGNED=True, RANK_UNIT=8, TRANSPOSED=True, num_warps=4, num_stages=3)],
+    [
+        dict(DTYPE="bf16", BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=3),
+        dict(DTYPE="bf16", BLOCK_M=64, BLOCK_N=256, BLOCK_K=32, num_warps=4, num_stages=4),
+        *variants([dict(BLOCK_M=64, BLOCK_N=64, BLOCK_K=32, num_warps=4, num_stages=3)], DTYPE=["fp32", "fp16"]),
+    ],
+    [dict(ALIGNED=True, RANK_UNIT=8, TRANSPOSED=True)],
 )
 KERNEL = Kernel(
     thin_grad,
