@@ -165,7 +165,8 @@ void FillTheGpu(const MoeInputs& in, const GpuProperties& gpu, Plan& plan) {
     const ExpertWeights& w = in.WeightsOf(product);
     const bool may_split = plan.Decodes(w) && plan.BlockM(in, w) <= 32;
     plan.splits[product] = may_split ? Splits(w, tiles, gpu, forced.splits[product]) : 1;
-    plan.parts[product] = may_split && (plan.splits[product] > 1 || !plan.hopper) ? DType::kFloat32 : in.dtype;
+    const bool summed_again = plan.splits[product] > 1 || plan.AddsAdapters(in);
+    plan.parts[product] = may_split && (summed_again || !plan.hopper) ? DType::kFloat32 : in.dtype;
     plan.staging[product] = StagingFor(in, product, product ? pairs : plan.chunk_tokens, plan, gpu);
   }
   plan.activated_rows = ActivatedRows(in, pairs, plan, gpu);
@@ -194,8 +195,9 @@ Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties&
   plan.spread = plan.hopper && plan.tile_rows == 128 && !plan.Decodes(in.w1) &&
                 RowOf(in.w1.format).operand != Operand8::kFp8e4nv && in.w1.columns >= kLeastColumnsToSpread;
   plan.fold_adapters = CanFoldAdapters(in, plan);
-  // A few programs would take longer over a whole factor than the product does. The gradient wants whole sums.
-  if (plan.tile_rows <= 32 && plan.chunk_tokens * in.top_k <= 2 * gpu.multiprocessors && !out.preactivation) {
+  // A few programs would take longer over a whole factor than a quantised product does. The gradient wants whole sums.
+  if (plan.Decodes(in.w1) && plan.tile_rows <= 32 &&
+      plan.chunk_tokens * in.top_k * kMaxLowSplits <= 2 * gpu.multiprocessors && !out.preactivation) {
     plan.low_splits = kMaxLowSplits;
   }
   FillTheGpu(in, gpu, plan);

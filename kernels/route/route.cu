@@ -9,14 +9,14 @@ namespace {
 
 constexpr int kTokensPerBlock = 4;
 
-__device__ float SumParts(const RouteArgs& args, int64_t place) {
+// Only small batches have parts.
+__device__ float SumParts(const RouteArgs& args, int place) {
+  const int stride = args.tokens * args.experts, last = args.parts.count - 1;
   float parts[LogitParts::kMost], sum = 0;
 #pragma unroll
-  for (int i = 0; i < LogitParts::kMost; ++i) {
-    parts[i] = i < args.parts.count ? args.parts.values[i * args.tokens * args.experts + place] : 0.0f;
-  }
+  for (int i = 0; i < LogitParts::kMost; ++i) parts[i] = __ldcg(args.parts.values + (min(i, last) * stride + place));
 #pragma unroll
-  for (const float part : parts) sum += part;
+  for (int i = 0; i < LogitParts::kMost; ++i) sum += i <= last ? parts[i] : 0.0f;
   return sum;
 }
 
@@ -66,9 +66,12 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) RouteKernel(const 
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarpSize + lane;
     const int64_t place = token * args.experts + expert;
-    logits[i] = expert >= args.experts ? -INFINITY
-                : kSumsParts           ? SumParts(args, place)
-                                       : LoadLogit(args.logits, args.dtype, place);
+    if constexpr (kSumsParts) {
+      logits[i] = SumParts(args, place - expert + min(expert, args.experts - 1));  // with no branch, all loads overlap
+      if (expert >= args.experts) logits[i] = -INFINITY;
+    } else {
+      logits[i] = expert < args.experts ? LoadLogit(args.logits, args.dtype, place) : -INFINITY;
+    }
     biases[i] = expert < args.experts && args.bias ? args.bias[expert] : 0.0f;
     largest = fmaxf(largest, logits[i]);
   }

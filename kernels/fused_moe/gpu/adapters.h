@@ -47,7 +47,7 @@ struct Adapters {
     const int64_t depth = backward ? in.WeightsOf(product).columns : in.WeightsOf(product).rows;
     Shrink::Launch(
         device,
-        {in.dtype, DType::kFloat32, /*terms=*/1, backward, aligned, vectors ? 8 : 1, aligned ? ShrinkTile() : 16},
+        {in.dtype, DType::kFloat32, /*router=*/false, backward, aligned, vectors ? 8 : 1, aligned ? ShrinkTile() : 16},
         {.source = source.values,
          .matrices = backward ? b : a,
          .out = lows,
@@ -92,8 +92,6 @@ struct Adapters {
   void AddAndActivate(void* sums, const float* lows, bool keeps, void* hidden) const {
     Adapt::Launch(device, {in.dtype, plan.aligned, ManyRows() && in.dtype != DType::kFloat32 ? 64 : 16},
                   {.lows = lows,
-                   .low_splits = Splits(in.w1.rows),
-                   .low_stride = SplitStride(0),
                    .matrices = in.adapters[0].b,
                    .sums = sums,
                    .hidden = hidden,
@@ -118,10 +116,10 @@ struct Adapters {
     const bool backward = pass == Pass::kBackward;
     const int64_t width = backward ? in.WeightsOf(product).rows : in.WeightsOf(product).columns;
     const int tile = ManyRows() && rank % 8 == 0 && IsAligned(lows) ? 64 : 16;
-    AddLowRank::Launch(device, {sums.dtype, DType::kFloat32, backward, plan.aligned && IsAligned(lows), tile},
+    AddLowRank::Launch(device, {in.dtype, sums.dtype, DType::kFloat32, backward, plan.aligned && IsAligned(lows), tile},
                        {.lows = lows,
-                        .low_splits = Splits(in.WeightsOf(product).rows),
-                        .low_stride = SplitStride(product),
+                        .splits = CeilDiv(in.WeightsOf(product).rows, SplitDepth(in.WeightsOf(product).rows)),
+                        .split_stride = SplitStride(product),
                         .matrices = backward ? a : b,
                         .topk_weights = topk_weights,
                         .column_factors = backward && product ? in.smooth_scale : nullptr,
@@ -159,13 +157,12 @@ struct Adapters {
   static bool IsAligned(const float* lows) { return reinterpret_cast<uintptr_t>(lows) % 16 == 0; }
 
   int64_t SplitDepth(int64_t depth) const { return RoundUp(CeilDiv(depth, plan.low_splits), kStepRows); }
-  int64_t Splits(int64_t depth) const { return CeilDiv(depth, SplitDepth(depth)); }
   int64_t SplitStride(int product) const { return plan.low_splits > 1 ? in.pairs() * in.adapters[product].rank : 0; }
 
   // Larger tiles read a factor less often, and smaller ones fill the GPU.
   int ShrinkTile() const {
     const int64_t multiprocessors = PropertiesOf(device).multiprocessors;
-    return !ManyRows() ? 16 : plan.tile_rows == 128 && in.pairs() >= 2 * 128 * multiprocessors ? 128 : 64;
+    return !ManyRows() ? 8 : plan.tile_rows == 128 && in.pairs() >= 2 * 128 * multiprocessors ? 128 : 64;
   }
 
   bool ManyRows() const { return plan.aligned && plan.tile_rows >= 64; }

@@ -28,7 +28,7 @@ void Sum(const float* parts, int64_t count, int64_t size, void* out, DType dtype
 void GradientOfTokens(const RouterInputs& in, const RouterGradients& gradients, const Device& device) {
   const bool aligned = IsAligned(in, gradients.logits_grad), large = aligned && in.experts % 8 == 0 && in.tokens > 64;
   const int tile = !large ? 16 : in.dtype == DType::kBFloat16 && in.experts > 32 ? 128 : 64;
-  AddLowRank::Launch(device, {in.dtype, in.weight_dtype, /*transposed=*/true, aligned, tile},
+  AddLowRank::Launch(device, {in.dtype, in.dtype, in.weight_dtype, /*transposed=*/true, aligned, tile},
                      {.lows = gradients.logits_grad,
                       .matrices = in.weight,
                       .out = gradients.x,
@@ -72,7 +72,8 @@ void Logits(const RouterInputs& in, float* logits, const Device& device) {
       RoundUp(CeilDiv(in.hidden, PartsFor(in.hidden, programs(tile), 2 * multiprocessors)), kLeastPartLength);
   const int64_t parts = CeilDiv(in.hidden, depth), size = in.tokens * in.experts;
   float* const out = parts > 1 ? device.Scratch<float>(parts * size) : logits;
-  Shrink::Launch(device, {in.dtype, in.weight_dtype, /*terms=*/3, /*transposed=*/false, aligned, vectors ? 8 : 1, tile},
+  Shrink::Launch(device,
+                 {in.dtype, in.weight_dtype, /*router=*/true, /*transposed=*/false, aligned, vectors ? 8 : 1, tile},
                  {.source = in.x,
                   .matrices = in.weight,
                   .bias = in.bias,

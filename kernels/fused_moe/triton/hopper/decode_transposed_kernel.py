@@ -93,7 +93,7 @@ def decode_transposed(
         if rank > 0:
             factors = factor + (expert.to(tl.int64) * groups * GROUP + channel) * rank
             matrix = open_matrix(factors, channel < groups * GROUP, 1, rank, 16)
-            values = low_rank_product(lows + row * rank, (1, 0), live, matrix, rank, DTYPE)
+            values = low_rank_product(lows + row * rank, live, matrix, rank, DTYPE)
         for i in tl.static_range(4):
             values = dot(quarters[i][0][group], quarters[i][1], values, DTYPE, 2)
         place = row * (groups * GROUP) + channel

@@ -11,7 +11,7 @@ from kernels.fused_moe.triton.thin import parts
 
 @triton.jit
 def adapt(
-    lows, low_splits, low_stride,
+    lows,  # [sorted rows, rank]
     matrices,  # [experts, rank, width, or twice that if gated]
     sums,  # [sorted rows, as matrices]; it is updated if `keeps`
     hidden,  # [sorted rows, width]
@@ -31,10 +31,10 @@ def adapt(
     for_gate = parts.open_matrix(matrices, stored, columns, rank, 16)
     for_up = parts.open_matrix(matrices + width, stored & (gated != 0), columns, rank, 16)
     follow_previous_kernel(HOPPER)
-    live, splits = exists & stored, (low_splits, low_stride)
+    live = exists & stored
     gate, up = tl.load(sums, live, other=0.0), tl.load(sums + width, live & (gated != 0), other=0.0)
-    gate += parts.low_rank_product(lows, splits, exists, for_gate, rank, LAYER)
-    up += parts.low_rank_product(lows, splits, exists, for_up, rank, LAYER)
+    gate += parts.low_rank_product(lows, exists, for_gate, rank, LAYER)
+    up += parts.low_rank_product(lows, exists, for_up, rank, LAYER)
     if keeps:
         tl.store(sums, gate, live)
         tl.store(sums + width, up, live & (gated != 0))
@@ -45,7 +45,7 @@ def adapt(
 KERNEL = Kernel(
     adapt,
     arguments=dict(
-        **parts.LOWS, matrices="*fp32%16?", sums="*DTYPE%16?", hidden="*DTYPE%16", **parts.ROUTING, rank="i32",
+        lows="*fp32%16?", matrices="*fp32%16?", sums="*DTYPE%16?", hidden="*DTYPE%16", **parts.ROUTING, rank="i32",
         keeps="i32", width="i32%8?", gated="i32", **ARGUMENTS,
     ),
     variants=[

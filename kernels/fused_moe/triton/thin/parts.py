@@ -8,7 +8,6 @@ from kernels.fused_moe.triton.pairs import looked_up, read_tile
 
 # With null `ids` there is no routing: one tile holds all `tile_rows` tokens, and one matrix serves them.
 ROUTING = dict(order="*i32", tiles="*i32%16", ids="*i32", wide_ids="i32", experts="i32", tile_rows="i32")
-LOWS = dict(lows="*fp32%16?", low_splits="i32", low_stride="i32")  # [low_splits, sorted rows, rank], to be summed
 MAX_LOW_SPLITS = tl.constexpr(8)
 
 
@@ -43,14 +42,13 @@ def dot(a, b, total, LAYER: tl.constexpr, TERMS: tl.constexpr = 1):
     """
     if a.dtype == b.dtype and a.dtype != tl.float32:
         total = tl.dot(a, b, total)
-    elif tl.bfloat16 == LAYER and TERMS == 1:
-        total = tl.dot(a.to(LAYER), b.to(LAYER), total)
     elif tl.bfloat16 == LAYER:
-        part = tl.zeros_like(total)  # the tensor cores truncate, which would bias a long sum of small terms
+        part = tl.zeros_like(total) if TERMS == 3 else total  # the tensor cores truncate, which biases a long sum
         for _ in tl.static_range(TERMS - 1):
             term = (a.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
             part, a = tl.dot(term.to(LAYER), b.to(LAYER), part), a - term
-        total += tl.dot(a.to(LAYER), b.to(LAYER), part)
+        part = tl.dot(a.to(LAYER), b.to(LAYER), part)
+        total = total + part if TERMS == 3 else part
     else:
         PRECISION: tl.constexpr = "ieee" if tl.float32 == LAYER else "tf32x3"
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
@@ -70,24 +68,25 @@ def open_matrix(columns, stored, rank_stride, rank, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _load_lows(places, mask, splits):
-    count, stride = splits
+def _load_lows(places, mask, splits, stride):
     total = tl.load(places, mask, other=0.0)
-    if places.shape[0] <= 16:  # only few rows are split
+    if places.shape[0] <= 16 and splits > 1:  # only few rows are split
         for split in tl.static_range(1, MAX_LOW_SPLITS):
-            total += tl.load(places + split * stride, mask & (split < count), other=0.0)
+            total += tl.load(places + split * stride, mask & (split < splits), other=0.0)
     return total
 
 
 @triton.jit
-def low_rank_product(lows, splits, live, matrix, rank, LAYER: tl.constexpr):
-    """The rows that start at `lows`, a column of pointers, times an open matrix. `splits` is a count and a stride."""
+def low_rank_product(lows, live, matrix, rank, LAYER: tl.constexpr, splits=1, split_stride=0):
+    """The rows that start at `lows`, a column of pointers, times an open matrix."""
     places, stored, rank_stride, right = matrix
     BLOCK_K: tl.constexpr = right.shape[0]
     step, total = tl.arange(0, BLOCK_K), tl.zeros((lows.shape[0], right.shape[1]), tl.float32)
-    total = dot(_load_lows(lows + step[None, :], live & (step < rank)[None, :], splits), right, total, LAYER)
+    total = dot(
+        _load_lows(lows + step[None, :], live & (step < rank)[None, :], splits, split_stride), right, total, LAYER
+    )
     for first in range(BLOCK_K, rank, BLOCK_K):
         inside = step < rank - first
-        left = _load_lows(lows + first + step[None, :], live & inside[None, :], splits)
+        left = _load_lows(lows + first + step[None, :], live & inside[None, :], splits, split_stride)
         total = dot(left, tl.load(places + first * rank_stride, inside[:, None] & stored, other=0.0), total, LAYER)
     return total

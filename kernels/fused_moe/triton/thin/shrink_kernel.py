@@ -19,7 +19,7 @@ def shrink(
     order, tiles, ids, wide_ids, experts, tile_rows, top_k, depth, rank, scale,
     split_depth, split_stride,
     early,  # the inputs are older than the previous kernel, so this runs beside it, and so may the next one's start
-    TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, TERMS: tl.constexpr, BLOCK_M: tl.constexpr,
+    ROUTER: tl.constexpr, TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, TERMS: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     if early == 0:
@@ -55,7 +55,7 @@ def shrink(
     place, stored = row * rank + column[None, :], (row < rows) & (column < rank)[None, :]
     follow_previous_kernel(HOPPER)
     tl.store(out + start + place, values, stored)
-    if TERMS == 1 and present(rounded_out):
+    if not ROUTER and present(rounded_out):
         tl.store(rounded_out + start + place, values, stored)
 
 
@@ -80,11 +80,14 @@ _ROUTERS = [
     *variants(_HALVES, [_tile(128, 128, 64, 4, 3)], RANK_UNIT=[8]),
 ]
 _FORMS: list[Variant] = [*variants(TRANSPOSED=[False], RANK_UNIT=[8, 1]), dict(TRANSPOSED=True, RANK_UNIT=1)]
+# Few rows have too few sums for a factor's roundings to even out, so they take it in two terms.
+_FEW_ROWS, _MANY_ROWS = (
+    _tile(8, 16, 64, 4, 4, sliced=True),
+    [_tile(64, 16, 64, 4, 3, sliced=True), _tile(128, 16, 64, 4, 3)],
+)
 _ADAPTERS = [
-    *_variants(
-        _FLOAT32, [_tile(16, 16, 64, 4, 3, True), _tile(64, 16, 64, 4, 3, True), _tile(128, 16, 64, 4, 3)], _FORMS
-    ),
-    *variants(_FLOAT32, [_SCALAR], TRANSPOSED=[False, True]),
+    *_variants(_FLOAT32, [{**_FEW_ROWS, "TERMS": 2}, *variants(_MANY_ROWS, TERMS=[1])], _FORMS),
+    *variants(_FLOAT32, [_SCALAR], TRANSPOSED=[False, True], TERMS=[2]),
 ]
 KERNEL = Kernel(
     shrink,
@@ -93,8 +96,8 @@ KERNEL = Kernel(
         top_k="i32", depth="i32%8?", rank="i32", scale="fp32", split_depth="i32%8?", split_stride="i64",
         early="i32",
     ),
-    variants=[*variants(_ROUTERS, TRANSPOSED=[False], TERMS=[3]), *variants(_ADAPTERS, TERMS=[1])],
-    keys=["DTYPE", "MATRIX", "TERMS", "TRANSPOSED", "ALIGNED", "RANK_UNIT", "BLOCK_M"],
+    variants=[*variants(_ROUTERS, TRANSPOSED=[False], TERMS=[3], ROUTER=[True]), *variants(_ADAPTERS, ROUTER=[False])],
+    keys=["DTYPE", "MATRIX", "ROUTER", "TRANSPOSED", "ALIGNED", "RANK_UNIT", "BLOCK_M"],
     grid=[parts.grid("rank"), "CeilDiv(depth, split_depth)"],
     launch_arguments=["max_tiles"],
 )  # fmt: skip
