@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON that `python -m benchmarks gpu_layer gpu_block gpu_sonic` wrote."""
+"""Draws the README's chart from the JSON that `python -m benchmarks gpu_layer gpu_block gpu_sonic gpu_formats` wrote."""
 
 import argparse
 import json
@@ -7,8 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-SHAPE = "ERNIE-21B"
-CASES = {
+ERNIE_CASES = {
     "wint2, 1": "2-bit, 1 token",
     "wint2, 16": "2-bit, 16 tokens",
     "wint2, 128": "2-bit, 128 tokens",
@@ -19,20 +18,29 @@ CASES = {
     "wint2, 1, whole block": "whole block, 2-bit, 1 token",
     "bf16, 1, whole block": "whole block, bfloat16, 1 token",
 }
-SUITES = ("gpu_layer", "gpu_block", "gpu_sonic")
-PEERS = {"grouped_mm": "torch._grouped_mm", "Humming int2": "Humming's two bare products"}
+WEAKEST_CASES = {
+    "DeepSeek-V3, fp8_block, 1": "DeepSeek-V3, block fp8, 1 token",
+    "128 of 4096 x 512, bf16, 32768, with router and backward": "narrow experts, 32768 tokens, training",
+}
+CASES = {f"ERNIE-21B, {case}": label for case, label in ERNIE_CASES.items()} | WEAKEST_CASES
+SUITES = ("gpu_layer", "gpu_block", "gpu_sonic", "gpu_formats")
+PEERS = {
+    "grouped_mm": "torch._grouped_mm",
+    **dict.fromkeys(("Humming int2", "Humming fp8_block"), "Humming's two bare products"),
+}
 SERIES = {"paddle_moe_ops": "#1f5fbf", "fastest peer run": "#e08a1e", "limit (one read, or cuBLAS)": "#b4b8bf"}
 BAR = 0.27
 
 
 def draw(report: dict[str, Any]) -> Figure:
-    rows = {row["case"]: row for row in report["rows"] if row["suite"] in SUITES}
-    if missing := [case for case in CASES if f"{SHAPE}, {case}" not in rows]:
-        raise ValueError(f"the report has no row '{SHAPE}, {missing[0]}'; run the suites {', '.join(SUITES)}")
-    figure = Figure(figsize=(8.6, 7), layout="constrained")
+    # gpu_formats repeats some of gpu_layer's cases, without their peers.
+    rows = {row["case"]: row for suite in SUITES[::-1] for row in report["rows"] if row["suite"] == suite}
+    if missing := [case for case in CASES if case not in rows]:
+        raise ValueError(f"the report has no row '{missing[0]}'; run the suites {', '.join(SUITES)}")
+    figure = Figure(figsize=(9, 8), layout="constrained")
     axes, longest = figure.subplots(), 1.0
     for place, case in enumerate(CASES):
-        row = rows[f"{SHAPE}, {case}"]
+        row = rows[case]
         peers = row.get("peers") or {"no peer was run": 0}
         peer = min(peers, key=peers.get)
         times, notes = (row["us"], peers[peer], row["limit_us"]), ("", PEERS.get(peer, peer), "")
@@ -42,7 +50,7 @@ def draw(report: dict[str, Any]) -> Figure:
             longest = max(longest, us / row["us"])
     axes.set_yticks(range(len(CASES)), list(CASES.values()))
     axes.set(xlim=(0, longest + 1.1), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
-    axes.set_title(f"One {SHAPE} layer with its routing, on an {report['gpu']}", loc="left")
+    axes.set_title(f"One ERNIE-21B layer, then our weakest two cases ({report['gpu']})", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(SERIES), frameon=False)
     return figure

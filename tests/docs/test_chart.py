@@ -2,12 +2,12 @@
 
 import pytest
 
-from benchmarks.chart import CASES, SHAPE, draw
+from benchmarks.chart import CASES, draw
 
 
 def report(cases):
     times = {"us": 20.0, "limit_us": 10.0, "peers": {"grouped_mm": 150.0, "vLLM": 50.0}}
-    return {"gpu": "H100", "rows": [{"suite": "gpu_layer", "case": f"{SHAPE}, {case}", **times} for case in cases]}
+    return {"gpu": "H100", "rows": [{"suite": "gpu_layer", "case": case, **times} for case in cases]}
 
 
 def test_bars_are_ours_the_fastest_peer_and_the_limit():

@@ -1,6 +1,9 @@
 """The GPU's launch plan, which every build can make."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -55,6 +58,14 @@ def test_hopper_decodes_for_the_gradient_of_few_bfloat16_rows():
     calls = [(90, 1024, "bfloat16"), (90, 8192, "bfloat16"), (90, 1024, "float16"), (80, 1024, "bfloat16")]
     plans = [plan_for(arch, IDS["Wint2"], tokens, *ERNIE, dtype, backward=True) for arch, tokens, dtype in calls]
     assert [(plan["decode"], plan["tile_rows"]) for plan in plans] == [(1, 64), (0, 128), (0, 128), (0, 128)]
+
+
+def test_a_variable_keeps_fp8_blocks_activations_exact():
+    script = (
+        f"from tests.support.hooks import plan_for; print(plan_for(90, {IDS['Fp8Blocks']}, 8192, *{ERNIE})['blocks'])"
+    )
+    environment = os.environ | {"PADDLE_MOE_OPS_EXACT_FP8_BLOCK": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == ["0"]
 
 
 def test_a_forced_plan_holds_where_the_inputs_allow():
