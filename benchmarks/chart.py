@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON that `python -m benchmarks gpu_layer gpu_block gpu_sonic gpu_formats` wrote."""
+"""Draws the README's chart from the JSON that `python -m benchmarks` wrote on a GPU."""
 
 import argparse
 import json

@@ -14,8 +14,7 @@ constexpr int kMaxSplits = 4;     // MAX_SPLITS in epilogue.py
 constexpr int kMaxLowSplits = 8;  // MAX_LOW_SPLITS in thin/parts.py
 constexpr int kColumns = 128;     // of one program with few rows
 // An expert's mean rows, beyond which one expansion through memory costs less than unpacking for each tile.
-constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100;
-constexpr double kMostRowsToDecodeBackward = 176;
+constexpr double kMostRowsToDecode = 176, kMostRowsToDecodeOnHopper = 1100, kMostRowsToDecodeBackward = 176;
 constexpr int kBackwardDecodingRows = 64;            // BLOCK_M in decode_transposed_kernel.py
 constexpr double kMostRowsInSmallTiles = 42;         // decoding a tile of 32 rows and a short one beats a tile of 64
 constexpr double kMostSharedRowsInSmallTiles = 256;  // in large ones, it would keep a few multiprocessors for long

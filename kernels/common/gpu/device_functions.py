@@ -10,6 +10,7 @@ def follow_previous_kernel(HOPPER: tl.constexpr):
     """Wait for the stream's previous kernel, then let the next one start. Every program must, before it writes.
 
     As all our kernels do this, a kernel that follows one of ours may read anything older than that one beforehand.
+    After an `early` shrink_kernel.py, it may read only what that one could.
     """
     if HOPPER:
         gdc_wait()

@@ -68,8 +68,9 @@ _WEIGHTS = f"OPERAND[1, 256 if TRANSPOSED else 64, ({_BLOCK_K}) if TRANSPOSED el
 KERNEL = Kernel(
     product,
     arguments=dict(
-        source="*OPERAND%16", source_map=_ROWS, row_scales="*fp32", w="*OPERAND%16?", w_map=_WEIGHTS, w_scales="*fp32%16",
-        out="*DTYPE%16", out_map="DTYPE[1, 1, 64, 128]", exact_out="*fp32%16", topk_weights="*fp32", order="*i32",
+        source="*OPERAND%16", source_map=_ROWS, row_scales="*fp32", w="*OPERAND%16?", w_map=_WEIGHTS,
+        w_scales="*fp32%16", out="*DTYPE%16", out_map="DTYPE[1, 1, 64, 128]", exact_out="*fp32%16",
+        topk_weights="*fp32", order="*i32",
         tiles="*i32%16", tile_starts="*i32", counter="*i32", ids="*i32", wide_ids="i32", experts="i32",
         first_expert="i32", end_expert="i32", pairs="i32", expert_stride="i64%64?", depth="i32%8?", width="i32%8?",
         lows_map=_ROWS, factor_map=_WEIGHTS, low_steps="i32",

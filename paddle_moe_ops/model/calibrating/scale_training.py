@@ -41,10 +41,10 @@ class _Scales:
         self._moments, self._steps = np.zeros((2, *self._values.shape), np.float32), 0
 
     def step(self, rate: float, tokens: int) -> None:
-        gradient = host.as_array(self.logs.grad).copy()
-        self.logs.clear_grad()
+        gradient = host.as_array(self.logs.grad)
         # A few windows, chats above all, have many times the usual gradient, and would drown the others.
         gradient = gradient / (np.abs(gradient).mean() or 1) * tokens**0.5
+        self.logs.clear_grad()
         self._steps += 1
         for moment, decay, value in zip(self._moments, DECAYS, (gradient, gradient**2), strict=True):
             moment += (value - moment) * ((1 - decay) / (1 - decay**self._steps))

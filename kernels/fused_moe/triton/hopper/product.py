@@ -90,7 +90,8 @@ def _store(problem, tile, HALF: gl.constexpr, held, part, staging):
 @gluon.jit
 def large_product(
     source_map, row_scales, w_map, w_scales, out_map, topk_weights, order, tiles, tile_starts, counter, first_expert,
-    end_expert, expert_stride, depth, width, lows_map, factor_map, low_steps, TRANSPOSED: gl.constexpr, BAND: gl.constexpr,
+    end_expert, expert_stride, depth, width, lows_map, factor_map, low_steps, TRANSPOSED: gl.constexpr,
+    BAND: gl.constexpr,
 ):  # fmt: skip
     first_tile, tile_count = tile_range(tile_starts, first_expert, end_expert, 0)
     blocks, steps = gl.cdiv(width, BLOCK_N), gl.cdiv(depth, source_map.block_shape[3]) + low_steps

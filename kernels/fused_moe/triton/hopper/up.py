@@ -136,6 +136,7 @@ def large_up(
     finishing = (x_scales, w_scales, expert_stride, bias, (activation, parameter_a, parameter_b))
     outputs = (preactivation, (kept_gate_map, kept_up_map), hidden_map)
     pipeline.run(
-        describe, _load, _finish, _store, (schedule, inputs, finishing, outputs, GATED, (lows_map, factor_map, low_steps)),
-        tile_count * blocks, counter, w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
+        describe, _load, _finish, _store,
+        (schedule, inputs, finishing, outputs, GATED, (lows_map, factor_map, low_steps)), tile_count * blocks, counter,
+        w_map.dtype, hidden_map.dtype, FLIP_LEFT=False, FLIP_RIGHT=EIGHT_BITS, GATHER=True,
     )  # fmt: skip

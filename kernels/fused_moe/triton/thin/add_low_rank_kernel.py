@@ -18,8 +18,8 @@ def add_low_rank(
     column_factors,  # [experts, width], which first multiply what `out` holds; or null
     out,  # [sorted rows, out_stride]; it is only written unless `adds`
     order, tiles, ids, wide_ids, experts, tile_rows, rank, width, out_stride, adds,
-    DTYPE: tl.constexpr, TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, HOPPER: tl.constexpr,
+    DTYPE: tl.constexpr, TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     LAYER: tl.constexpr = tl.dtype(DTYPE)
     rank = rank // RANK_UNIT * RANK_UNIT  # that tells of its alignment

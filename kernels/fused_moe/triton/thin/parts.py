@@ -38,7 +38,7 @@ def source_rows(order, row, top_k):
 def dot(a, b, total, LAYER: tl.constexpr, TERMS: tl.constexpr = 1):
     """In a bfloat16 layer, `b` is rounded to it and `a` is cut into TERMS of it, of which three are exact.
 
-    In the others it is as exact as float32. Only a float32 layer goes without the tensor cores, as in its other products.
+    In the others it is as exact as float32. Only a float32 layer goes without the tensor cores.
     """
     if a.dtype == b.dtype and a.dtype != tl.float32:
         total = tl.dot(a, b, total)

@@ -17,7 +17,7 @@ def shrink(
     out,  # [splits, sorted rows, rank]
     rounded_out,  # the same in the source's dtype, or null
     order, tiles, ids, wide_ids, experts, tile_rows, top_k, depth, rank, scale,
-    split_depth, split_stride,
+    split_depth, split_stride,  # of the parts in which the sums are left
     early,  # the inputs are older than the previous kernel, so this runs beside it, and so may the next one's start
     ROUTER: tl.constexpr, TRANSPOSED: tl.constexpr, RANK_UNIT: tl.constexpr, TERMS: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, HOPPER: tl.constexpr,
@@ -81,20 +81,18 @@ _ROUTERS = [
 ]
 _FORMS: list[Variant] = [*variants(TRANSPOSED=[False], RANK_UNIT=[8, 1]), dict(TRANSPOSED=True, RANK_UNIT=1)]
 # Few rows have too few sums for a factor's roundings to even out, so they take it in two terms.
-_FEW_ROWS, _MANY_ROWS = (
-    _tile(8, 16, 64, 4, 4, sliced=True),
-    [_tile(64, 16, 64, 4, 3, sliced=True), _tile(128, 16, 64, 4, 3)],
-)
+_FEW_ROWS = {**_tile(8, 16, 64, 4, 4, sliced=True), "TERMS": 2}
+_MANY_ROWS = variants([_tile(64, 16, 64, 4, 3, sliced=True), _tile(128, 16, 64, 4, 3)], TERMS=[1])
 _ADAPTERS = [
-    *_variants(_FLOAT32, [{**_FEW_ROWS, "TERMS": 2}, *variants(_MANY_ROWS, TERMS=[1])], _FORMS),
+    *_variants(_FLOAT32, [_FEW_ROWS, *_MANY_ROWS], _FORMS),
     *variants(_FLOAT32, [_SCALAR], TRANSPOSED=[False, True], TERMS=[2]),
 ]
 KERNEL = Kernel(
     shrink,
     arguments=dict(
-        source="*DTYPE%16?", matrices="*MATRIX%16?", bias="*MATRIX", out="*fp32%16?", rounded_out="*DTYPE%16?", **parts.ROUTING,
-        top_k="i32", depth="i32%8?", rank="i32", scale="fp32", split_depth="i32%8?", split_stride="i64",
-        early="i32",
+        source="*DTYPE%16?", matrices="*MATRIX%16?", bias="*MATRIX", out="*fp32%16?", rounded_out="*DTYPE%16?",
+        **parts.ROUTING, top_k="i32", depth="i32%8?", rank="i32", scale="fp32", split_depth="i32%8?",
+        split_stride="i64", early="i32",
     ),
     variants=[*variants(_ROUTERS, TRANSPOSED=[False], TERMS=[3], ROUTER=[True]), *variants(_ADAPTERS, ROUTER=[False])],
     keys=["DTYPE", "MATRIX", "ROUTER", "TRANSPOSED", "ALIGNED", "RANK_UNIT", "BLOCK_M"],
