@@ -9,7 +9,6 @@ import numpy as np
 from paddle_moe_ops.checkpoint.matrices import finite_array, float_type
 from paddle_moe_ops.checkpoint.tensor_file import TensorFile
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.quantizing import Inputs
 
 
 class CalibrationFile:
@@ -34,9 +33,9 @@ class CalibrationFile:
     def digest(self, layer: int, earlier: Sequence[str]) -> str:
         return self._digests[layer]
 
-    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:
+    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
         entry = self._entries[layer]
-        return Inputs(entry.array().view(float_type(entry)))
+        return entry.array().view(float_type(entry))
 
     def trained_scales(self, converted: Callable[[int, type[MoE]], MoE]) -> dict[tuple[int, str], np.ndarray]:
         return {}  # that would take a text, and the whole model

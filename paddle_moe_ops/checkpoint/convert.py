@@ -31,7 +31,6 @@ from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.checkpoint.tensor_file import Entry, TensorFile
 from paddle_moe_ops.formats import FORMATS
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.quantizing import Inputs
 
 
 class Calibration(Protocol):
@@ -43,7 +42,7 @@ class Calibration(Protocol):
     def digest(self, layer: int, earlier: Sequence[str]) -> str:
         """Stands for all that decides the layer's states. `earlier` stands for the shards before it, as converted."""
 
-    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:
+    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
         """[tokens, H]. `converted` loads an earlier layer's block, as the new checkpoint has it."""
 
     def trained_scales(self, converted: Callable[[int, type[MoE]], MoE]) -> Mapping[tuple[int, str], np.ndarray]:

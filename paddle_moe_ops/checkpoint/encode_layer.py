@@ -13,14 +13,14 @@ from paddle_moe_ops.checkpoint.projections import packed_name
 from paddle_moe_ops.checkpoint.stored_layer import StoredLayer
 from paddle_moe_ops.nn import MoE
 from paddle_moe_ops.nn.encoding import EncodingOptions
-from paddle_moe_ops.nn.quantizing import SHARED, Inputs, adopt_quantized, quantize_experts
+from paddle_moe_ops.nn.quantizing import SHARED, adopt_quantized, quantize_experts
 
 PROBE_TOKENS = 128
 
 
 @paddle.no_grad()
 def encode_layer(
-    stored: StoredLayer, formats: Mapping[str, str], options: EncodingOptions, inputs: Inputs | None
+    stored: StoredLayer, formats: Mapping[str, str], options: EncodingOptions, inputs: np.ndarray | None
 ) -> tuple[dict[str, np.ndarray], float]:
     """The packed tensors of the weights that `formats` names, and the relative error of the experts' output.
 
@@ -52,12 +52,10 @@ def _by_expert(packed: Mapping[str, Any], stem: str) -> dict[str, np.ndarray]:
     }
 
 
-def _probe(layer: MoE, inputs: Inputs | None, dtype: str) -> paddle.Tensor:
+def _probe(layer: MoE, states: np.ndarray | None, dtype: str) -> paddle.Tensor:
     """Tokens from all over the calibration states, or else random ones."""
-    if inputs is None:
+    if states is None:
         states = np.random.default_rng(0).standard_normal((PROBE_TOKENS, layer.hidden_size), np.float32)
-    else:
-        states = host.as_array(inputs.states)
     rows = np.unique(np.linspace(0, len(states) - 1, PROBE_TOKENS + 2).astype(int)[1:-1])
     return host.as_tensor(states[rows].astype(host.numpy_type(dtype)), paddle.get_device())
 

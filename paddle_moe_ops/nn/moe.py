@@ -20,7 +20,7 @@ from paddle_moe_ops.nn.experts import Sharding
 from paddle_moe_ops.nn.lora import TunableExperts
 from paddle_moe_ops.nn.matrices import Weight
 from paddle_moe_ops.nn.parts import Router, SharedExpert, create_matrix
-from paddle_moe_ops.nn.quantizing import Inputs, adopt_quantized, quantize_experts, wanted_formats
+from paddle_moe_ops.nn.quantizing import adopt_quantized, quantize_experts, wanted_formats
 from paddle_moe_ops.nn.state import KEYS, SHARED_MATRICES, stand_ins
 from paddle_moe_ops.nn.stored import require_like
 from paddle_moe_ops.ops.activations import Activation
@@ -224,8 +224,7 @@ class MoE(ChecksLoads, TunableExperts):
             raise ValueError("a sharded layer is quantised only in expert mode with no calibration; quantise it first")
         formats, options = wanted_formats(self, format, shared), EncodingOptions("natural", group_size, zero_point)
         options.check(formats.values())
-        inputs = None if calibration is None else Inputs(calibration)
-        adopt_quantized(self, quantize_experts(self, formats, inputs, options))
+        adopt_quantized(self, quantize_experts(self, formats, calibration, options))
         return self
 
     def choose_experts(self, logits: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:

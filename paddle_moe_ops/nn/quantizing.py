@@ -1,7 +1,7 @@
 """Quantises a layer's routed experts or its shared one, plainly or to suit a sample of its inputs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -25,14 +25,6 @@ SHARED = "shared."  # starts the names of the shared expert's matrices
 AnyExperts: TypeAlias = Experts | SharedExpert
 
 
-class Inputs(NamedTuple):
-    """A sample of a layer's inputs, [..., H]."""
-
-    states: host.Array
-    # The same tokens' states where no earlier layer is quantised. The layer is then fitted to undo their drift.
-    original: np.ndarray | None = None
-
-
 def wanted_formats(layer: Experts, format: Any, shared: bool | str) -> dict[str, str]:
     """By the name of each weight, from the arguments of `MoE.quantize`."""
     if not isinstance(shared, bool | str):
@@ -46,11 +38,11 @@ def wanted_formats(layer: Experts, format: Any, shared: bool | str) -> dict[str,
 
 
 def quantize_experts(
-    layer: Experts, formats: Mapping[str, str], inputs: Inputs | None = None, options: EncodingOptions | None = None
+    layer: Experts, formats: Mapping[str, str], inputs: host.Array | None = None, options: EncodingOptions | None = None
 ) -> dict[str, Any]:
     """Those of "w1", "w2", "shared.w1" and "shared.w2" that `formats` names, quantised; the layer is not changed.
 
-    A calibrated w8a8 or fp8 "w2" comes with its "smooth_scale". To calibrate, the layer must have a router, as MoE has.
+    A calibrated w8a8 or fp8 "w2" comes with its "smooth_scale". `inputs` are [..., H], and need a router, as MoE has.
     """
     encodings: dict[str, dict[str, Encoding]] = {}
     for key, format in formats.items():
@@ -77,7 +69,7 @@ def adopt_quantized(layer: Experts, results: Mapping[str, Any]) -> None:
         layer.shared.adopt({SHARED + name: getattr(layer.shared, name) for name in QUANTIZABLE} | shared)
 
 
-def _quantize(layer: AnyExperts, encodings: Mapping[str, Encoding], inputs: Inputs | None) -> dict[str, Any]:
+def _quantize(layer: AnyExperts, encodings: Mapping[str, Encoding], inputs: host.Array | None) -> dict[str, Any]:
     weights = layer.expert_tensors()
     if inputs is None:
         return {name: each.encode(weights[name]).to(layer.w1.place) for name, each in encodings.items()}
@@ -85,12 +77,12 @@ def _quantize(layer: AnyExperts, encodings: Mapping[str, Encoding], inputs: Inpu
     for name in QUANTIZABLE:
         if isinstance(weights[name], paddle.Tensor):
             require_finite(weights[name], name)
-    sample, stacks = route_sample(layer, inputs.states), {}
+    sample, stacks = route_sample(layer, inputs), {}
     experts = tqdm(
         range(layer.num_experts), "calibrating", unit="expert", delay=SECONDS_BEFORE_PROGRESS_BAR, leave=None
     )
     for expert in experts:
-        for name, row in _calibrate(layer, expert, encodings, sample, inputs.original).items():
+        for name, row in _calibrate(layer, expert, encodings, sample).items():
             if not expert:
                 stacks[name] = host.zeros([layer.num_experts, len(row)], row.dtype)
             stacks[name][1][expert] = row
@@ -145,26 +137,23 @@ def activate(layer: AnyExperts, expert: int, sums: np.ndarray) -> np.ndarray:
 
 
 def _calibrate(
-    layer: AnyExperts, expert: int, encodings: Mapping[str, Encoding], sample: Sample, original: np.ndarray | None
+    layer: AnyExperts, expert: int, encodings: Mapping[str, Encoding], sample: Sample
 ) -> dict[str, np.ndarray]:
     """One expert's stored bytes of each weight, and a routed one's smooth_scale if it needs one."""
     rows, importance = sample.rows(expert)
     tokens = sample.states[rows].astype(np.float32)
-    exact_tokens = tokens if original is None else original[rows].astype(np.float32)
     w1 = decoded = expert_matrix(layer, "w1", expert)
     results = {}
     if "w1" in encodings:
-        covariance = Covariance(tokens * importance)
-        target = w1 if original is None else covariance.refit(w1, exact_tokens * importance)
-        weight = encodings["w1"].encode(target[None], covariance.hessian())
+        weight = encodings["w1"].encode(w1[None], Covariance(tokens * importance).hessian())
         results["w1"], decoded = host.as_array(weight.data)[0], weight.dequantize_expert(0)
     if "w2" not in encodings:
         return results
 
     activations = activate(layer, expert, preactivations(layer, expert, tokens, decoded))
     covariance, w2 = Covariance(activations * importance), expert_matrix(layer, "w2", expert)
-    if "w1" in encodings or original is not None:
-        exact = activate(layer, expert, preactivations(layer, expert, exact_tokens, w1))
+    if "w1" in encodings:
+        exact = activate(layer, expert, preactivations(layer, expert, tokens, w1))
         w2 = covariance.refit(w2, exact * importance)
     if FORMATS[encodings["w2"].format].quantizes_activations and isinstance(layer, Experts):
         w2 = w2.astype(np.float32)

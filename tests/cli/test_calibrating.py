@@ -34,7 +34,7 @@ def text(tmp_path):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The `Inputs` that the converter gave each layer. A layer in `encoded.stop_at` is interrupted."""
+    """The inputs that the converter gave each layer. A layer in `encoded.stop_at` is interrupted."""
     from paddle_moe_ops.checkpoint import convert
 
     class Record(dict):
@@ -70,8 +70,7 @@ def test_each_layer_sees_the_quantised_ones_before_it(device, tmp_path, out, tex
     source = save(tmp_path / "source")
     assert command("quantize", source, out, "--format=wint2", "--text", text, "--training-tokens=0", *rules) == 0
     windows = TextCalibration.read(Checkpoint(source), text, 2**16).windows
-    states, original = (each.astype(np.float32) for each in encoded[2])
-    assert np.abs(original - block_inputs(source, windows, 2)).mean() < 2e-3
+    states = encoded[2].astype(np.float32)
     assert np.abs(states - block_inputs(out, windows, 2)).mean() < 2e-3
     if save is save_granite or not rules:
         assert np.abs(states - block_inputs(source, windows, 2)).mean() > 5e-2
@@ -87,7 +86,7 @@ def test_the_built_in_text_gives_a_model_that_needs_no_other_file(
 ):
     source = save(tmp_path / "source")
     assert command("quantize", source, out, "--format=wint2", "--calibrate", "--tokens=700") == 0
-    assert {len(inputs.states) for inputs in encoded.values()} == {700}
+    assert {len(inputs) for inputs in encoded.values()} == {700}
     error = capsys.readouterr().err
     assert "Calibrating on 700 tokens" in error
     assert "Warning" not in error

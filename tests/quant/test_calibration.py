@@ -8,7 +8,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.nn.encoding import EncodingOptions
-from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
+from paddle_moe_ops.nn.quantizing import quantize_experts
 from paddle_moe_ops.quant import encoder
 from tests.support.layer_cases import EVERYTHING, HIDDEN, Parent, arrays, expected
 from tests.support.processes import run_with
@@ -201,7 +201,7 @@ def test_each_weight_can_have_its_own_format(formats):
         return expected(layer, correlated(500, HIDDEN, seed=1))
 
     exact, seen = output(None, {}), correlated(3000, HIDDEN)
-    assert relative_error(output(Inputs(seen), formats), exact) < 0.9 * relative_error(output(None, formats), exact)
+    assert relative_error(output(seen, formats), exact) < 0.9 * relative_error(output(None, formats), exact)
 
 
 @pytest.mark.parametrize(

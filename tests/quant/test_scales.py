@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import paddle_moe_ops as pmo
-from paddle_moe_ops.nn.quantizing import Inputs, quantize_experts
 from tests.quant.test_calibration import correlated
 from tests.support.layer_cases import HIDDEN, Parent, expected
-from tests.support.tensors import assert_same_bits, relative_error, to_numpy
+from tests.support.tensors import assert_same_bits, to_numpy
 
 
 def gains(found, exact):
@@ -33,15 +32,3 @@ def test_a_calibrated_layers_output_keeps_its_size(device, format):
         expected(Parent().moe.quantize(format, correlated(3000, HIDDEN)), unseen),
     )
     assert (found * exact).sum() / np.square(exact).sum() == pytest.approx(1, abs=0.02)
-
-
-@pytest.mark.parametrize("names", [["w1", "w2"], ["w2"]])
-def test_a_layer_undoes_the_drift_of_its_inputs(names):
-    def error(original):
-        layer = Parent().moe
-        weights = quantize_experts(layer, dict.fromkeys(names, "trellis4"), Inputs(0.8 * seen, original))
-        layer.set_expert_weights(**{"w1": layer.w1, "w2": layer.w2} | weights)
-        return relative_error(expected(layer, 0.8 * unseen), expected(Parent().moe, unseen))
-
-    seen, unseen = correlated(3000, HIDDEN), correlated(500, HIDDEN, seed=1)
-    assert error(seen) < 0.7 * error(None)

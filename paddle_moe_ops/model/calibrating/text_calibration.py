@@ -1,4 +1,4 @@
-"""Calibration from text, in which each layer sees the quantised ones before it, and makes up for them."""
+"""Calibration from text, in which each layer sees the quantised ones before it."""
 
 import hashlib
 import json
@@ -19,12 +19,11 @@ from paddle_moe_ops.model.stored_model import StoredModel
 from paddle_moe_ops.model.text_file import read_text
 from paddle_moe_ops.model.tokenizer import load_tokenizer
 from paddle_moe_ops.nn import MoE
-from paddle_moe_ops.nn.quantizing import Inputs
 
 WINDOW = 512
 HELD_OUT_TOKENS = 2048
 SURVEYED_TOKENS = 4096
-_BYTES_A_CHANNEL = 2 * (4 + 2)  # each of two runs has float32 states, and a block's 16-bit inputs
+_BYTES_A_CHANNEL = 4 + 2  # float32 states, and a block's 16-bit inputs
 
 
 class TextCalibration:
@@ -62,18 +61,15 @@ class TextCalibration:
         return survey(self.model, windows, shared)
 
     @paddle.no_grad()
-    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> Inputs:
+    def inputs(self, layer: int, converted: Callable[[int], MoE]) -> np.ndarray:
         """A resumed run goes through the finished layers again, which is quicker than quantising them."""
-        return Inputs(self._quantized.reach(layer, converted), self._original.reach(layer))
+        return self._quantized.reach(layer, converted)
 
     def trained_scales(self, converted: LoadBlock) -> Mapping[tuple[int, str], np.ndarray]:
         vars(self).pop("_quantized", None)  # to make room
-        return train_scales(self.model, converted, self.windows, self._original.finish(), self.training_tokens)
+        original = Run(self.model, self.windows).finish()
+        return train_scales(self.model, converted, self.windows, original, self.training_tokens)
 
     @cached_property
     def _quantized(self) -> Run:
-        return Run(self.model, self.windows)
-
-    @cached_property
-    def _original(self) -> Run:
         return Run(self.model, self.windows)
