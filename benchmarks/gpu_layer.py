@@ -100,7 +100,8 @@ def measure(shape: Shape, format: str, tokens: int, with_peers: bool = True) -> 
         for number, batch in enumerate(batches)
     ]
     case = f"{shape.name}, {format}, {tokens}"
-    if format == "fp8_block" and large and torch.cuda.get_device_capability() == (9, 0):  # it rounds rows as fp8 does
+    on_hopper = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    if format == "fp8_block" and large and on_hopper:  # there it rounds rows as fp8 does
         w1, w2 = (replace(w, format="fp8") for w in (w1, w2))
     error, us = checked(case, to_torch(calls[0]()), expected_result(batches[0], w1, w2)), calls_us(calls)
     peers = gpu_peers.timed(_peers(shape, format, batches, copies) if with_peers else {})
