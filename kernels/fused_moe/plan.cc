@@ -122,10 +122,10 @@ bool WorthDecodingBackward(const MoeInputs& in, const Plan& plan) {
 bool CanFoldAdapters(const MoeInputs& in, const Plan& plan) {
   for (const int product : {0, 1}) {
     const ExpertWeights& w = in.WeightsOf(product);
-    if (plan.Quantizes(w) || in.adapters[product].rank % 8) return false;
+    const bool large = plan.tile_rows >= (plan.Decodes(w) ? kBackwardDecodingRows : 128);
+    if (!large || plan.Quantizes(w) || in.adapters[product].rank % 8) return false;
   }
-  const bool large = plan.tile_rows >= (plan.decode ? kBackwardDecodingRows : 128);
-  return in.adapted() && plan.hopper && large && in.dtype == DType::kBFloat16 && !in.smooth_scale;
+  return in.adapted() && plan.hopper && in.dtype == DType::kBFloat16 && !in.smooth_scale;
 }
 
 // The fewer the rows, the more threads share each.

@@ -6,7 +6,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from tests.kernels.triton_kernels.cases import check_forward, check_gradients, ragged
-from tests.support.hooks import DECODE, EXPAND
+from tests.support.hooks import DECODE, EXPAND, forced_plan, last_plan
 from tests.support.layer_cases import EVERYTHING, Parent, assert_all_close, check, gradients, tokens
 from tests.support.moe_cases import TOLERANCE
 from tests.support.tensors import relative_error, to_numpy, to_tensor
@@ -46,6 +46,16 @@ def test_adapters_on_each_path(interpreted, formats, count, plan):
         case.smooth_scale = np.random.default_rng(0).uniform(0.5, 2, (4, 64)).astype(np.float32)
     check_forward(case, **plan)
     case.safe_from_cancelling().check_gradients()
+
+
+@pytest.mark.parametrize("formats", [("wint4", "plain"), ("plain", "wint4")])
+def test_adapters_are_not_folded_into_a_small_plain_tile(interpreted, formats):
+    """Its kernel would leave them out. Only the plan is checked: this GPU lacks Hopper's large decoding tile."""
+    gpu = interpreted(90)
+    gpu.run = lambda *_: None
+    with forced_plan(DECODE, 64), pytest.raises(RuntimeError, match="no decode_product"):
+        ragged("bfloat16", 40, 64, 64, formats).with_lora(8).run()
+    assert (last_plan()["tile_rows"], last_plan()["fold_adapters"]) == (64, 0)
 
 
 @pytest.mark.parametrize(
