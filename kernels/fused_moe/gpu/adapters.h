@@ -32,9 +32,10 @@ struct Adapters {
   const SortedPairs& sorted;
   const Device& device;
 
-  // What Fold needs: a factor and a `lows`, both rounded.
+  // What Fold needs for a product that does not decode: a factor and a `lows`, both rounded.
   static int64_t FoldingBytes(const MoeInputs& in, const Plan& plan) {
-    return plan.fold_adapters * (FactorBytes(in) + plan.chunk_tokens * in.top_k * in.largest_rank() * SizeOf(in.dtype));
+    if (!plan.fold_adapters || (plan.Decodes(in.w1) && plan.Decodes(in.w2))) return 0;
+    return FactorBytes(in) + plan.chunk_tokens * in.top_k * in.largest_rank() * SizeOf(in.dtype);
   }
 
   // lows = scale * source @ a or, going backward, @ b^T. It runs beside the previous kernel if it `may_overlap`: then

@@ -7,6 +7,7 @@ import pytest
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops import reference
+from tests.support.hooks import DECODE, forced_plan
 from tests.support.moe_cases import ACTIVATIONS, EIGHT_BIT, FACTORS, FORMATS, JUMPING, TOLERANCE, Case
 from tests.support.tensors import assert_same_bits, relative_error, to_tensor
 
@@ -46,6 +47,16 @@ def test_over_every_format(device, format, tokens):
         case.smooth_scale = np.random.default_rng(0).uniform(0.5, 2, (5, 128)).astype(np.float32)
     case.check()
     case.safe_from_cancelling().check_gradients()
+
+
+@pytest.mark.parametrize("tile_rows", [32, 64, 128])
+@pytest.mark.parametrize(("kind", "w2_kind"), [("wint4", "plain"), ("plain", "wint4"), ("wint4", "wint2")])
+def test_each_product_keeps_its_adapter_in_any_tile(gpu, poisoned, kind, w2_kind, tile_rows):
+    """Only some of the kernels can fold one in."""
+    case = Case.random(130, 128, 128, kind=kind, w2_kind=w2_kind).with_lora(8).safe_from_cancelling()
+    with forced_plan(DECODE, tile_rows):
+        case.check()
+        poisoned(lambda: list(case.check_gradients().values()))
 
 
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name not in JUMPING])
