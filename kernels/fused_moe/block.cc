@@ -12,12 +12,6 @@ MoeInputs RoutedExperts(const Block& block, const BlockResults& results) {
   return block.router ? RoutedBy(block.routed, results.weights, results.ids) : block.routed;
 }
 
-RouteArgs ChoiceOf(const Block& block, const BlockResults& results) {
-  RouteArgs args = block.choice;
-  args.logits = results.logits, args.weights = results.weights, args.ids = results.ids;
-  return args;
-}
-
 void Choose(RouterInputs router, RouteArgs args, float* logits, const BlockKernels& kernels, const Device& device) {
   router.unsummed = kernels.route_sums_parts ? &args.parts : nullptr;
   kernels.logits(router, logits, device);
@@ -107,6 +101,10 @@ class Backward {
 
 void RunBlock(const Block& block, void* y, const BlockResults& results, const BlockKernels& kernels,
               const Device& device) {
+  const auto count_pairs = [&] {
+    if (results.counts) kernels.count_pairs(ChoiceOf(block, results), block.token_mask, results.counts, device);
+  };
+  if (kernels.try_one_launch && kernels.try_one_launch(block, y, results, device)) return count_pairs();
   kernels.together([&] {
     if (block.shared) {
       kernels.aside([&] {
@@ -115,9 +113,8 @@ void RunBlock(const Block& block, void* y, const BlockResults& results, const Bl
       });
     }
     if (block.router) {
-      const RouteArgs choice = ChoiceOf(block, results);
-      Choose(*block.router, choice, results.logits, kernels, device);
-      if (results.counts) kernels.count_pairs(choice, block.token_mask, results.counts, device);
+      Choose(*block.router, ChoiceOf(block, results), results.logits, kernels, device);
+      count_pairs();
     }
     kernels.forward(RoutedExperts(block, results), {y, results.preactivation, results.lows, block.shared.has_value()},
                     device);

@@ -10,24 +10,6 @@
 
 namespace pmo {
 
-// The kernels that multiply. A test may replace them.
-struct MoeKernels {
-  MoeForward* forward;
-  MoeBackward* backward;
-  RouterForward* logits;
-  RouterBackward* logits_grad;
-};
-
-struct BlockKernels : MoeKernels {
-  decltype(cpu::Route)* route;
-  decltype(cpu::RouteGrad)* route_grad;
-  decltype(cpu::RouteToOneExpert)* route_to_one_expert;
-  decltype(cpu::CountPairs)* count_pairs;
-  bool route_sums_parts;
-  void (*together)(const std::function<void()>& body);  // runs `body`, and may submit its launches as one
-  void (*aside)(const std::function<void()>& body);  // runs `body`, which later launches may overtake: see gpu::Aside
-};
-
 // Each part's tokens are positive, and equal.
 struct Block {
   MoeInputs routed;  // with a router, it has no topk_weights or topk_ids yet
@@ -52,6 +34,12 @@ struct BlockResults {
   float* lows;
 };
 
+inline RouteArgs ChoiceOf(const Block& block, const BlockResults& results) {
+  RouteArgs args = block.choice;
+  args.logits = results.logits, args.weights = results.weights, args.ids = results.ids;
+  return args;
+}
+
 // Null stands for a gradient that is not wanted, or that has not arrived. With no y_grad, only the router's are
 // written.
 struct BlockGradients {
@@ -60,6 +48,25 @@ struct BlockGradients {
   MoeGradients routed, shared;  // of each, those of the inputs; `shared.x` is not read
   void* router_x;               // routed.x, if the router reads the experts' tokens
   void *router_weight, *router_bias, *shared_gate;
+};
+
+// The kernels that multiply. A test may replace them.
+struct MoeKernels {
+  MoeForward* forward;
+  MoeBackward* backward;
+  RouterForward* logits;
+  RouterBackward* logits_grad;
+};
+
+struct BlockKernels : MoeKernels {
+  decltype(cpu::Route)* route;
+  decltype(cpu::RouteGrad)* route_grad;
+  decltype(cpu::RouteToOneExpert)* route_to_one_expert;
+  decltype(cpu::CountPairs)* count_pairs;
+  bool route_sums_parts;
+  void (*together)(const std::function<void()>& body);  // runs `body`, and may submit its launches as one
+  void (*aside)(const std::function<void()>& body);  // runs `body`, which later launches may overtake: see gpu::Aside
+  bool (*try_one_launch)(const Block& block, void* y, const BlockResults& results, const Device& device);  // or null
 };
 
 void RunBlock(const Block& block, void* y, const BlockResults& results, const BlockKernels& kernels,

@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "kernels/common/base/errors.h"
+#include "kernels/fused_moe/gpu/persistent/block.h"
 
 namespace pmo::gpu {
 namespace {
@@ -22,9 +23,12 @@ constexpr double kLeastRowsForBlocks = 96, kLeastWavesForBlocks = 4;
 constexpr int64_t kLeastColumnsToSpread = 4096;  // gathering costs a fifteenth of the product; the copy, then less
 constexpr int64_t kMostPairsAtOnce = 1 << 30;    // of RaggedRows
 constexpr int64_t kPrefetchedBytes = 12 << 10;
+// One launch saves a few microseconds, but its narrow tiles stream weights a few percent slower.
+constexpr int64_t kMostPersistentBytes = 400 << 20;
 
 struct {
-  int decode, tile_rows, splits[2], chunk_tokens;
+  Path path;
+  int tile_rows, splits[2], chunk_tokens;
 } forced;
 
 bool IsAligned(const MoeInputs& in, const void* y_grad = nullptr) {
@@ -86,7 +90,8 @@ int64_t ChunkTokens(const MoeInputs& in, const Plan& plan) {
       (plan.hopper ? 2 : 4) * (in.w1.columns + in.hidden()) + 2 * (staged + in.intermediate());
   const int64_t plain_bytes = (SizeOf(in.dtype) + (plan.Quantizes(in.w1) || plan.Quantizes(in.w2))) * rows;
   const int64_t sums_bytes = in.adapted() * SizeOf(in.dtype) * in.w1.columns;
-  const int64_t pair_bytes = 32 + sums_bytes + 10 * in.largest_rank() + (plan.decode ? decoded_bytes : plain_bytes);
+  const int64_t lows_bytes = (sizeof(float) + SizeOf(in.dtype)) * in.largest_rank();  // exact, and rounded
+  const int64_t pair_bytes = 32 + sums_bytes + lows_bytes + (plan.decode ? decoded_bytes : plain_bytes);
   const int64_t most = forced.chunk_tokens ? forced.chunk_tokens : kWorkspaceBytes / (pair_bytes * in.top_k);
   return CeilDiv(in.tokens, CeilDiv(in.tokens, std::max<int64_t>(1, most)));
 }
@@ -97,7 +102,7 @@ bool WorthQuantizingForBlocks(const MoeInputs& in, const MoeOutputs& out, const 
   if (in.w1.format != Format::kFp8Blocks || in.w2.format != Format::kFp8Blocks || !plan.hopper || !plan.aligned)
     return false;
   if (refused || in.dtype == DType::kFloat32 || out.preactivation || in.adapted() || !in.gated()) return false;
-  if (forced.decode) return forced.decode == 2;
+  if (forced.path != Path::kFree) return forced.path == Path::kBlocks;
   const double rows = MeanRows(in, in.tokens), programs = rows * in.experts / 128 * CeilDiv(in.hidden(), 256);
   return rows >= kLeastRowsForBlocks && programs >= kLeastWavesForBlocks * gpu.multiprocessors;
 }
@@ -106,7 +111,7 @@ bool WorthDecoding(const MoeInputs& in, const MoeOutputs& out, const Plan& plan)
   // The kernels index staged rows in 32 bits. Only a batch that is trained on, and so never cut, can have too many.
   const int64_t staged = in.pairs() * RoundUp(std::max(in.hidden(), in.intermediate()), kStepRows);
   if (!plan.aligned || in.dtype == DType::kFloat32 || (out.preactivation && staged > INT32_MAX)) return false;
-  if (forced.decode) return forced.decode > 0;
+  if (forced.path != Path::kFree) return forced.path != Path::kExpand;
   return MeanRows(in, in.tokens) <= (plan.hopper ? kMostRowsToDecodeOnHopper : kMostRowsToDecode);
 }
 
@@ -115,7 +120,8 @@ bool WorthDecodingBackward(const MoeInputs& in, const Plan& plan) {
     if (!w.quantized() || w.eight_bit() || w.columns % kStripColumns) return false;
   }
   if (!plan.hopper || !plan.aligned || in.dtype != DType::kBFloat16) return false;
-  return forced.decode ? forced.decode > 0 : MeanRows(in, in.tokens) <= kMostRowsToDecodeBackward;
+  if (forced.path != Path::kFree) return forced.path != Path::kExpand;
+  return MeanRows(in, in.tokens) <= kMostRowsToDecodeBackward;
 }
 
 // Only Hopper's large 16-bit products can. They round both halves to the layer's dtype, and float16 lacks the range.
@@ -126,6 +132,27 @@ bool CanFoldAdapters(const MoeInputs& in, const Plan& plan) {
     if (!large || plan.Quantizes(w) || in.adapters[product].rank % 8) return false;
   }
   return in.adapted() && plan.hopper && in.dtype == DType::kBFloat16 && !in.smooth_scale;
+}
+
+bool CanPersist(const Block& block, const GpuProperties& gpu) {
+  using namespace persistent;
+  const auto plain = [](const MoeInputs& in) {
+    return !in.w1.quantized() && !in.w2.quantized() && !in.b1 && !in.b2 && !in.adapted() && in.gated() &&
+           in.activation.kind == ActivationKind::kSilu && IsAligned(in) && in.intermediate() % kSliceWidth == 0;
+  };
+  const MoeInputs& in = block.routed;
+  if (gpu.arch != 90 || gpu.multiprocessors < kLeastBlocks || gpu.multiprocessors > kMostBlocks) return false;
+  if (in.tokens > kMostTokens || in.dtype == DType::kFloat32 || in.hidden() < kLeastHidden || in.hidden() % kHiddenUnit)
+    return false;
+  if (!block.router || block.router->x != in.x || reinterpret_cast<uintptr_t>(block.router->weight) % 16) return false;
+  if (in.experts > kMostExperts || in.experts % 8 || block.choice.num_groups > kMostGroups) return false;
+  return plain(in) && (!block.shared || plain(*block.shared)) && MostSlices(block) <= kMostSlices * gpu.multiprocessors;
+}
+
+// A launch that needs every multiprocessor would wait for a pending NCCL receive, which may be waiting for its result.
+bool MayTakeTheWholeGpu() {
+  const char* const processes = std::getenv("PADDLE_TRAINERS_NUM");
+  return !(processes && std::atoi(processes) > 1) && !std::getenv("PADDLE_MOE_OPS_NO_PERSISTENT_LAUNCH");
 }
 
 // The fewer the rows, the more threads share each.
@@ -216,6 +243,14 @@ Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, cons
   return plan;
 }
 
+bool WorthPersisting(const Block& block, const GpuProperties& gpu) {
+  if (!CanPersist(block, gpu) || !MayTakeTheWholeGpu()) return false;
+  if (forced.path != Path::kFree) return forced.path == Path::kPersistent;
+  const int64_t slices = persistent::MostSlices(block);
+  const int64_t bytes = slices * 3 * persistent::kSliceWidth * block.routed.hidden() * SizeOf(block.routed.dtype);
+  return 2 * slices >= gpu.multiprocessors && bytes <= kMostPersistentBytes;  // fewer could not fill memory's rate
+}
+
 int64_t CombinePieces(const MoeInputs& in, int splits, const GpuProperties& gpu) {
   const int64_t blocks = CeilDiv(in.hidden(), splits > 1 ? 32 : 512);  // the kernel's BLOCK_N
   const int64_t filling = CeilDiv(32 * gpu.multiprocessors, in.tokens);
@@ -230,6 +265,6 @@ int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w) {
 
 }  // namespace pmo::gpu
 
-void pmo_override_plan(int decode, int tile_rows, int first_splits, int second_splits, int chunk_tokens) {
-  pmo::gpu::forced = {decode, tile_rows, {first_splits, second_splits}, chunk_tokens};
+void pmo_override_plan(pmo::gpu::Path path, int tile_rows, int first_splits, int second_splits, int chunk_tokens) {
+  pmo::gpu::forced = {path, tile_rows, {first_splits, second_splits}, chunk_tokens};
 }

@@ -2,7 +2,7 @@
 // Nothing here needs CUDA, so every build has it.
 #pragma once
 
-#include "kernels/fused_moe/fused_moe.h"
+#include "kernels/fused_moe/block.h"
 
 namespace pmo::gpu {
 
@@ -19,6 +19,7 @@ struct Staging {
 
 struct Plan {
   int64_t chunk_tokens;
+  bool persistent;      // one kernel is the whole block, and no other choice applies
   bool hopper;          // sm_90, which has kernels of its own
   bool aligned;         // every row starts on 16 bytes, so loads can be vectors
   bool decode;          // weight-only formats are unpacked inside the product; otherwise they are expanded first
@@ -53,12 +54,16 @@ struct Plan {
 Plan ChoosePlan(const MoeInputs& in, const MoeOutputs& out, const GpuProperties& gpu);
 Plan ChooseGradientPlan(const MoeInputs& in, const MoeGradients& gradients, const GpuProperties& gpu);
 
+// Whether gpu/persistent can run this block's forward pass, and is the faster.
+bool WorthPersisting(const Block& block, const GpuProperties& gpu);
+
 // Into how many programs combine_kernel.py cuts a token's row.
 int64_t CombinePieces(const MoeInputs& in, int splits, const GpuProperties& gpu);
 
 // How many experts of w to expand at a time.
 int ExpandedExperts(const MoeInputs& in, const ExpertWeights& w);
 
+enum class Path { kExpand = -1, kFree, kDecode, kBlocks, kPersistent };
 enum class Pass { kForward, kBackward };
 
 // Notes that this plan runs now. With PADDLE_MOE_OPS_PRINT_PLAN set, prints each new one.
@@ -67,5 +72,5 @@ void Report(Pass pass, const Plan& plan);
 }  // namespace pmo::gpu
 
 // For tests and tuning: forces these choices in all later calls, where the inputs allow. 0 leaves one free.
-// `decode` is 1 to decode, -1 to expand, and 2 for `blocks`.
-PMO_EXPORT void pmo_override_plan(int decode, int tile_rows, int first_splits, int second_splits, int chunk_tokens);
+PMO_EXPORT void pmo_override_plan(pmo::gpu::Path path, int tile_rows, int first_splits, int second_splits,
+                                  int chunk_tokens);

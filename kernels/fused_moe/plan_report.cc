@@ -15,11 +15,11 @@ thread_local Plan last_plans[2];
 // Words like name=value. One that has a value for each product gives both, with a comma between.
 std::string Describe(const Plan& plan) {
   std::ostringstream text;
-  text << "decode=" << plan.decode << " quantize=" << plan.quantize << " blocks=" << plan.blocks
-       << " tile_rows=" << plan.tile_rows << " splits=" << plan.splits[0] << ',' << plan.splits[1]
-       << " chunk_tokens=" << plan.chunk_tokens << " hopper=" << plan.hopper << " aligned=" << plan.aligned
-       << " sorted=" << plan.sorted << " spread=" << plan.spread << " wide=" << plan.wide << " narrow=" << plan.narrow
-       << " few_rows=" << plan.few_rows << " fuse_gradient=" << plan.fuse_gradient
+  text << "persistent=" << plan.persistent << " decode=" << plan.decode << " quantize=" << plan.quantize
+       << " blocks=" << plan.blocks << " tile_rows=" << plan.tile_rows << " splits=" << plan.splits[0] << ','
+       << plan.splits[1] << " chunk_tokens=" << plan.chunk_tokens << " hopper=" << plan.hopper
+       << " aligned=" << plan.aligned << " sorted=" << plan.sorted << " spread=" << plan.spread << " wide=" << plan.wide
+       << " narrow=" << plan.narrow << " few_rows=" << plan.few_rows << " fuse_gradient=" << plan.fuse_gradient
        << " exact_gradient=" << plan.exact_gradient << " fold_adapters=" << plan.fold_adapters
        << " low_splits=" << plan.low_splits << " activated_rows=" << plan.activated_rows
        << " part_bytes=" << SizeOf(plan.parts[0]) << ',' << SizeOf(plan.parts[1])
@@ -48,7 +48,7 @@ void Report(Pass pass, const Plan& plan) {
 // The plan of this thread's last call on a GPU.
 PMO_EXPORT const char* pmo_last_plan(Pass pass) { return ForPython(Describe(last_plans[static_cast<int>(pass)])); }
 
-// The plan for a gated layer whose two weights have one format, or why there is none.
+// The plan for a block of SwiGLU experts whose two weights have one format, or why there is none.
 PMO_EXPORT const char* pmo_plan_for(Pass pass, int arch, int multiprocessors, DType dtype, Format format, int tokens,
                                     int hidden, int intermediate, int experts, int top_k) {
   const MoeInputs in{.dtype = dtype,
@@ -57,11 +57,14 @@ PMO_EXPORT const char* pmo_plan_for(Pass pass, int arch, int multiprocessors, DT
                      .tokens = tokens,
                      .experts = experts,
                      .top_k = top_k,
+                     .activation = {ActivationKind::kSilu},
                      .all_experts = experts};
   const GpuProperties gpu{arch, multiprocessors};
   try {
     const MoeGradients of_x{.x = last_plans};  // any address says that it is wanted
-    return ForPython(Describe(pass == Pass::kForward ? ChoosePlan(in, {}, gpu) : ChooseGradientPlan(in, of_x, gpu)));
+    Plan plan = pass == Pass::kForward ? ChoosePlan(in, {}, gpu) : ChooseGradientPlan(in, of_x, gpu);
+    plan.persistent = pass == Pass::kForward && WorthPersisting({.routed = in, .router = RouterInputs{}}, gpu);
+    return ForPython(Describe(plan));
   } catch (const std::invalid_argument& error) {
     return ForPython(error.what());
   }

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from paddle_moe_ops.formats.table import STORED_FORMATS
-from tests.support.hooks import DECODE, EXPAND, forced_plan, plan_for
+from tests.support.hooks import DECODE, EXPAND, PERSISTENT, forced_plan, plan_for
 
 IDS = {"plain": 0} | {row.key: row.id for row in STORED_FORMATS}
 ERNIE, MIXTRAL = (2560, 1536, 64, 6), (4096, 14336, 8, 2)  # H, I, E and k
@@ -47,6 +47,40 @@ def test_any_size_gets_tiles_that_exist_and_a_bounded_workspace(format):
         assert all(1 <= splits <= 4 for splits in plan["splits"])
         assert 1 <= plan["chunk_tokens"] <= tokens
         assert plan["chunk_tokens"] * top_k * 2 * (hidden + intermediate) <= 2**31
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "tokens", "layer", "able", "worth"),
+    [
+        (90, "plain", 1, ERNIE, True, True),
+        (90, "plain", 8, (1024, 512, 32, 8), True, True),
+        (90, "plain", 8, ERNIE, True, False),
+        (90, "plain", 1, MIXTRAL, True, False),
+        (90, "plain", 1, (256, 32, 8, 2), True, False),
+        (90, "plain", 9, (1024, 512, 32, 8), False, False),
+        (80, "plain", 1, ERNIE, False, False),
+        (90, "Wint2", 1, ERNIE, False, False),
+        (90, "plain", 1, (2560, 1536, 60, 6), False, False),
+        (90, "plain", 1, (2560, 1536, 1024, 6), False, False),
+        (90, "plain", 1, (2560, 1544, 64, 6), False, False),
+        (90, "plain", 1, (2592, 1536, 64, 6), False, False),
+        (90, "plain", 1, (192, 1536, 64, 6), False, False),
+        (90, "plain", 8, (256, 1024, 256, 32), False, False),  # more slices than a thread block has room for
+    ],
+)
+def test_a_block_is_one_launch_for_few_tokens_and_few_bytes(arch, format, tokens, layer, able, worth):
+    assert plan_for(arch, IDS[format], tokens, *layer)["persistent"] == worth
+    with forced_plan(PERSISTENT):
+        assert plan_for(arch, IDS[format], tokens, *layer)["persistent"] == able
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "persistent"),
+    [("PADDLE_TRAINERS_NUM", "1", 1), ("PADDLE_TRAINERS_NUM", "2", 0), ("PADDLE_MOE_OPS_NO_PERSISTENT_LAUNCH", "1", 0)],
+)
+def test_no_launch_takes_a_gpu_that_others_may_need(monkeypatch, variable, value, persistent):
+    monkeypatch.setenv(variable, value)
+    assert plan_for(90, IDS["plain"], 1, *ERNIE)["persistent"] == persistent
 
 
 def test_the_gradient_of_the_activation_is_fused_only_in_large_tiles_on_hopper():

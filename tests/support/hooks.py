@@ -10,7 +10,7 @@ from tests.support.tensors import FLOATS
 _LIBRARY = ctypes.CDLL(str(library.library_path()))
 _LIBRARY.pmo_poison.restype = ctypes.c_int64
 _planners = [_LIBRARY]
-DECODE, EXPAND, BLOCKS = 1, -1, 2
+DECODE, EXPAND, BLOCKS, PERSISTENT = 1, -1, 2, 3
 
 
 def poison(byte):

@@ -21,9 +21,11 @@ EVERYTHING = {
 
 
 class Parent(paddle.nn.Layer):
-    def __init__(self, seed=0, format=None, calibrated=False, rank=0, shared=False, **options):
+    def __init__(
+        self, seed=0, format=None, calibrated=False, rank=0, shared=False, sizes=(HIDDEN, 64, 6, 2), **options
+    ):
         super().__init__()
-        self.moe = pmo.nn.MoE(HIDDEN, 64, 6, 2, **options)
+        self.moe = pmo.nn.MoE(*sizes, **options)
         if rank:
             self.moe.add_lora(rank, rank / 2)
         generator = np.random.default_rng(seed)
@@ -43,8 +45,8 @@ def in_parts(parent):
     return parent
 
 
-def tokens(*leading, dtype="float32"):
-    return rounded(np.random.default_rng(leading).standard_normal((*leading, HIDDEN)), dtype)
+def tokens(*leading, dtype="float32", hidden=HIDDEN):
+    return rounded(np.random.default_rng(leading).standard_normal((*leading, hidden)), dtype)
 
 
 def arrays(layer):

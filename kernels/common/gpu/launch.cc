@@ -29,12 +29,19 @@ struct Target {
 };
 
 void LaunchNow(const KernelLaunch& launch, ParameterValues& parameters, Target target) {
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
-  const auto& [name, function, grid, block, shared_bytes] = launch;
-  const CUlaunchConfig config{grid.x,  grid.y,       grid.z,        block.x,  block.y,
-                              block.z, shared_bytes, target.stream, &overlap, target.overlap};
+  const auto& [name, function, grid, block, shared_bytes, residence] = launch;
+  CUlaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (target.overlap) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (residence == Residence::kAllAtOnce) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[count++].value.cooperative = 1;
+  }
+  const CUlaunchConfig config{grid.x,  grid.y,       grid.z,        block.x,    block.y,
+                              block.z, shared_bytes, target.stream, attributes, count};
   Pointers pointers;
   CheckDriver(
       PMO_DRIVER(cuLaunchKernelEx)(&config, static_cast<CUfunction>(function), parameters.List(pointers), nullptr),
@@ -87,7 +94,7 @@ class ChainGraph {
 
  private:
   static CUDA_KERNEL_NODE_PARAMS Node(Chain& chain, int place, Pointers& pointers) {
-    const auto& [name, function, grid, block, shared_bytes] = chain.launches[place];
+    const auto& [name, function, grid, block, shared_bytes, _] = chain.launches[place];
     return {static_cast<CUfunction>(function),     grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
             chain.parameters[place].List(pointers)};
   }
@@ -223,7 +230,9 @@ void ParameterValues::ThrowFull() { throw std::logic_error("a kernel has more pa
 void Submit(const KernelLaunch& launch, ParameterValues& parameters, const Device& device) {
   if (launch.grid.x == 0 || launch.grid.y == 0 || launch.grid.z == 0) return;
   const Target target{StreamAccess::Open(device.stream), PropertiesOf(device).arch >= 90};
-  if (!open_chain) return LaunchNow(launch, parameters, target);
+  const bool alone = launch.residence == Residence::kAllAtOnce;  // which a ChainGraph's nodes would not say
+  if (open_chain && alone) Flush(*open_chain);
+  if (!open_chain || alone) return LaunchNow(launch, parameters, target);
   Chain& chain = *open_chain;
   if (chain.length == Chain::kMaxLength || (chain.length && chain.target.stream != target.stream)) Flush(chain);
   chain.target = target;

@@ -44,6 +44,9 @@ class ParameterValues {
   alignas(kMaxAlignment) unsigned char bytes_[kMaxBytes];
 };
 
+// Thread blocks may wait for each other only if they are all on the GPU at once.
+enum class Residence { kAny, kAllAtOnce };
+
 struct KernelLaunch {
   const char* name;
   void* function;  // a CUfunction
@@ -51,6 +54,7 @@ struct KernelLaunch {
     unsigned x, y = 1, z = 1;
   } grid, block;
   unsigned shared_bytes;
+  Residence residence = Residence::kAny;
 };
 
 // On Hopper a kernel may start while the one before it drains, so each must call FollowPreviousKernel first.

@@ -17,13 +17,14 @@ void FillBytes(void* to, int byte, int64_t count, const Device& device);
 // The CUfunction of a __global__ function, allowed this much shared memory.
 void* FunctionOf(const void* kernel, size_t shared_bytes, const Device& device);
 
-template <typename... Parameters, typename... Arguments>
+template <Residence kResidence = Residence::kAny, typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, unsigned shared_bytes, const Device& device,
             Arguments... arguments) {
   ParameterValues values;
   (values.Add<Parameters>(arguments), ...);
   void* const function = FunctionOf(reinterpret_cast<const void*>(kernel), shared_bytes, device);
-  Submit({"a kernel", function, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes}, values, device);
+  Submit({"a kernel", function, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes, kResidence},
+         values, device);
 }
 
 #ifdef __CUDACC__

@@ -2,6 +2,7 @@
 
 #include "kernels/common/gpu/launch.h"
 #include "kernels/common/paddle/gradients.h"
+#include "kernels/fused_moe/gpu/persistent/block.h"
 #include "kernels/fused_moe/op/block_inputs.h"
 
 namespace pmo::fused_moe_op {
@@ -63,11 +64,12 @@ BlockKernels KernelsFor([[maybe_unused]] const Tensor& x) {
             gpu::CountPairs,
             /*route_sums_parts=*/true,
             gpu::LaunchTogether,
-            gpu::Aside};
+            gpu::Aside,
+            gpu::persistent::TryBlock};
   }
 #endif
   constexpr auto run = [](const std::function<void()>& body) { body(); };
-  return {cpu_kernels, cpu::Route, cpu::RouteGrad, cpu::RouteToOneExpert, cpu::CountPairs, false, run, run};
+  return {cpu_kernels, cpu::Route, cpu::RouteGrad, cpu::RouteToOneExpert, cpu::CountPairs, false, run, run, nullptr};
 }
 
 Results Forward(const Tensors& tensors, const Attributes& attributes, bool direct) {
