@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +18,31 @@ ERNIE_CASES = {
     "bf16, 8192, with router and backward": "the same, with backward",
     "wint2, 1, whole block": "whole block, 2-bit, 1 token",
     "bf16, 1, whole block": "whole block, bfloat16, 1 token",
+    "bf16, 128, whole block": "whole block, bfloat16, 128 tokens",
 }
-WEAKEST_CASES = {
+LOST_CASES = {
+    "gpt-oss, wint4 by 32, 128": "gpt-oss, 4-bit, 128 tokens",
     "DeepSeek-V3, fp8_block, 1": "DeepSeek-V3, block fp8, 1 token",
     "128 of 4096 x 512, bf16, 32768, with router and backward": "narrow experts, 32768 tokens, training",
 }
-CASES = {f"ERNIE-21B, {case}": label for case, label in ERNIE_CASES.items()} | WEAKEST_CASES
+CASES = {f"ERNIE-21B, {case}": label for case, label in ERNIE_CASES.items()} | LOST_CASES
 SUITES = ("gpu_layer", "gpu_block", "gpu_sonic", "gpu_formats")
 PEERS = {
     "grouped_mm": "torch._grouped_mm",
-    **dict.fromkeys(("Humming int2", "Humming fp8_block"), "Humming's two bare products"),
+    **dict.fromkeys(("Humming int2", "Humming int4 by 32", "Humming fp8_block"), "Humming, GEMMs only"),
 }
 SERIES = {"paddle_moe_ops": "#1f5fbf", "fastest peer run": "#e08a1e", "limit (one read, or cuBLAS)": "#b4b8bf"}
 BAR = 0.27
 
 
-def draw(report: dict[str, Any]) -> Figure:
+def draw(*reports: dict[str, Any]) -> Figure:
+    """Each row names its card, since peers that need different environments have separate reports."""
+    every = [row | {"card": re.sub(r"NVIDIA | \d+GB.*", "", each["gpu"])} for each in reports for row in each["rows"]]
     # gpu_formats repeats some of gpu_layer's cases, without their peers.
-    rows = {row["case"]: row for suite in SUITES[::-1] for row in report["rows"] if row["suite"] == suite}
+    rows = {row["case"]: row for suite in SUITES[::-1] for row in every if row["suite"] == suite}
     if missing := [case for case in CASES if case not in rows]:
         raise ValueError(f"the report has no row '{missing[0]}'; run the suites {', '.join(SUITES)}")
-    figure = Figure(figsize=(9, 8), layout="constrained")
+    figure = Figure(figsize=(9.5, 8.5), layout="constrained")
     axes, longest = figure.subplots(), 1.0
     for place, case in enumerate(CASES):
         row = rows[case]
@@ -48,9 +53,9 @@ def draw(report: dict[str, Any]) -> Figure:
             bar = axes.barh(place + (offset - 1) * BAR, us / row["us"], BAR, color=colour, label="_" * place + name)
             axes.bar_label(bar, [f"{us:.{1 if us < 100 else 0}f} µs  {note}" if us else note], padding=3, fontsize=8)
             longest = max(longest, us / row["us"])
-    axes.set_yticks(range(len(CASES)), list(CASES.values()))
-    axes.set(xlim=(0, longest + 1.1), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
-    axes.set_title(f"One ERNIE-21B layer, then our weakest two cases ({report['gpu']})", loc="left")
+    axes.set_yticks(range(len(CASES)), [f"{label} ({rows[case]['card']})" for case, label in CASES.items()])
+    axes.set(xlim=(0, longest + 0.75), ylim=(len(CASES) - 0.45, -0.55), xlabel="time, as a multiple of ours")
+    axes.set_title("One ERNIE-21B layer, then three cases that we lose", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(SERIES), frameon=False)
     return figure
@@ -62,11 +67,7 @@ def main() -> None:
     parser.add_argument("--into", type=Path, default=Path("docs/speed.png"), help="default: %(default)s")
     options = parser.parse_args()
     try:
-        reports = [json.loads(path.read_text()) for path in options.json]
-        if len({report["gpu"] for report in reports}) > 1:
-            raise ValueError("the reports are from different GPUs")
-        rows = [row for report in reports for row in report["rows"]]
-        draw(reports[0] | {"rows": rows}).savefig(options.into, dpi=110)
+        draw(*(json.loads(path.read_text()) for path in options.json)).savefig(options.into, dpi=110)
     except (OSError, ValueError) as error:
         parser.error(f"{', '.join(map(str, options.json))}: {error}")
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 import torch
 
+from benchmarks import gpu_peers, gpu_vllm
 from benchmarks.gpu_inputs import Batch, Weight, expected_sum, layer_weights, make_layer, random_matrix, random_weights
 from benchmarks.gpu_layer import GRAPH_CALLS, LARGE, balanced_products_us, calls_us, touched_bytes
 from benchmarks.gpu_tools import DEVICE, checked, copies_beyond_l2, read_us, release_memory, to_paddle, to_torch
@@ -54,6 +55,19 @@ def _shared_result(x: torch.Tensor, gate: torch.Tensor | None, shared: tuple[Wei
     return expected_sum(x, ids + 1.0 if gate is None else (x.float() @ gate.float()).sigmoid(), ids, *shared)
 
 
+def _vllm_us(
+    block: Block, state: dict[str, torch.Tensor], inputs: list[torch.Tensor], copies: int, expected: torch.Tensor
+) -> float:
+    release_memory()
+    states = [{key: gpu_vllm.laid_out(t) if t.ndim > 1 else t for key, t in state.items()} for _ in range(copies)]
+    calls = [
+        partial(gpu_vllm.block, x, states[number % copies], block.shape.top_k, block.routing)
+        for number, x in enumerate(inputs)
+    ]
+    checked("vLLM", calls[0](), expected)
+    return gpu_vllm.tuned_us(calls)
+
+
 @paddle.no_grad()
 def measure(block: Block, format: str, tokens: int) -> dict[str, Any]:
     shape, shared_shape = block.shape, Shape("shared", block.shape.hidden, block.shared_width, 1, 1)
@@ -64,13 +78,18 @@ def measure(block: Block, format: str, tokens: int) -> dict[str, Any]:
     touched = touched_bytes([ids for _, ids in routings], *routed) + sum(each.nbytes for each in tensors.values())
     limit_us = sum(balanced_products_us(part, tokens) for part in (shape, shared_shape)) if large else read_us(touched)
     options = {"shared_intermediate_size": block.shared_width, **block.routing, **block.options}
-    layers = [make_layer(shape, routed, tensors, **options) for _ in range(copies_beyond_l2(touched))]
-    calls = [partial(layers[number % len(layers)], to_paddle(x)) for number, x in enumerate(inputs)]
+    copies = copies_beyond_l2(touched)
+    layers = [make_layer(shape, routed, tensors, **options) for _ in range(copies)]
+    calls = [partial(layers[number % copies], to_paddle(x)) for number, x in enumerate(inputs)]
     expected = expected_sum(inputs[0], *routings[0], *routed)
     expected += _shared_result(inputs[0], tensors.get("shared.gate"), shared)
     case = f"{shape.name}, {format}, {tokens}, whole block"
-    error = checked(case, to_torch(calls[0]()), expected)
-    return {"case": case, "device": "gpu", "us": calls_us(calls), "limit_us": limit_us, "error": error}
+    error, us = checked(case, to_torch(calls[0]()), expected), calls_us(calls)
+    del layers, calls  # to make room for the peer's copies
+    state = tensors | {"w1": routed[0].stored, "w2": routed[1].stored}
+    vllm = {"vLLM": partial(_vllm_us, block, state, inputs, copies, expected)}
+    peers = gpu_peers.timed(vllm if format == "bf16" and gpu_peers.installed("vllm") else {})
+    return {"case": case, "device": "gpu", "us": us, "limit_us": limit_us, **peers, "error": error}
 
 
 def run() -> Iterator[dict[str, Any]]:

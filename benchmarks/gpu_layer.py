@@ -13,7 +13,7 @@ import paddle
 import torch
 
 import paddle_moe_ops as pmo
-from benchmarks import gpu_humming, gpu_peers
+from benchmarks import gpu_humming, gpu_peers, gpu_vllm
 from benchmarks.gpu_inputs import Batch, Weight, expected_result, layer_weights
 from benchmarks.gpu_tools import (
     DEVICE,
@@ -24,7 +24,7 @@ from benchmarks.gpu_tools import (
     time_us,
     to_paddle,
     to_torch,
-    torch_graph_us,
+    torch_calls_us,
 )
 from benchmarks.shapes import ERNIE_21B, ERNIE_300B, MIXTRAL, QWEN3_30B, Shape
 
@@ -33,15 +33,15 @@ GRAPH_CALLS = 16
 QUANTIZED = ("wint2", "wint2 float", "wint2.5", "wint2.75", "wint4", "wint4 grouped")
 CASES = [
     *((ERNIE_21B, "bf16", tokens) for tokens in (1, 16, 128, LARGE)),
-    *((QWEN3_30B, "bf16", tokens) for tokens in (1, LARGE)),
+    *((QWEN3_30B, "bf16", tokens) for tokens in (1, 16, 128, LARGE)),
     (MIXTRAL, "bf16", LARGE),
     *((ERNIE_21B, format, tokens) for format in QUANTIZED for tokens in (1, 16, 128, LARGE)),
     *((ERNIE_21B, format, tokens) for format in ("wint8", "w8a8", "fp8") for tokens in (1, 16, 128, LARGE)),
     *((ERNIE_300B, format, tokens) for format in QUANTIZED for tokens in (1, 16, 128)),
 ]
-# Each with a function that copies a weight into its layout.
-PLAIN_PEERS = {"grouped_mm": (gpu_peers.grouped_mm, torch.clone)}
-PLAIN_PEERS |= {"vLLM": (gpu_peers.vllm, lambda w: w.mT.contiguous())} if gpu_peers.installed("vllm") else {}
+# Each with functions that copy a weight into its layout, and that time its calls.
+PLAIN_PEERS = {"grouped_mm": (gpu_peers.grouped_mm, torch.clone, torch_calls_us)}
+PLAIN_PEERS |= {"vLLM": (gpu_vllm.layer, gpu_vllm.laid_out, gpu_vllm.tuned_us)} if gpu_peers.installed("vllm") else {}
 
 
 def ours(x: paddle.Tensor, logits: paddle.Tensor, top_k: int, w1: Any, w2: Any, **options: Any) -> paddle.Tensor:
@@ -71,11 +71,11 @@ def calls_us(calls: Sequence[Callable[[], object]]) -> float:
 
 
 def _plain_peer_us(name: str, batches: list[Batch], w1: Weight, w2: Weight, copies: int) -> float:
-    layer, laid_out = PLAIN_PEERS[name]
+    layer, laid_out, us = PLAIN_PEERS[name]
     weights = [[laid_out(w.stored) for w in (w1, w2)] for _ in range(copies)]
     calls = [partial(layer, batch, *weights[number % copies]) for number, batch in enumerate(batches)]
     checked(name, calls[0](), expected_result(batches[0], w1, w2))
-    return time_us(calls[0]) if len(calls) == 1 else torch_graph_us(calls)
+    return us(calls)
 
 
 def _peers(shape: Shape, format: str, batches: list[Batch], copies: int) -> dict[str, Callable[[], float]]:

@@ -1,4 +1,4 @@
-"""Other libraries' versions of the layer. vLLM and SonicMoE are optional installs."""
+"""Other libraries' versions of the layer. SonicMoE is an optional install."""
 
 import importlib.util
 import traceback
@@ -51,15 +51,6 @@ def grouped_mm(batch: Batch, w1: torch.Tensor, w2: torch.Tensor, *factors: torch
 def compiled_grouped_mm() -> Layer:
     torch.compiler.reset()  # after eight shapes it would run eagerly
     return torch.compile(grouped_mm, dynamic=False)
-
-
-def vllm(batch: Batch, w1: torch.Tensor, w2: torch.Tensor) -> torch.Tensor:
-    """Its own top-k kernel and its Triton experts. The weights are [E, out, in]."""
-    from vllm.model_executor.layers.fused_moe import fused_experts, fused_topk
-
-    weights, ids, _ = fused_topk(batch.x, batch.logits, batch.top_k, renormalize=True)
-    result: torch.Tensor = fused_experts(batch.x, w1, w2, weights, ids)
-    return result
 
 
 def sonic_layout(x: torch.Tensor, router: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor) -> list[torch.Tensor]:

@@ -103,6 +103,11 @@ def torch_graph_us(calls: Sequence[Callable[[], object]], brief: bool = False) -
     return time_us(graph.replay, brief) / len(calls)
 
 
+def torch_calls_us(calls: Sequence[Callable[[], object]], brief: bool = False) -> float:
+    """A large batch has one call."""
+    return time_us(calls[0], brief) if len(calls) == 1 else torch_graph_us(calls, brief)
+
+
 @triton.jit
 def _read(data, sink, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     total = tl.sum(tl.load(data + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)))

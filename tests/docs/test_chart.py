@@ -24,6 +24,13 @@ def test_a_lost_row_and_one_without_a_peer_show_as_such():
     assert [label.get_text() for label in axes.texts[1:5:3]] == ["15.0 µs  SonicMoE", "no peer was run"]
 
 
+def test_each_row_names_the_card_of_its_report():
+    first, *others = CASES
+    (axes,) = draw(report([first]) | {"gpu": "NVIDIA H100 80GB HBM3"}, report(others) | {"gpu": "NVIDIA H200"}).axes
+    labels = [label.get_text() for label in axes.get_yticklabels()]
+    assert labels[:2] == ["2-bit, 1 token (H100)", "2-bit, 16 tokens (H200)"]
+
+
 def test_a_missing_row_is_named():
     with pytest.raises(ValueError, match="no row 'ERNIE-21B, wint2, 1'"):
         draw(report(list(CASES)[1:]))
