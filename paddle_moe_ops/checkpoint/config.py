@@ -1,7 +1,7 @@
 """JSON files, and checked access to their values."""
 
 import json
-import math
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Config:
         key, value = self._find(keys, default)
         if type(value) is not int or value < lowest:
             raise self.fault(key, f"a whole number, {lowest} or more")
-        return value
+        return self._bounded(key, value)
 
     def repeated_integer(self, keys: Keys) -> int:
         """A positive number, which may be listed once for each layer."""
@@ -49,7 +49,7 @@ class Config:
         items = value if isinstance(value, list) and value else [value]
         if any(type(item) is not int or item < 1 or item != items[0] for item in items):
             raise self.fault(key, "a whole number, 1 or more, and the same in every layer")
-        return items[0]
+        return self._bounded(key, items[0])
 
     def integers(self, key: str) -> list[int]:
         _, value = self._find(key, [])
@@ -59,7 +59,7 @@ class Config:
 
     def number(self, key: str, default: float) -> float:
         _, value = self._find(key, default)
-        if type(value) not in (int, float) or not math.isfinite(value):
+        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
             raise self.fault(key, "a finite number")
         return float(value)
 
@@ -96,6 +96,11 @@ class Config:
     def fault(self, key: str, wanted: str) -> CheckpointError:
         found = json.dumps(self.values.get(key))[:100]
         return CheckpointError(self.path, f"{self._parent}{key} is {found} but must be {wanted}")
+
+    def _bounded(self, key: str, value: int) -> int:
+        if value >= 2**63:
+            raise self.fault(key, "under 2^63")
+        return value
 
     def _find(self, keys: Keys, default: object) -> tuple[str, Any]:
         keys = (keys,) if isinstance(keys, str) else keys

@@ -115,6 +115,8 @@ class _SentencePieceTokenizer(Tokenizer):
         self.ordinary_tokens = len(model)
         settings, added = optional_config(source, SETTINGS), optional_config(source, "added_tokens.json")
         listed = settings.section("added_tokens_decoder")
+        if unnumbered := [key for key in listed.values if not key.isdecimal()]:
+            raise listed.fault(unnumbered[0], "listed under its token's number")
         named = {token: model.piece_to_id(token) for token in _named_tokens(settings).values()}
         self._controls = (
             {model.id_to_piece(token): token for token in range(len(model)) if model.is_control(token)}
@@ -122,6 +124,7 @@ class _SentencePieceTokenizer(Tokenizer):
             | {spelling: added.integer(spelling, lowest=0) for spelling in added.values}
             | {listed.section(token).text("content"): int(token) for token in listed.values}
         )
+        self._controls.pop("", None)  # no text could spell it
         self._spellings = {token: spelling for spelling, token in self._controls.items()}
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

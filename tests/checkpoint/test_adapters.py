@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.checkpoint.adapters.stored import StoredAdapter
-from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from tests.model import small_models
 from tests.model.small_models import EXPERTS, HIDDEN
 from tests.support.checkpoints import safetensors
+from tests.support.damage import JSON, may_be_refused
 from tests.support.tensors import rounded
 
 LAYER = "model.layers.1"
@@ -24,11 +24,6 @@ BLOCK, BOTH = f"{LAYER}.mlp.experts", ["experts.gate_up_proj", "experts.down_pro
 SHAPES = {"gate_up_proj": (HIDDEN, 2 * HIDDEN), "down_proj": (HIDDEN, HIDDEN)}  # the second is square
 PEFT = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_parameters": BOTH, "peft_version": "0.22.0"}
 FORMERS = {"r": 2, "lora_alpha": 6, "tensor_model_parallel_size": -1}
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text("a.(*\\", max_size=4) | st.just(10**400),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["(", ".*", "down_proj"]), inner),
-    max_leaves=3,
-)
 
 
 @pytest.fixture(scope="module")
@@ -140,13 +135,9 @@ def test_paddleformers_experts_keep_their_rank(base, rank, is_stacked, rslora):
 
 
 def loads_or_is_refused(base, tensors, config):
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            model = pmo.load(base, adapter=save(folder, tensors, config))
-        except CheckpointError as error:
-            assert folder in str(error)
-        else:
-            assert model([[1, 2]]).shape == [1, 2, small_models.VOCABULARY]
+    with tempfile.TemporaryDirectory() as folder, may_be_refused(folder):
+        model = pmo.load(base, adapter=save(folder, tensors, config))
+        assert model([[1, 2]]).shape == [1, 2, small_models.VOCABULARY]
 
 
 @settings(max_examples=100, deadline=None)

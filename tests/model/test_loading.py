@@ -111,6 +111,8 @@ def test_the_dtype_counts_towards_the_memory(tmp_path, monkeypatch):
         ("ernie4_5_moe", {"rope_parameters": {"alpha": 2}}, "rope_parameters.alpha is 2 but must be absent"),
         ("ernie4_5_moe", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ("ernie4_5_moe", {"rope_theta": 0}, "rope_theta is 0 but must be above 0"),
+        ("ernie4_5_moe", {"rope_theta": 10**400}, "rope_theta is 10+ but must be a finite number"),
+        ("ernie4_5_moe", {"vocab_size": 10**400}, r"vocab_size is 10+ but must be under 2\^63"),
         ("ernie4_5_moe", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
         ("ernie4_5_moe", {"compression_ratio": 2}, "compression_ratio is 2"),
         ("ernie4_5_moe", {"sliding_window": 8}, "sliding_window is 8"),

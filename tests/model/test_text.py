@@ -87,6 +87,15 @@ def test_templates_have_what_transformers_gives_them(tmp_path, template, expecte
     assert tokenizer.decode(template.encode([Message("user", "<é>")], datetime(2001, 2, 3))) == expected
 
 
+def test_sentencepieces_added_tokens_may_be_empty_but_need_numbers(tmp_path):
+    expected = opened(save_sentencepiece(tmp_path))[0].encode("the fox")
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"": 330}))
+    assert opened(tmp_path)[0].encode("the fox") == expected
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {"x": {"content": "<a>"}}}))
+    with pytest.raises(ValueError, match=r"tokenizer_config.json: added_tokens_decoder.x .* its token's number"):
+        opened(tmp_path)
+
+
 def test_a_template_file_comes_before_the_settings(tmp_path):
     (save_tokenizer(tmp_path) / "chat_template.jinja").write_text("file")
     tokenizer, template = opened(tmp_path)

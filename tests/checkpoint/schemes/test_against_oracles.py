@@ -8,6 +8,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.checkpoint.projections import Projection, Selection
@@ -17,6 +19,7 @@ from tests.checkpoint.schemes.small_qwen import IDS, LAYER, save
 from tests.distributed.layers import part_of
 from tests.distributed.test_shares import group
 from tests.support import checkpoints
+from tests.support.damage import json_with_a_change, may_be_refused, tensors_with_a_change
 from tests.support.tensors import relative_error, to_numpy
 
 pytestmark = pytest.mark.slow
@@ -256,3 +259,28 @@ def test_a_value_that_cannot_be_right(saved, tmp_path, case, tensor, value, mess
     tensors[f"{UP}.{tensor}"].flat[0] = value
     with pytest.raises(ValueError, match=f"model.safetensors: .*{message}"):
         pmo.nn.MoE.from_pretrained(save(tmp_path, tensors, keys), 0, keep_quantized=keep)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_any_label_or_tensor_is_read_or_refused(saved, case, tmp_path):
+    tensors, config = parts(saved / case)[0], json.loads((saved / case / "config.json").read_text())
+    quantization, blocks = config["quantization_config"], {name: t for name, t in tensors.items() if "experts" in name}
+    others = {name: tensor for name, tensor in tensors.items() if name not in blocks}
+    twin = pmo.nn.MoE.from_pretrained(saved / f"{case}-decoded", 0)
+
+    @settings(max_examples=30)
+    @given(
+        st.tuples(json_with_a_change(quantization), st.just(blocks))
+        | st.tuples(st.just(quantization), tensors_with_a_change(blocks)),
+        st.booleans(),
+    )
+    def check(changed, keep):
+        shutil.rmtree(tmp_path)
+        checkpoints.save(tmp_path, others | changed[1], config | {"quantization_config": changed[0]}, sharded=False)
+        with may_be_refused(tmp_path):
+            layer = pmo.nn.MoE.from_pretrained(tmp_path, 0, keep_quantized=keep)
+            if changed[1] is blocks:  # a label only describes the tensors
+                assert_same_values(layer, twin)
+            assert [w.shape for w in values_of(layer)] == [w.shape for w in values_of(twin)]
+
+    check()

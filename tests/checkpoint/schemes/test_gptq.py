@@ -5,12 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import paddle_moe_ops as pmo
 from paddle_moe_ops.checkpoint.reader import Checkpoint
 from tests.checkpoint.schemes import small_qwen
 from tests.checkpoint.schemes.small_qwen import GPTQ_CASES, IDS, LAYER, LINEARS, gptq_tensors
 from tests.support import checkpoints, text_models
+from tests.support.damage import json_with_a_change, may_be_refused, tensors_with_a_change
 from tests.support.tensors import relative_error, to_numpy
 
 PRODUCTS = Path(__file__).with_name("gptq_products.npz")
@@ -158,3 +161,19 @@ def test_a_budget_of_bits_takes_it_as_its_source(tmp_path, rule):
     options = ["--bits=4.5", "--text", text, "--tokens=256", "--training-tokens=256", *rule]
     assert checkpoints.command("quantize", folder, tmp_path / "out", *options) == 0
     assert difference(tmp_path / "out", folder) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", ["v1", "desc_act", "dynamic", "auto-round-v2"])
+def test_any_label_or_tensor_is_read_or_refused(tmp_path, case):
+    label, tensors = GPTQ_CASES[case][0], gptq_tensors(case)
+    labels = json_with_a_change(label, ["checkpoint_format", "format", "packing_format", "is_marlin_format"])
+
+    @settings(max_examples=60)
+    @given(st.tuples(st.just(tensors), labels) | st.tuples(tensors_with_a_change(tensors), st.just(label)))
+    def check(changed):
+        with may_be_refused(small_qwen.save(tmp_path, *changed)):
+            assert np.isfinite(to_numpy(pmo.load(tmp_path)(IDS))).all()
+
+    check()
