@@ -1,5 +1,6 @@
 // float16 and bfloat16. A warp computes one tile with mma.m16n8k16.
 // In its operands a lane is (group, quarter) = (lane / 4, lane % 4), and a word holds two elements.
+#include "kernels/common/gpu/mma.cuh"
 #include "kernels/dot_interaction/staging.cuh"
 
 namespace pmo::gpu {
@@ -18,21 +19,6 @@ enum class Layout {
 
 using ForwardStage = Staged<uint16_t, 16>;
 using GradStage = Staged<uint16_t, kGradColumns / 8>;
-
-template <typename T>
-__device__ void Mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
-#define PMO_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, __half>) {
-    PMO_MMA("f16");
-  } else {
-    PMO_MMA("bf16");
-  }
-#undef PMO_MMA
-}
 
 template <typename T>
 __device__ uint32_t RoundToWord(float low, float high) {

@@ -31,10 +31,11 @@ struct {
   int tile_rows, splits[2], chunk_tokens;
 } forced;
 
-bool IsAligned(const MoeInputs& in, const void* y_grad = nullptr) {
+bool IsAligned(const MoeInputs& in, const void* another = nullptr) {
   const auto& [first, second] = in.adapters;
-  for (const void* pointer : std::initializer_list<const void*>{
-           y_grad, in.x, in.w1.data, in.w2.data, in.b1, in.b2, in.smooth_scale, first.a, first.b, second.a, second.b}) {
+  for (const void* pointer :
+       std::initializer_list<const void*>{another, in.x, in.w1.data, in.w2.data, in.b1, in.b2, in.smooth_scale, first.a,
+                                          first.b, second.a, second.b}) {
     if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
   }
   return in.hidden() % 8 == 0 && in.intermediate() % 8 == 0;
@@ -144,7 +145,7 @@ bool CanPersist(const Block& block, const GpuProperties& gpu) {
   if (gpu.arch != 90 || gpu.multiprocessors < kLeastBlocks || gpu.multiprocessors > kMostBlocks) return false;
   if (in.tokens > kMostTokens || in.dtype == DType::kFloat32 || in.hidden() < kLeastHidden || in.hidden() % kHiddenUnit)
     return false;
-  if (!block.router || block.router->x != in.x || reinterpret_cast<uintptr_t>(block.router->weight) % 16) return false;
+  if (!block.router || block.router->x != in.x || !IsAligned(in, block.router->weight)) return false;
   if (in.experts > kMostExperts || in.experts % 8 || block.choice.num_groups > kMostGroups) return false;
   return plain(in) && (!block.shared || plain(*block.shared)) && MostSlices(block) <= kMostSlices * gpu.multiprocessors;
 }

@@ -1,6 +1,7 @@
 // The PTX that the persistent kernel needs.
 #pragma once
 
+#include "kernels/common/gpu/mma.cuh"
 #include "kernels/common/gpu/pack.cuh"
 
 namespace pmo::gpu::persistent {
@@ -47,17 +48,7 @@ __device__ void MultiplyAdd(const T* weights, uint2 values, float* sums) {
                : "=r"(left.x), "=r"(left.y), "=r"(left.z), "=r"(left.w)
                : "r"(SharedAddress(weights))
                : "memory");
-#define PMO_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(values.x), "r"(values.y))
-  if constexpr (std::is_same_v<T, __half>) {
-    PMO_MMA("f16");
-  } else {
-    PMO_MMA("bf16");
-  }
-#undef PMO_MMA
+  Mma<T>(sums, left.x, left.y, left.z, left.w, values.x, values.y);
 }
 
 // __syncthreads for some of a block's warps. Number 0 is its own.
