@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import paddle_moe_ops as pmo
 from paddle_moe_ops.checkpoint.calibration_file import CalibrationFile
 from paddle_moe_ops.checkpoint.config import Config
+from paddle_moe_ops.checkpoint.errors import CheckpointError
 from tests.model import small_models
 from tests.support.checkpoints import safetensors
 from tests.support.damage import json_with_a_change, may_be_refused, tensors_with_a_change
@@ -30,8 +31,8 @@ TURNS = st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=2)
 CHAT = {"messages": [{"role": "user", "content": "Is it dark?"}, {"role": "assistant", "content": "No."}]}
 
 
-def loads_or_is_refused(folder):
-    with may_be_refused(folder):
+def loads_or_is_refused(folder, errors=CheckpointError):
+    with may_be_refused(folder, errors):
         assert pmo.load(folder)([[1, 2]]).shape == [1, 2, small_models.VOCABULARY]
 
 
@@ -49,7 +50,7 @@ def test_any_config(tmp_path, monkeypatch, family):
     @given(json_with_a_change(config, sorted(asked)))
     def check(changed):
         path.write_text(json.dumps(changed))
-        loads_or_is_refused(tmp_path)
+        loads_or_is_refused(tmp_path, (CheckpointError, MemoryError))  # a size may be valid, but too large
 
     check()
 

@@ -16,11 +16,14 @@ JSON = st.recursive(
 
 
 def _places(value, path=()):
-    """The first few of a long list or table stand for all of it."""
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, child in list(children)[: 4 if path and len(value) > 40 else None] if children else ():
+    if not isinstance(value, dict | list):
+        return
+    keys = list(value if isinstance(value, dict) else range(len(value)))
+    if path and len(keys) > 40:  # the first few of a vocabulary stand for all of it
+        keys = keys[:4]
+    for key in keys:
         yield (*path, key)
-        yield from _places(child, (*path, key))
+        yield from _places(value[key], (*path, key))
 
 
 @st.composite
@@ -60,9 +63,9 @@ def tensors_with_a_change(draw, tensors):
 
 
 @contextmanager
-def may_be_refused(folder):
+def may_be_refused(folder, errors=CheckpointError):
     """With one line that names a file in the folder."""
     try:
         yield
-    except (CheckpointError, MemoryError) as error:
+    except errors as error:
         assert str(folder) in str(error) and "\n" not in str(error)
